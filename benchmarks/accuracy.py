@@ -37,7 +37,6 @@ def case(name):
     if not path.with_suffix(".npz").exists():
         from . import tasks  # PyTorch is needed only to build these.
 
-        suite.FOLDER.mkdir(parents=True, exist_ok=True)
         np.savez(path.with_suffix(".npz"), **tasks.write(name, path))
     with np.load(path.with_suffix(".npz")) as inputs:
         return suite.Case(name, path, dict(inputs))

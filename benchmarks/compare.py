@@ -17,7 +17,7 @@ import click
 from sketchfuse.compiler import compile
 from sketchfuse.compiler.workbench.timing import time_alternately, versions
 from sketchfuse.runtime import load
-from sketchfuse.runtime.measuring import hardware
+from sketchfuse.runtime.observing import hardware
 
 from . import engines, suite
 

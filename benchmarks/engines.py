@@ -4,9 +4,10 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
 import onnx
 import onnxruntime
+
+from sketchfuse.runtime.observing import difference
 
 onnxruntime.disable_telemetry_events()
 onnxruntime.set_default_logger_severity(3)
@@ -28,12 +29,8 @@ def reference(path, inputs):
 
 
 def relative_error(outputs, expected):
-    """The largest relative L2 error among the outputs. NaN if any is."""
-    errors = [
-        np.linalg.norm(outputs[name].astype(np.float64) - wanted) / np.linalg.norm(wanted.astype(np.float64))
-        for name, wanted in expected.items()
-    ]
-    return float(np.max(errors))
+    """The largest relative L2 error among the outputs."""
+    return max(difference(outputs[name], wanted) for name, wanted in expected.items())
 
 
 def onnx_runtime(path, inputs, threads):

@@ -17,7 +17,7 @@ import numpy as np
 from sketchfuse.compiler import compile
 from sketchfuse.compiler.workbench.timing import time_alternately
 from sketchfuse.runtime import load
-from sketchfuse.runtime.measuring import hardware
+from sketchfuse.runtime.observing import hardware
 
 from . import engines, suite
 from .inputs import tokens

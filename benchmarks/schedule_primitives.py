@@ -13,7 +13,7 @@ from sketchfuse.codegen.targets import cpu_target
 from sketchfuse.compiler import Context
 from sketchfuse.compiler.workbench.timing import time_alternately
 from sketchfuse.ir import ops
-from sketchfuse.runtime.measuring import hardware
+from sketchfuse.runtime.observing import hardware
 
 SHAPES = ((56, 64, 64), (14, 256, 256), (7, 512, 512), (13, 37, 75), (27, 19, 21))
 """The side of the image, and the input and output channels."""

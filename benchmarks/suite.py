@@ -9,11 +9,13 @@ import click
 import numpy as np
 import onnx
 
+from sketchfuse.runtime.cache import cache_folder
+
 from . import light
 from .engines import reference, relative_error
 from .inputs import images, tokens
 
-FOLDER = Path.home() / ".cache/sketchfuse/benchmarks"
+FOLDER = cache_folder("benchmarks")
 SUITE = (
     "resnet18",
     "resnet50",
@@ -59,7 +61,6 @@ def case(name, batch=1):
     """The model's file and inputs, built if the cache lacks them."""
     path = FOLDER / f"{name if batch == 1 else f'{name}_batch{batch}'}.onnx"
     if not path.exists():
-        FOLDER.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=FOLDER) as folder:
             draft = Path(folder) / path.name
             _write(name, draft, batch)

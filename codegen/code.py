@@ -121,9 +121,9 @@ class Code:
             bodies.append(self._blocks.pop().body())
         self.append(tirx.IfThenElse(condition, *bodies))
 
-    def pointer(self, name: str, element: str, scope: str = "global") -> tuple[Expr, Any]:
+    def pointer(self, name: str, element: str) -> tuple[Expr, Any]:
         """A pointer for the function's parameters, and the buffer through which to use it."""
-        parameter = self.fresh(name, ir.PointerType(ir.PrimType(element), scope))
+        parameter = self.fresh(name, ir.PointerType(ir.PrimType(element), "global"))
         return parameter, self.view(parameter, name, element)
 
     def view(self, address: Expr, name: str, element: str) -> Any:

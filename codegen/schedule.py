@@ -10,13 +10,13 @@ from typing import Any, ClassVar, Self
 
 from sketchfuse.ir import anatomy
 from sketchfuse.ir.builder import Builder
-from sketchfuse.ir.compound import Compound, compound
+from sketchfuse.ir.compound import Compound, Siblings, compound
 from sketchfuse.ir.graph import Value
 from sketchfuse.ir.ops.contractions import Convolve
 from sketchfuse.ir.ops.index_maps import Lookup, Slice
 from sketchfuse.ir.sketch import Sketch
-from sketchfuse.ir.target import Target
-from sketchfuse.ir.types import DType, TensorType
+from sketchfuse.ir.target import CpuTarget, Target
+from sketchfuse.ir.types import DType, Shape, TensorType
 from sketchfuse.ir.verdict import ACCEPTED, Verdict
 from sketchfuse.ir.work import Work, count_work
 
@@ -58,6 +58,41 @@ class Job:
     @property
     def convolutions(self) -> tuple[Convolve, ...]:
         return tuple(root.operator for root in self.sketch.roots if isinstance(root.operator, Convolve))
+
+    @property
+    def domain(self) -> Shape:
+        """What the loops of a sketch that is not compound cover."""
+        return anatomy.anchor(self.sketch).shape
+
+    @property
+    def is_cpu(self) -> bool:
+        return isinstance(self.target, CpuTarget)
+
+    @property
+    def is_one_product(self) -> bool:
+        """Whether it is a convolution or matmul, or siblings whose weights can be packed side by side."""
+        if isinstance(self.compound, Siblings):
+            return self.may_pack and all(root.inputs[1].is_constant for root in self.sketch.roots)
+        return self.form is anatomy.Form.PRODUCT
+
+    @property
+    def descriptor(self) -> tuple[int, int, int] | None:
+        return next((each.descriptor for each in self.convolutions if each.descriptor), None)
+
+    @property
+    def uses_image(self) -> bool:
+        return any(each.export_to_cl_image for each in self.convolutions)
+
+    @property
+    def leaves_tile_open(self) -> bool:
+        """Whether any algorithm may be used. A descriptor or an image is for the direct one to honour or refuse."""
+        return not self.descriptor and not self.uses_image
+
+    def allows_tile(self, tile: tuple[int, int, int]) -> Verdict:
+        for convolution in self.convolutions:
+            if convolution.descriptor not in (None, tile):
+                return Verdict("descriptor", f"the convolution asks for the tile {convolution.descriptor}")
+        return ACCEPTED
 
     @property
     def relaxed(self) -> bool:
@@ -109,3 +144,11 @@ class Schedule(ABC):
 
     def __str__(self) -> str:
         return f"{self.name}({', '.join(f'{each.name}={getattr(self, each.name)}' for each in fields(self))})"
+
+
+def within(rule: str, **settings: tuple[int, int]) -> Verdict:
+    """Refuses a config unless each setting is from 1 to its limit."""
+    for name, (value, limit) in settings.items():
+        if not 1 <= value <= limit:
+            return Verdict(rule, f"{name} must be from 1 to {limit}, not {value}")
+    return ACCEPTED

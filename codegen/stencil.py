@@ -10,6 +10,11 @@ from sketchfuse.ir.graph import Node, Value
 from sketchfuse.ir.ops.reductions import Sliding
 
 
+def is_stencil(root: Node) -> bool:
+    is_depthwise = isinstance(root.operator, ops.Convolve) and root.inputs[1].shape[1] == 1
+    return is_depthwise or isinstance(root.operator, ops.Window)
+
+
 @dataclass(frozen=True)
 class Stencil:
     root: Node
@@ -18,11 +23,10 @@ class Stencil:
     """Output channels for each input channel."""
 
     @staticmethod
-    def of(root: Node) -> Stencil | None:
+    def of(root: Node) -> Stencil:
         if isinstance(root.operator, ops.Window):
             return Stencil(root, root.operator.sliding)
-        if not isinstance(root.operator, ops.Convolve) or root.inputs[1].shape[1] != 1:
-            return None
+        assert isinstance(root.operator, ops.Convolve) and is_stencil(root)
         own = root.operator.sliding(root.inputs[1].type)
         sliding = Sliding(
             (1, 1, *own.size), (1, 1, *own.stride), (1, 1, *own.dilation), (0, 0, *own.before), (0, 0, *own.after)

@@ -14,9 +14,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
 
-from sketchfuse.ir import ops
+from sketchfuse.ir import index, ops
 from sketchfuse.ir.builder import Builder
 from sketchfuse.ir.graph import Value
+from sketchfuse.ir.index import Dimension
+from sketchfuse.ir.product import Product
 from sketchfuse.ir.types import DType
 
 if TYPE_CHECKING:
@@ -80,6 +82,11 @@ class Transforms:
             terms = [(point**power, pair[power % 2]) for point, pair in folded.items()]
             results.append(_combine(elements, [*terms, (float(power == self.outputs - 1), line[-1])]))
         return results
+
+
+def tile_grid(product: Product, outputs: int) -> tuple[Dimension, ...]:
+    """The images, and how many tiles lie along each spatial axis."""
+    return product.shape[0], *(index.ceiling_divide(extent, outputs) for extent in product.shape[2:])
 
 
 def _combine(elements: Elements, terms: Iterable[tuple[float, Expr]]) -> Expr:

@@ -7,20 +7,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from sketchfuse.codegen.package import check_destination, check_name, write_package
+from sketchfuse.codegen.package import check_destination, check_name
 from sketchfuse.codegen.plan import Plan
-from sketchfuse.codegen.program import Program
 from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.graph import Graph
 from sketchfuse.ir.printer import to_text
 from sketchfuse.ir.target import Target
 
-from . import cache
-from .building import build
+from . import building, cache
 from .files import write_text
 from .frontends.bindings import Bindings
 from .fusion.policies import POLICIES
-from .limits import require_memory
 from .options import Options, PathName
 from .pipeline import Observer, plan_graph
 from .tuning.applying import TuningWarning, tuned, unused_choices
@@ -87,7 +84,6 @@ def compile_graphs(graphs: Sequence[Graph], output: PathName, options: Options, 
 
 
 def _write(graphs: Sequence[Graph], options: Options, progress: Progress, output: PathName) -> None:
-    architecture = options.host_architecture
     pairs = list(itertools.product(graphs, options.targets))
     plans, variants = [], []
     for number, (graph, target) in enumerate(pairs, 1):
@@ -95,13 +91,10 @@ def _write(graphs: Sequence[Graph], options: Options, progress: Progress, output
         progress(f"Fusing{which}", 0, 1)
         plan = make_plan(graph, target, options, f"variant{number}" if len(pairs) > 1 else "")
         plans.append(plan)
-        variants.append(build(plan, options, partial(progress, f"Building kernels{which}")))
+        variants.append(building.build(plan, options, partial(progress, f"Building kernels{which}")))
     warn_of_unused_tuning(plans, options)
     progress("Packing weights and linking", 0, 1)
-    for weight in (each for variant in variants for each in variant.weights):
-        require_memory(weight.type.largest_bytes, f"storing a constant of {weight.type}")
-    program = Program(options.name, graphs[0].metadata, tuple(variants))
-    write_package(program, output, options.cc, options.embed_weights, options.runner, architecture)
+    building.write(variants, options, output, graphs[0].metadata)
 
 
 def make_plan(graph: Graph, target: Target, options: Options, dump_part: str = "") -> Plan:

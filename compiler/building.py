@@ -1,17 +1,20 @@
-"""Builds a plan's kernels out of harm's way, and finds the one to blame if that fails."""
+"""From plans to a package. Kernels are built out of harm's way, and the one to blame is found if that fails."""
 
 import signal
 import tempfile
 import traceback
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from sketchfuse.codegen.build import Progress, build_variant
+from sketchfuse.codegen.package import write_package
 from sketchfuse.codegen.plan import Plan, Step
-from sketchfuse.codegen.program import Variant
+from sketchfuse.codegen.program import Program, Variant
 from sketchfuse.ir.errors import CompilerBug, UserError
 
 from .forking import ChildEnded, Report, in_child
-from .options import Options
+from .limits import require_memory
+from .options import Options, PathName
 from .workbench.reproducer import write_reproducer
 
 _SCRATCH_BYTES = 1 << 20
@@ -29,6 +32,15 @@ def build(plan: Plan, options: Options, progress: Progress | None = None) -> Var
         raise CompilerBug(f"building the kernels failed, though none was found that fails alone\n{outcome}")
     where = f"building {step.schedule} for {', '.join(step.origins)}"
     raise CompilerBug(f"{where} failed; {write_reproducer(step)} holds that kernel alone\n{outcome}")
+
+
+def write(
+    variants: Sequence[Variant], options: Options, folder: PathName, metadata: Mapping[str, str] | None = None
+) -> None:
+    for weight in (each for variant in variants for each in variant.weights):
+        require_memory(weight.type.largest_bytes, f"storing a constant of {weight.type}")
+    program = Program(options.name, metadata or {}, tuple(variants))
+    write_package(program, folder, options.cc, options.embed_weights, options.runner, options.host_architecture)
 
 
 def _attempt(plan: Plan, options: Options, progress: Progress | None = None, quiet: bool = False) -> Variant | str:

@@ -47,11 +47,14 @@ class Settings:
 def plan_graph(graph: Graph, target: Target, settings: Settings | None = None, observe: Observer | None = None) -> Plan:
     settings = settings or Settings()
     scheduler = make_scheduler(target, settings)
-    graph = run_passes(graph, settings, observe)
-    grouping = fuse(graph, scheduler, settings)
-    chosen = [(group.job, _choice(group, scheduler, settings)) for group in grouping.groups if group.choice]
-    plan = make_plan(graph, chosen, scheduler, settings.pack_at_load)
+    grouping = fuse(run_passes(graph, settings, observe), scheduler, settings)
+    plan = plan_groups(grouping, scheduler, settings)
     return replace(plan, decisions=tuple(_decisions(grouping, settings.fusion)))
+
+
+def plan_groups(grouping: Grouping, scheduler: Scheduler, settings: Settings) -> Plan:
+    chosen = [(group.job, _choice(group, scheduler, settings)) for group in grouping.groups if group.choice]
+    return make_plan(grouping.graph, chosen, scheduler, settings.pack_at_load)
 
 
 def fuse(graph: Graph, scheduler: Scheduler, settings: Settings, *watchers: Rule) -> Grouping:

@@ -1,10 +1,16 @@
-"""What a plug-in builds on. docs/research.md shows how. These follow the compiler's internals between releases."""
+"""What a plug-in builds on. Of these classes' members, those that docs/research.md names are public."""
 
-from sketchfuse.codegen.schedule import Job, Schedule
+from sketchfuse.codegen.cost import surroundings
+from sketchfuse.codegen.cpu.loops import native_lanes, vectors
+from sketchfuse.codegen.schedule import Job, Schedule, within
+from sketchfuse.ir.anatomy import Form
 from sketchfuse.ir.sketch import Sketch
 from sketchfuse.ir.verdict import ACCEPTED, Verdict
 
 from .fusion.grouping import Group, Grouping, Proposal
 from .fusion.policies import Policy
 
-__all__ = ["ACCEPTED", "Group", "Grouping", "Job", "Policy", "Proposal", "Schedule", "Sketch", "Verdict"]
+__all__ = [
+    "ACCEPTED", "Form", "Group", "Grouping", "Job", "Policy", "Proposal", "Schedule", "Sketch", "Verdict",
+    "native_lanes", "surroundings", "vectors", "within",
+]  # fmt: skip

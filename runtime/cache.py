@@ -18,12 +18,13 @@ def cache_folder(part: str) -> Path | None:
 def trim(folder: Path, most_bytes: int, most_files: int) -> None:
     """Delete the files that were modified longest ago until the rest fit. Other processes may be doing the same."""
     files = []
-    for entry in os.scandir(folder):
+    for path in folder.glob("*"):
         with contextlib.suppress(OSError):
-            files.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
+            status = path.stat()
+            files.append((status.st_mtime_ns, status.st_size, path))
     total = 0
     for count, (_, size, path) in enumerate(sorted(files, reverse=True)):
         total += size
         if total > most_bytes or count >= most_files:
             with contextlib.suppress(OSError):
-                Path(path).unlink()
+                path.unlink()

@@ -92,7 +92,7 @@ def write_blob(contents: Contents) -> bytes:
 
 
 def read_blob(blob: Bytes) -> Contents:
-    # The weights are used in place, so take a copy of anything that could change.
+    # The library uses weights in place if they happen to be aligned, so copy anything that could change.
     view = memoryview(bytes(blob))
     if view[: len(_MAGIC)] != _MAGIC:
         raise PackageError("these bytes are not a sketchfuse blob; pass what cache_blob() returned")

@@ -2,6 +2,7 @@
 
 import math
 import os
+from contextlib import ExitStack
 from ctypes import CDLL, byref, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
 
@@ -22,6 +23,8 @@ class DeviceArray:
     def __init__(self, instance: Instance, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self.shape, self.dtype = shape, dtype
         self._instance = instance
+        self._makers: frozenset[Instance] = frozenset()
+        """The instances whose runs led to the contents. Any of them may have met an index out of range."""
         self._queue = c_void_p(instance.ask("queue", c_void_p))
         library = driver()
         if not self._queue or library is None:
@@ -39,7 +42,10 @@ class DeviceArray:
 
     def numpy(self) -> NDArray[Any]:
         """Waits for queued runs, and copies the array to the host."""
-        self._instance.library.call("finish", self._instance.handle)
+        # Each one is asked, so that no fault is left over to be blamed on a later run.
+        with ExitStack() as finishing:
+            for instance in self._makers:
+                finishing.callback(instance.library.call, "finish", instance.handle)
         array = np.empty(self.shape, self.dtype)
         self._transfer(self._driver.clEnqueueReadBuffer, array)
         return array
@@ -49,6 +55,7 @@ class DeviceArray:
         if (array.shape, array.dtype) != (self.shape, self.dtype):
             raise PackageError(f"cannot write {array.dtype}{list(array.shape)} to {self.dtype}{list(self.shape)}")
         self._transfer(self._driver.clEnqueueWriteBuffer, np.ascontiguousarray(array))
+        self._makers = frozenset()
 
     def _transfer(self, function: Any, array: NDArray[Any]) -> None:
         check_process()

@@ -33,6 +33,7 @@ class Options(ctypes.Structure):
         ("cache_folder", c_char_p),
         ("binaries", c_char_p),
         ("binaries_bytes", c_size_t),
+        ("reserved", c_int64 * 8),
     )
 
 

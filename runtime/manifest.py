@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -15,7 +16,8 @@ GENERATOR = "sketchfuse"
 Manifest: TypeAlias = dict[str, Any]
 
 
-class Tensor(NamedTuple):
+@dataclass(frozen=True)
+class Tensor:
     """An input or output of a package."""
 
     dtype: np.dtype[Any]

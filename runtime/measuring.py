@@ -4,8 +4,6 @@ for the trials that `sketchfuse tune --export` wrote, on a machine that has no c
 
 import json
 import os
-import platform
-import re
 import signal
 import subprocess
 import sys
@@ -19,6 +17,7 @@ import numpy as np
 
 from .errors import PackageError
 from .model import Array, Model, load
+from .observing import difference, hardware, resident_call
 
 FORMAT = 1
 TRIALS, RESULTS = "trials.json", "results.json"
@@ -162,40 +161,6 @@ def _repeated(call: Callable[[], Any]) -> list[Any]:
     while time.perf_counter() < deadline:
         results.append(call())
     return results
-
-
-def resident_call(model: Model, inputs: Mapping[str, Array]) -> Callable[[], object]:
-    """One run of an OpenCL model, to its end, with no copy to or from the device."""
-    arrays = {name: model.to_device(array) for name, array in inputs.items()}
-    outputs = model.enqueue(arrays)
-
-    def call() -> None:
-        model.enqueue(arrays, outputs)
-        model.finish()
-
-    return call
-
-
-def difference(actual: Array, expected: Array) -> float:
-    """Relative L2 error. It is infinite if shapes, integers, NaNs or infinities differ at all."""
-    if actual.shape != expected.shape:
-        return np.inf
-    if actual.dtype.kind in "biu":
-        return 0.0 if np.array_equal(actual, expected) else np.inf
-    ours, theirs = actual.astype(np.float64), expected.astype(np.float64)
-    finite = np.isfinite(ours) & np.isfinite(theirs)
-    if not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True):
-        return np.inf
-    if np.array_equal(ours[finite], theirs[finite]):
-        return 0.0
-    with np.errstate(all="ignore"):
-        scale = np.abs(theirs[finite]).max() or 1.0
-        return float(np.linalg.norm((ours[finite] - theirs[finite]) / scale) / np.linalg.norm(theirs[finite] / scale))
-
-
-def hardware() -> str:
-    found = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    return f"{found[1] if found else platform.machine()}, {len(os.sched_getaffinity(0))} cores"
 
 
 def read_trials(path: Path) -> list[dict[str, Any]]:

@@ -5,6 +5,7 @@ import os
 import struct
 from collections.abc import Mapping, Sequence
 from ctypes import c_size_t
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -29,7 +30,8 @@ _PROGRAM_CACHE_BYTES = 512 << 20
 _PROGRAM_CACHE_FILES = 1024
 
 
-class KernelTime(NamedTuple):
+@dataclass(frozen=True)
+class KernelTime:
     name: str
     nodes: tuple[str, ...]
     schedule: str
@@ -123,6 +125,9 @@ class Model:
         input_buffers = self._input_pointers(*(inputs[name].buffer for name in self.inputs))
         output_buffers = self._output_pointers(*(result.buffer for result in results.values()))
         instance.library.call("enqueue", instance.handle, signature.pointers, input_buffers, output_buffers)
+        makers = frozenset([instance]).union(*(array._makers for array in inputs.values()))
+        for result in results.values():
+            result._makers = makers
         return results
 
     def finish(self) -> None:

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -19,3 +20,10 @@ def run(*command, cwd=None, status=0, **environment):
     result = subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True, timeout=200)
     assert result.returncode == status, result.stdout + result.stderr
     return result.stdout + result.stderr
+
+
+def qemu_aarch64():
+    """The start of a command that runs an Arm program."""
+    need("qemu-aarch64", "aarch64-linux-gnu-gcc")
+    libc = run("aarch64-linux-gnu-gcc", "-print-file-name=libc.so.6").strip()
+    return "qemu-aarch64", "-L", Path(libc).resolve().parents[1]

@@ -26,6 +26,10 @@ def _merge_everything(grouping):
 ONE_KERNEL = Policy("one kernel", _merge_everything)
 
 
+def model(inputs, body, outputs="y", dimensions=""):
+    return f"{dimensions}\nmodel m({inputs}) -> ({outputs}) {{\n{body}\n}}"
+
+
 def plan_of(model, target=None, **settings):
     graph = parse_sf(model) if isinstance(model, str) else model
     return plan_graph(graph, target or cpu_target(), Settings(**settings))
@@ -47,6 +51,9 @@ def assert_close(actual, expected, tolerance=2e-5):
     assert list(actual) == list(expected)
     for name, wanted in expected.items():
         assert (actual[name].dtype, actual[name].shape) == (wanted.dtype, wanted.shape)
+        if wanted.dtype.kind in "iub":
+            np.testing.assert_array_equal(actual[name], wanted, name)
+            continue
         wanted = wanted.astype(np.float64)
         scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
         np.testing.assert_allclose(actual[name].astype(np.float64), wanted, 0, tolerance * scale, err_msg=name)

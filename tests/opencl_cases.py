@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 import numpy as np
-from kernels import ONE_KERNEL, plan_of, random_inputs
+from kernels import ONE_KERNEL, model, plan_of, random_inputs
 
 from sketchfuse.codegen.build import build_variant
 from sketchfuse.codegen.opencl import (
@@ -48,31 +48,28 @@ class Case:
             np.savez(folder / f"expected{number}.npz", **interpret(graph, inputs))
 
 
-def model(inputs, body, outputs="y", dims=""):
-    statements = "\n".join(body.split(";"))
-    return f"{dims}\nmodel m({inputs}) -> ({outputs}) {{\n{statements}\n}}"
-
-
-def convolution(x, w, settings="pad=1", dims=""):
+def convolution(x, w, settings="pad=1", dimensions=""):
     body = (
         f"w = weight f32[{w}] seeded; b = weight f32[{w.split(',')[0]}] seeded; y = relu(conv2d(x, w, b, {settings}))"
     )
-    return model(f"x: f32[{x}]", body, dims=dims)
+    return model(f"x: f32[{x}]", body, dimensions=dimensions)
 
 
-def attention(queries, keys, depth, features, dims=""):
+def attention(queries, keys, depth, features, dimensions=""):
     """A quarter of the keys are masked, by the logarithm of 0."""
     return model(
         f"q: f32[2, {queries}, {depth}], k: f32[2, {keys}, {depth}], v: f32[1, {keys}, {features}], m: i32[{keys}]",
         "hidden = log(cast(m, to=f32));"
         "y = matmul(softmax(matmul(q, transpose(k, order=[0, 2, 1])) * 0.3 + hidden), v) + 1",
-        dims=dims,
+        dimensions=dimensions,
     )
 
 
 def chain(x, w, settings, second):
     body = f"w = weight f32[{w}] seeded; d = weight f32[{w.split(',')[0]}, 1, 3, 3] seeded"
-    return model(f"x: f32[{x}]", f"{body}; c = relu(conv2d(x, w, {settings}) + 0.5); y = {second} * 2", dims=BATCH)
+    return model(
+        f"x: f32[{x}]", f"{body}; c = relu(conv2d(x, w, {settings}) + 0.5); y = {second} * 2", dimensions=BATCH
+    )
 
 
 BATCH, TOKENS = "dim N = 1..3", "dim T = 1..40"
@@ -83,7 +80,7 @@ SIBLINGS = model(
     "a = weight f32[20, 10] seeded; b = weight f32[20, 36] seeded; y = relu(matmul(x, a)); z = matmul(x, b) + 1",
     "y, z",
 )
-SCORES = model("a: f32[2, T, 6], b: f32[2, 6, T]", "y = matmul(a * 2, sigmoid(b))", dims=TOKENS)
+SCORES = model("a: f32[2, T, 6], b: f32[2, 6, T]", "y = matmul(a * 2, sigmoid(b))", dimensions=TOKENS)
 NETWORK = model(
     "x: f32[1, 3, 18, 18]",
     "a = weight f32[24, 3, 3, 3] seeded; b = weight f32[22, 24, 3, 3] seeded; c = relu(conv2d(x, a, stride=2));"
@@ -110,7 +107,7 @@ CASES = {
     "scan": Case(model("x: i32[3, 7, 8]", "y = cumulative_sum(x * 3, axis=1)"), Scan(4, 4)),
     "rows-along": Case(model("x: f32[5, 300]", "y = softmax(x)"), Rows(4, 128, 2)),
     "rows-across": Case(model("x: f32[3, 37, 12]", "y = x - mean(x, axes=[1])"), Rows(4, 16, 4)),
-    "rows-bounded": Case(model("x: f32[3, T]", "y = layer_norm(x)", dims=TOKENS), Rows(4, 8, 2), sizes=LENGTHS),
+    "rows-bounded": Case(model("x: f32[3, T]", "y = layer_norm(x)", dimensions=TOKENS), Rows(4, 8, 2), sizes=LENGTHS),
     "rows-alone": Case(model("x: i64[5, 6, 16]", "y = reduce(x, kind=max, axes=[0, 2])"), Rows(8, 1, 4), CPU),
     "window-depthwise": Case(
         convolution("N, 9, 11, 12", "12, 3, 3, 1", f"{NHWC}, groups=12", BATCH), SlidingWindow(4, 4, 32), sizes=BATCHES
@@ -153,7 +150,7 @@ CASES = {
     ),
     "tiled-activations": Case(SCORES, Tiled(2, 4, 4, 3, 4, 1, 1, 1), sizes=LENGTHS),
     "tiled-bounded-depth": Case(
-        model("a: f32[5, T], b: f32[T, 12]", "y = matmul(a, b)", dims=TOKENS),
+        model("a: f32[5, T], b: f32[T, 12]", "y = matmul(a, b)", dimensions=TOKENS),
         Tiled(2, 4, 4, 2, 2, 2, 2, 2),
         sizes=LENGTHS,
     ),
@@ -183,7 +180,7 @@ CASES = {
             "a = weight f32[24, 6, 1, 1] seeded; d = weight f32[24, 1, 3, 3] seeded;"
             "b = weight f32[6, 24, 1, 1] seeded;"
             "y = conv2d(relu(depthwise_conv2d(relu(conv2d(x, a) + 0.5), d, pad=1)), b) + x",
-            dims=BATCH,
+            dimensions=BATCH,
         ),
         Expansion((4, 5), 4, 8, 2, 2, 2),
         sizes=BATCHES,
@@ -192,7 +189,7 @@ CASES = {
         model(
             "x: f32[2, T, 10]",
             "a = weight f32[10, 16] seeded; b = weight f32[16, 21] seeded; y = matmul(tanh(matmul(x, a) + 1), b) * 2",
-            dims=TOKENS,
+            dimensions=TOKENS,
         ),
         Expansion((1, 12), 4, 4, 2, 1, 4),
         sizes=LENGTHS,

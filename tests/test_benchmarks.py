@@ -17,7 +17,7 @@ def test_a_light_model_gets_a_batch_and_weights_that_let_the_input_through(tmp_p
 
 def test_a_nan_is_never_a_small_error():
     right = {"a": np.ones(2), "b": np.ones(2)}
-    assert np.isnan(engines.relative_error({"a": np.ones(2), "b": np.array([1, np.nan])}, right))
+    assert engines.relative_error({"a": np.ones(2), "b": np.array([1, np.nan])}, right) == np.inf
 
 
 def test_both_sides_of_each_candidate_merge_are_measured():

@@ -98,3 +98,12 @@ def test_the_language_keeps_its_meaning(tmp_path, as_windows_saves_it):
     np.testing.assert_allclose(outputs["raw"], raw, atol=1e-5)
     np.testing.assert_allclose(outputs["out:0"], np.minimum(-(-np.tanh(raw) @ m + 4) @ m / 2 + 4, 6.5), atol=1e-5)
     assert outputs["picked"].tolist() == [9, 7]
+
+
+def test_an_old_plugin_works(tmp_path):
+    source = written(tmp_path / "m.sf", "model m(x: f32[2, 3, 21]) -> (y) { y = tanh(exp(x * x)) + x }")
+    flags = ("--plugin", PINNED / "plugin.py", "--fusion", "old")
+    report = sketchfuse("explain", source, "--json", *flags).json
+    assert [each["schedule"] for each in report["sketches"]] == ["old", "old"]
+    assert [each["rule"] for each in report["unfused"]] == ["old"]
+    assert "Agrees" in sketchfuse("verify", source, *flags).out

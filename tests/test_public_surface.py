@@ -13,6 +13,9 @@ from sketchfuse import compiler, ir, runtime
 from sketchfuse.compiler import cli, onnx_backend, plugin
 from sketchfuse.compiler.frontends.sf.expansion import operators
 from sketchfuse.compiler.options import Options
+from sketchfuse.compiler.sketching.workload import AuxiliaryTensor
+from sketchfuse.runtime.manifest import Tensor
+from sketchfuse.runtime.model import KernelTime
 from sketchfuse.runtime.opencl import C_SOURCES
 
 PINNED = Path(__file__).parent / "format1/surface.txt"
@@ -33,6 +36,8 @@ def python_surface():
                 if not key.startswith("_"):
                     yield f"{path}.{key}{parameters(member) if inspect.isfunction(member) else ''}"
     yield from (f"{module.__name__}.{name}" for module in (onnx_backend, plugin) for name in module.__all__)
+    for kind in (KernelTime, Tensor, AuxiliaryTensor, ir.TensorType):
+        yield f"fields of {kind.__name__}: {' '.join(each.name for each in dataclasses.fields(kind))}"
     yield from (f"option {each.name}" for each in dataclasses.fields(Options))
     yield from (f"operator {name} = {kind.__name__}{parameters(kind)}" for name, kind in operators().items())
 

@@ -21,9 +21,9 @@ from sketchfuse.ir.types import broadcast_subscripts
 from sketchfuse.ir.verdict import Verdict
 
 from .. import cost
-from ..schedule import Job, Schedule
+from ..schedule import Job, Schedule, within
 from ..vectors import lanes
-from .loops import by_width, cpu, native_lanes, vectors, within
+from .loops import by_width, cpu, native_lanes, vectors
 from .pricing import product_seconds
 from .tile import Tile, real_rows, row_tiles, tile_shapes
 

@@ -21,14 +21,13 @@ from sketchfuse.ir.target import ASSUMED_CORES
 from sketchfuse.ir.verdict import ACCEPTED, Verdict
 
 from .. import cost
-from ..schedule import Job, Schedule
-from ..stencil import Stencil
+from ..schedule import Job, Schedule, within
+from ..stencil import Stencil, is_stencil
 from ..view import channels_last, strides_in_order
 from .direct import Direct, pace
-from .loops import cpu, native_lanes, span, vectors, within
+from .loops import cpu, native_lanes, span, vectors
 from .multiplier import Multiplier
 from .pricing import imbalance, product_seconds
-from .settings import leaves_tile_open
 from .stencil import Slider, SlidingWindow
 from .tile import tile_shapes
 
@@ -46,7 +45,8 @@ class _Stage:
 
     @cached_property
     def stencil(self) -> Stencil | None:
-        return Stencil.of(self.job.sketch.roots[0])
+        root = self.job.sketch.roots[0]
+        return Stencil.of(root) if is_stencil(root) else None
 
     @cached_property
     def product(self) -> Product:
@@ -138,7 +138,7 @@ class DepthFirst(Schedule):
 
     @classmethod
     def suits(cls, job: Job) -> bool:
-        if not isinstance(job.compound, Chain) or not job.may_pack or not leaves_tile_open(job):
+        if not isinstance(job.compound, Chain) or not job.may_pack or not job.leaves_tile_open:
             return False
         stages = _stages(job)
         is_uniform = len({stage.is_matmul for stage in stages}) == 1

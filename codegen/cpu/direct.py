@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Self
 
-from sketchfuse.ir import anatomy, index
+from sketchfuse.ir import index
 from sketchfuse.ir.builder import Builder
-from sketchfuse.ir.compound import Siblings
 from sketchfuse.ir.graph import Value
 from sketchfuse.ir.product import Product
 from sketchfuse.ir.sketch import is_floating
@@ -18,11 +17,10 @@ from sketchfuse.ir.verdict import Verdict
 
 from .. import cost
 from ..panels import is_packed, pack_panels, panel_counts
-from ..schedule import Job, Schedule
-from .loops import cpu, native_lanes, share_bounds, shares_of, task_count, within
+from ..schedule import Job, Schedule, within
+from .loops import cpu, native_lanes, share_bounds, shares_of, task_count
 from .multiplier import Multiplier
 from .pricing import MANY_CORES, imbalance, product_seconds, with_streaming
-from .settings import honours_settings
 from .staging import is_padded, is_paired
 from .tile import tile_shapes
 
@@ -47,16 +45,13 @@ class Direct(Schedule):
 
     @classmethod
     def suits(cls, job: Job) -> bool:
-        if isinstance(job.compound, Siblings):
-            return job.may_pack and all(root.inputs[1].is_constant for root in job.sketch.roots)
-        return job.form is anatomy.Form.PRODUCT
+        return job.is_one_product
 
     @classmethod
     def candidates(cls, job: Job) -> Iterable[Self]:
         products = tuple(map(Product.of, job.sketch.roots))
-        descriptor = next((each.descriptor for each in job.convolutions if each.descriptor), None)
         width = native_lanes(job, products[0].dtype)
-        tiles = [descriptor] if descriptor else [(*tile, 4) for tile in best_tiles(cpu(job), products, width)]
+        tiles = [job.descriptor] if job.descriptor else [(*tile, 4) for tile in best_tiles(cpu(job), products, width)]
         return [config for tile in tiles for config in cls(*tile, 1, 1, "rows")._blockings(job)]
 
     def _blockings(self, job: Job) -> Iterator[Self]:
@@ -97,7 +92,9 @@ class Direct(Schedule):
         width = native_lanes(job, job.sketch.roots[0].output.dtype)
         if self.columns > width and self.columns % width:
             return Verdict(self.name, f"columns must be under {width} or a multiple of it, not {self.columns}")
-        return honours_settings(job, (self.rows, self.columns, self.unroll)) and within(
+        if job.uses_image:
+            return Verdict("export_to_cl_image", "export_to_cl_image needs the opencl target: a CPU has no images")
+        return job.allows_tile((self.rows, self.columns, self.unroll)) and within(
             self.name,
             rows=(self.rows, 32),
             columns=(self.columns, 256),

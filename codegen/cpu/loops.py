@@ -10,7 +10,6 @@ from sketchfuse.ir import index
 from sketchfuse.ir.index import Dimension, Index
 from sketchfuse.ir.target import CpuTarget
 from sketchfuse.ir.types import DType
-from sketchfuse.ir.verdict import ACCEPTED, Verdict
 
 from ..schedule import Job
 from ..vectors import lanes
@@ -39,14 +38,6 @@ def task_count(seconds: float) -> int:
     while count < MOST_TASKS and seconds / (2 * count) >= SHORTEST_TASK_SECONDS:
         count *= 2
     return count
-
-
-def within(rule: str, **settings: tuple[int, int]) -> Verdict:
-    """Refuses a config unless each setting is from 1 to its limit."""
-    for name, (value, limit) in settings.items():
-        if not 1 <= value <= limit:
-            return Verdict(rule, f"{name} must be from 1 to {limit}, not {value}")
-    return ACCEPTED
 
 
 def shares_of(extent: Dimension, wanted: int) -> int:

@@ -11,8 +11,8 @@ from sketchfuse.ir.index import Index
 from sketchfuse.ir.verdict import Verdict
 
 from .. import axes, cost
-from ..schedule import Job, Schedule
-from .loops import native_lanes, share_loop, shares_of, task_count, vectors, within
+from ..schedule import Job, Schedule, within
+from .loops import native_lanes, share_loop, shares_of, task_count, vectors
 
 if TYPE_CHECKING:
     from .function import CpuFunction

@@ -13,9 +13,9 @@ from sketchfuse.ir.verdict import Verdict
 
 from .. import axes, cost
 from ..rows import RowPass, is_per_row, row_passes
-from ..schedule import Job, Schedule
+from ..schedule import Job, Schedule, within
 from ..vectors import lanes
-from .loops import cpu, native_lanes, task_count, vectors, within
+from .loops import cpu, native_lanes, task_count, vectors
 from .pointwise import operations_per_element, sweep
 
 if TYPE_CHECKING:

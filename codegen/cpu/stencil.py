@@ -20,11 +20,10 @@ from sketchfuse.ir.verdict import Verdict
 
 from .. import axes, cost
 from ..layout import first_step
-from ..schedule import Job, Schedule
-from ..stencil import Stencil
+from ..schedule import Job, Schedule, within
+from ..stencil import Stencil, is_stencil
 from ..vectors import lanes
-from .loops import cpu, native_lanes, share_loop, shares_of, span, task_count, vectors, within
-from .settings import leaves_tile_open
+from .loops import cpu, native_lanes, share_loop, shares_of, span, task_count, vectors
 
 if TYPE_CHECKING:
     from ..code import Expr
@@ -46,11 +45,11 @@ class SlidingWindow(Schedule):
     @classmethod
     def suits(cls, job: Job) -> bool:
         roots = job.sketch.roots
-        return len(roots) == 1 and Stencil.of(roots[0]) is not None and leaves_tile_open(job)
+        return len(roots) == 1 and is_stencil(roots[0]) and job.leaves_tile_open
 
     @classmethod
     def candidates(cls, job: Job) -> Iterable[Self]:
-        stencil = _stencil(job)
+        stencil = Stencil.of(job.sketch.roots[0])
         extent = index.largest(stencil.root.output.shape[stencil.moving[-1]]) if stencil.moving else 1
         most = cpu(job).registers // 2
         pixels = index.largest(index.ceiling_divide(extent, index.ceiling_divide(extent, most)))
@@ -61,23 +60,23 @@ class SlidingWindow(Schedule):
         return within(self.name, pixels=(self.pixels, 32), lanes=(self.lanes, 64), tasks=(self.tasks, 4096))
 
     def estimate(self, job: Job) -> float:
-        stencil = _stencil(job)
+        stencil = Stencil.of(job.sketch.roots[0])
         reads = cost.root_operations(stencil.root) / index.largest(stencil.operand.type.elements)
         shared = min(stencil.sliding.size[-1] / stencil.sliding.stride[-1], self.pixels) if stencil.operand.rank else 1
         return cost.surroundings(job, max(reads / max(shared, 1), 1)) + self.root_seconds(job)
 
     def root_seconds(self, job: Job) -> float:
-        stencil = _stencil(job)
+        stencil = Stencil.of(job.sketch.roots[0])
         # Loads compete with the arithmetic, and lanes that share a source channel are gathered.
         effort = 1.6 if stencil.multiplier == 1 else 8
         return effort * cost.root_operations(stencil.root) / job.target.rates.operations
 
     def pack(self, job: Job, builder: Builder) -> tuple[Value, ...]:
-        return _stencil(job).pack(builder)
+        return Stencil.of(job.sketch.roots[0]).pack(builder)
 
     def emit(self, job: Job, new_function: Callable[[], CpuFunction]) -> None:
         function = new_function()
-        weights = function.packed() if _stencil(job).has_weights else None
+        weights = function.packed() if Stencil.of(job.sketch.roots[0]).has_weights else None
         slider = Slider(function, function.elements, self, weights)
         shape = job.sketch.roots[0].output.shape
         extents = [shape[axis] for axis in slider.outer]
@@ -89,12 +88,6 @@ class SlidingWindow(Schedule):
         with share_loop(function.code, "row", rows, share, shares) as row:
             places = zip(slider.outer, index.unravel(row, extents), strict=True)
             slider.line({axis: function.code.narrow(place, shape[axis]) for axis, place in places}, piece, pieces)
-
-
-def _stencil(job: Job) -> Stencil:
-    stencil = Stencil.of(job.sketch.roots[0])
-    assert stencil is not None
-    return stencil
 
 
 class Slider:
@@ -111,7 +104,6 @@ class Slider:
         self.function, self.elements, self.config, self.weights = function, elements, config, weights
         self.code = function.code
         stencil = Stencil.of(elements.sketch.roots[0])
-        assert stencil is not None
         self.stencil, self.shape = stencil, stencil.root.output.shape
         order, lane_axis = self._survey()
         moving = [axis for axis in order if axis in stencil.moving]

@@ -22,13 +22,12 @@ from sketchfuse.ir.verdict import Verdict
 
 from .. import cost
 from ..panels import as_matrices, pad_axis
-from ..schedule import Job, Schedule
-from ..winograd import LARGEST_TILE, Transforms
-from .loops import cpu, native_lanes, within
+from ..schedule import Job, Schedule, within
+from ..winograd import LARGEST_TILE, Transforms, tile_grid
+from .loops import cpu, native_lanes
 from .pricing import imbalance, product_seconds, with_streaming
-from .settings import leaves_tile_open
 from .tile import tile_shapes
-from .winograd_stages import WinogradStages, tile_grid
+from .winograd_stages import WinogradStages
 
 if TYPE_CHECKING:
     from .function import CpuFunction
@@ -52,7 +51,7 @@ class Winograd(Schedule):
 
     @classmethod
     def suits(cls, job: Job) -> bool:
-        return job.form is anatomy.Form.PRODUCT and leaves_tile_open(job) and job.may_pack and fits(_product(job))
+        return job.form is anatomy.Form.PRODUCT and job.leaves_tile_open and job.may_pack and fits(_product(job))
 
     @classmethod
     def candidates(cls, job: Job) -> Iterable[Self]:

@@ -7,13 +7,13 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from sketchfuse.ir import index
-from sketchfuse.ir.index import Dimension, Index
+from sketchfuse.ir.index import Index
 from sketchfuse.ir.product import Product
 from sketchfuse.ir.types import DType
 
 from ..schedule import Job
 from ..vectors import lanes
-from ..winograd import Transforms
+from ..winograd import Transforms, tile_grid
 from .loops import native_lanes, span, vectors
 from .tile import LINE_BYTES, Tile, prefetch_ahead, real_rows, row_tiles
 
@@ -25,10 +25,6 @@ if TYPE_CHECKING:
 
 UNROLL = 4
 LINE = LINE_BYTES // DType.F32.size
-
-
-def tile_grid(product: Product, outputs: int) -> tuple[Dimension, ...]:
-    return product.shape[0], *(index.ceiling_divide(extent, outputs) for extent in product.shape[2:])
 
 
 class WinogradStages:

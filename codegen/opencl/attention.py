@@ -22,8 +22,7 @@ from sketchfuse.ir.verdict import Verdict
 from sketchfuse.ir.work import count_work
 
 from .. import cost
-from ..cpu.loops import within
-from ..schedule import Job
+from ..schedule import Job, within
 from ..vectors import lanes
 from . import teams, timing
 from .limits import DeviceSchedule, dividing, profile

@@ -25,11 +25,9 @@ from sketchfuse.ir.types import static
 from sketchfuse.ir.verdict import Verdict
 from sketchfuse.ir.work import count_work
 
-from ..cpu.loops import within
-from ..cpu.settings import leaves_tile_open
 from ..panels import pack_panels
-from ..schedule import Job
-from ..stencil import Stencil
+from ..schedule import Job, within
+from ..stencil import Stencil, is_stencil
 from ..vectors import lanes
 from . import teams, timing
 from .limits import DeviceSchedule, power_of_two, profile, with_surroundings
@@ -58,7 +56,7 @@ class Geometry(NamedTuple):
 
     @staticmethod
     def of(job: Job) -> Geometry:
-        stencil = _stencil(job)
+        stencil = Stencil.of(job.sketch.roots[1])
         images, _, *result = stencil.root.output.shape
         return Geometry(index.largest(images), stencil.sliding, static(stencil.operand.shape[2:]), static(result))
 
@@ -83,15 +81,10 @@ class Geometry(NamedTuple):
         return sorted(each for each in combinations(heights, widths) if each[0] <= each[1] <= 2 * each[0] + 1)
 
 
-def _stencil(job: Job) -> Stencil:
-    stencil = Stencil.of(job.sketch.roots[1])
-    assert stencil is not None
-    return stencil
-
-
 def starts_with_patches(job: Job) -> bool:
     """Whether a chain's first two stages are a convolution and a stencil over its image."""
-    first, stencil = job.sketch.roots[0], Stencil.of(job.sketch.roots[1])
+    first, second = job.sketch.roots[:2]
+    stencil = Stencil.of(second) if is_stencil(second) else None
     return (
         profile(job).fast_local_memory
         and isinstance(first.operator, ops.Convolve)
@@ -103,7 +96,7 @@ def starts_with_patches(job: Job) -> bool:
         and stencil.multiplier == 1
         and set(stencil.moving) <= set(SPACE)
         and stencil.operand.dtype == first.output.dtype == first.output.dtype.arithmetic
-        and leaves_tile_open(job)
+        and job.leaves_tile_open
     )
 
 
@@ -163,7 +156,9 @@ class DepthFirst(DeviceSchedule):
         return chain_seconds(job, roots, geometry.halo(self.patch), QUAD * self.column_items)
 
     def pack(self, job: Job, builder: Builder) -> tuple[Value, ...]:
-        return pack_panels(builder, job.sketch.roots[:1], QUAD * self.column_items), *_stencil(job).pack(builder)
+        return pack_panels(builder, job.sketch.roots[:1], QUAD * self.column_items), *Stencil.of(
+            job.sketch.roots[1]
+        ).pack(builder)
 
     def emit(self, job: Job, new_function: Callable[[], OpenClFunction]) -> None:
         function, geometry = new_function(), Geometry.of(job)
@@ -180,7 +175,7 @@ class Patch:
         self, function: OpenClFunction, config: DepthFirst, image: Index, place: Sequence[Index], item: Index
     ) -> None:
         self.function, self.config, self.image, self.item = function, config, image, item
-        self.geometry, self.stencil = Geometry.of(function.step.job), _stencil(function.step.job)
+        self.geometry, self.stencil = Geometry.of(function.step.job), Stencil.of(function.step.sketch.roots[1])
         self.tile, self.region = config.tile(self.geometry), self.geometry.region(config.patch)
         self.corner = [at * size for at, size in zip(place, config.patch, strict=True)]
         self.memory = function.local("blocks", self.stencil.operand.dtype, config.local_elements(self.tile))

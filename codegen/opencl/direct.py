@@ -44,21 +44,18 @@ class Direct(ProductSchedule):
 
     @classmethod
     def candidates(cls, job: Job) -> Iterable[Self]:
-        descriptor = next((each.descriptor for each in job.convolutions if each.descriptor), None)
         problem = Problem.of(job)
-        found = [cls(*each) for each in _best(profile(job), problem, descriptor, _uses_image(job))]
-        if _offers_halves(job) and not descriptor and problem.depth >= 4 * SHORTEST_HALF_STEP:
+        found = [cls(*each) for each in _best(profile(job), problem, job.descriptor, job.uses_image)]
+        if _offers_halves(job) and not job.descriptor and problem.depth >= 4 * SHORTEST_HALF_STEP:
             return [replace(each, k0=SHORTEST_HALF_STEP) for each in found]
         return found
 
     def tile(self, job: Job) -> Tile:
-        return _tile(profile(job), _uses_image(job), self.m0, self.n0, self.row_items, self.column_items, self.slices)
+        return _tile(profile(job), job.uses_image, self.m0, self.n0, self.row_items, self.column_items, self.slices)
 
     def check(self, job: Job) -> Verdict:
-        for convolution in job.convolutions:
-            if convolution.descriptor not in (None, (self.m0, self.n0, self.k0)):
-                return Verdict("descriptor", f"the convolution asks for the tile {convolution.descriptor}")
-        return super().check(job) and (self._check_image(job) if _uses_image(job) else ACCEPTED)
+        verdict = job.allows_tile((self.m0, self.n0, self.k0)) and super().check(job)
+        return verdict and (self._check_image(job) if job.uses_image else ACCEPTED)
 
     def _check_image(self, job: Job) -> Verdict:
         device, weights = profile(job), job.sketch.roots[0].inputs[1]
@@ -94,7 +91,7 @@ class Direct(ProductSchedule):
     def pack(self, job: Job, builder: Builder) -> tuple[Value, ...]:
         packed = super().pack(job, builder)
         # An image has a row for each step of the depth.
-        return (builder.add(ops.Transpose((0, 2, 1, 3)), *packed),) if _uses_image(job) else packed
+        return (builder.add(ops.Transpose((0, 2, 1, 3)), *packed),) if job.uses_image else packed
 
     def _multiplies_halves(self, job: Job, function: OpenClFunction) -> bool:
         """Only if both operands are stored as halves, so that both are known to be in range."""
@@ -118,7 +115,7 @@ class Direct(ProductSchedule):
         depth = block.product.depth
         width = dividing(dividing(12, self.k0), block.product.channels)
         width = width if width <= 4 else dividing(4, width)
-        image = function.packed_image(*self._image_size(job)) if _uses_image(job) else None
+        image = function.packed_image(*self._image_size(job)) if job.uses_image else None
 
         def right(at: Index, vector: Index) -> Expr:
             if image is None:
@@ -144,10 +141,6 @@ class Direct(ProductSchedule):
 
 def _offers_halves(job: Job) -> bool:
     return job.precision == DType.F16 and profile(job).half_arithmetic
-
-
-def _uses_image(job: Job) -> bool:
-    return any(convolution.export_to_cl_image for convolution in job.convolutions)
 
 
 def _tile(device: DeviceProfile, image: bool, m0: int, n0: int, row_items: int, column_items: int, slices: int) -> Tile:

@@ -24,10 +24,8 @@ from sketchfuse.ir.ops.reductions import Sliding
 from sketchfuse.ir.product import Product
 from sketchfuse.ir.verdict import Verdict
 
-from ..cpu.loops import within
-from ..cpu.settings import leaves_tile_open
 from ..panels import pack_panels
-from ..schedule import Job
+from ..schedule import Job, within
 from ..stencil import Stencil
 from ..vectors import lanes
 from . import chain, teams, timing
@@ -77,7 +75,7 @@ class Expansion(DeviceSchedule):
     @classmethod
     def suits(cls, job: Job) -> bool:
         roots = job.sketch.roots
-        if not isinstance(job.compound, Chain) or not (profile(job).fast_local_memory and leaves_tile_open(job)):
+        if not isinstance(job.compound, Chain) or not (profile(job).fast_local_memory and job.leaves_tile_open):
             return False
         if not all(
             isinstance(root.operator, Contraction) and root.inputs[1].is_constant for root in roots[:: len(roots) - 1]
@@ -146,7 +144,7 @@ class Expansion(DeviceSchedule):
 
     def pack(self, job: Job, builder: Builder) -> tuple[Value, ...]:
         first, *between, last = job.sketch.roots
-        stencils = [each for root in between if (stencil := Stencil.of(root)) for each in stencil.pack(builder)]
+        stencils = [each for root in between for each in Stencil.of(root).pack(builder)]
         last_panel = pack_panels(builder, [last], self.last_tile(Shapes.of(job)).columns)
         return pack_panels(builder, [first], QUAD * self.column_items), *stencils, last_panel
 

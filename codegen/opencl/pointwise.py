@@ -11,8 +11,7 @@ from sketchfuse.ir.index import Dimension, Index
 from sketchfuse.ir.verdict import Verdict
 
 from .. import axes, cost
-from ..cpu.loops import within
-from ..schedule import Job
+from ..schedule import Job, within
 from ..vectors import lanes
 from .limits import DeviceSchedule, dividing, profile, usual_group_size, vector_width
 

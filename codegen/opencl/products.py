@@ -6,17 +6,15 @@ from abc import abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sketchfuse.ir import anatomy, index
+from sketchfuse.ir import index
 from sketchfuse.ir.builder import Builder
-from sketchfuse.ir.compound import Siblings
 from sketchfuse.ir.graph import Value
 from sketchfuse.ir.index import Dimension
 from sketchfuse.ir.product import Product
 from sketchfuse.ir.verdict import Verdict
 
-from ..cpu.loops import within
 from ..panels import is_packed, pack_panels, panel_counts
-from ..schedule import Job
+from ..schedule import Job, within
 from .limits import DeviceSchedule, dividing, power_of_two, vector_width, with_surroundings
 from .multiplier import Tile
 
@@ -64,9 +62,7 @@ class ProductSchedule(DeviceSchedule):
 
     @classmethod
     def suits(cls, job: Job) -> bool:
-        if isinstance(job.compound, Siblings):
-            return job.may_pack and all(root.inputs[1].is_constant for root in job.sketch.roots)
-        return job.form is anatomy.Form.PRODUCT
+        return job.is_one_product
 
     @abstractmethod
     def tile(self, job: Job) -> Tile: ...

@@ -14,9 +14,8 @@ from sketchfuse.ir.types import DType
 from sketchfuse.ir.verdict import ACCEPTED, Verdict
 
 from .. import axes, cost
-from ..cpu.loops import within
 from ..rows import RowPass, is_per_row, row_passes
-from ..schedule import Job
+from ..schedule import Job, within
 from ..vectors import lanes
 from . import teams
 from .limits import DeviceSchedule, power_of_two, profile, usual_group_size, vector_width

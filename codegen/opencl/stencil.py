@@ -16,11 +16,9 @@ from sketchfuse.ir.ops.index_maps import Subscripts
 from sketchfuse.ir.verdict import Verdict
 
 from .. import axes, cost
-from ..cpu.loops import within
-from ..cpu.settings import leaves_tile_open
 from ..layout import first_step
-from ..schedule import Job
-from ..stencil import Stencil
+from ..schedule import Job, within
+from ..stencil import Stencil, is_stencil
 from ..vectors import lanes
 from .limits import DeviceSchedule, dividing, profile, usual_group_size, vector_width, with_surroundings
 from .rows import ITEMS_FILLING_A_UNIT
@@ -35,12 +33,6 @@ LONGEST_UNROLLED_WINDOW = 11
 MOST_UNROLLED_TAPS = 25
 
 
-def stencil_of(job: Job) -> Stencil:
-    stencil = Stencil.of(job.sketch.roots[0])
-    assert stencil is not None
-    return stencil
-
-
 @dataclass(frozen=True)
 class SlidingWindow(DeviceSchedule):
     """A work-item computes a few neighbouring outputs, and reads each input that they share once."""
@@ -53,7 +45,7 @@ class SlidingWindow(DeviceSchedule):
     @classmethod
     def suits(cls, job: Job) -> bool:
         roots = job.sketch.roots
-        return len(roots) == 1 and Stencil.of(roots[0]) is not None and leaves_tile_open(job)
+        return len(roots) == 1 and is_stencil(roots[0]) and job.leaves_tile_open
 
     @classmethod
     def candidates(cls, job: Job) -> Iterable[Self]:
@@ -72,17 +64,17 @@ class SlidingWindow(DeviceSchedule):
         return self.group_size
 
     def estimate(self, job: Job) -> float:
-        stencil = stencil_of(job)
+        stencil = Stencil.of(job.sketch.roots[0])
         operations = cost.root_operations(stencil.root)
         rereads = max(operations / index.largest(stencil.operand.type.elements) / 2, 1)
         # Each multiply-add comes with a load and a test of the border.
         return with_surroundings(job, 8 * operations / job.target.rates.operations, rereads)
 
     def pack(self, job: Job, builder: Builder) -> tuple[Value, ...]:
-        return stencil_of(job).pack(builder)
+        return Stencil.of(job.sketch.roots[0]).pack(builder)
 
     def emit(self, job: Job, new_function: Callable[[], OpenClFunction]) -> None:
-        function, stencil = new_function(), stencil_of(job)
+        function, stencil = new_function(), Stencil.of(job.sketch.roots[0])
         code, elements, shape = function.code, function.elements, stencil.root.output.shape
         order = _memory_order(elements, stencil)
         innermost = next((axis for axis in reversed(order) if shape[axis] != 1), None)
@@ -119,7 +111,6 @@ def slide(
 ) -> list[Expr]:
     """The root's results at some points that differ only along `run_axis`."""
     code, stencil = function.code, Stencil.of(elements.sketch.roots[0])
-    assert stencil is not None
     operator, dtype, size = stencil.root.operator, stencil.operand.dtype, stencil.sliding.size
     fill = elements.constant(operator.identity(dtype) if isinstance(operator, ops.Window) else 0, dtype)
     width, operand = max(map(code.width, points[0]), default=1), stencil.operand

@@ -16,9 +16,7 @@ from sketchfuse.ir.product import Product
 from sketchfuse.ir.types import TensorType
 from sketchfuse.ir.verdict import Verdict
 
-from ..cpu.loops import within
-from ..cpu.settings import leaves_tile_open
-from ..schedule import Job
+from ..schedule import Job, within
 from ..vectors import lanes
 from . import teams, timing
 from .limits import dividing, profile, usual_group_size
@@ -63,7 +61,7 @@ class Tiled(Staged):
 
     @classmethod
     def suits(cls, job: Job) -> bool:
-        return super().suits(job) and profile(job).fast_local_memory and leaves_tile_open(job)
+        return super().suits(job) and profile(job).fast_local_memory and job.leaves_tile_open
 
     @classmethod
     def candidates(cls, job: Job) -> Iterable[Self]:

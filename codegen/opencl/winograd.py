@@ -16,11 +16,10 @@ from sketchfuse.ir.types import DType, TensorType
 from sketchfuse.ir.verdict import Verdict
 
 from .. import cost
-from ..cpu.settings import leaves_tile_open
 from ..panels import as_matrices, pad_axis
 from ..schedule import Job
 from ..vectors import lanes
-from ..winograd import Transforms
+from ..winograd import Transforms, tile_grid
 from . import teams, timing
 from .limits import profile, usual_group_size
 from .multiplier import Block
@@ -41,15 +40,10 @@ def _convolution(job: Job) -> Product:
     return Product.of(job.sketch.roots[0])
 
 
-def _tile_counts(job: Job, outputs: int) -> tuple[Dimension, ...]:
-    images, _, *space = _convolution(job).shape
-    return images, *(index.ceiling_divide(extent, outputs) for extent in space)
-
-
 def _at_points(job: Job, outputs: int) -> Product:
     """A product of tiles and weights for each point of a transformed tile."""
     convolution, points = _convolution(job), Transforms(outputs, TAPS).size ** 2
-    tiles, channels = index.product(_tile_counts(job, outputs)), convolution.channels
+    tiles, channels = index.product(tile_grid(_convolution(job), outputs)), convolution.channels
     shapes = (points, tiles, channels), (points, channels, convolution.columns)
     return Product(ops.MatMul(), *(TensorType(DType.F32, shape) for shape in shapes))
 
@@ -62,7 +56,7 @@ class Winograd(Staged):
 
     @classmethod
     def suits(cls, job: Job) -> bool:
-        if job.form is not anatomy.Form.PRODUCT or not (profile(job).fast_local_memory and leaves_tile_open(job)):
+        if job.form is not anatomy.Form.PRODUCT or not (profile(job).fast_local_memory and job.leaves_tile_open):
             return False
         product = _convolution(job)
         return (
@@ -128,7 +122,7 @@ class Winograd(Staged):
     def _transform_tiles(self, job: Job, function: OpenClFunction) -> None:
         code, elements, transforms = function.code, function.elements, Transforms(self.outputs, TAPS)
         convolution, operand = _convolution(job), job.sketch.roots[0].inputs[0]
-        counts = (*_tile_counts(job, self.outputs), convolution.channels)
+        counts = (*tile_grid(_convolution(job), self.outputs), convolution.channels)
         number, is_needed = function.items(index.product(counts), usual_group_size(job))
         with code.when(is_needed):
             image, *place, channel = function.places(number, counts)
@@ -162,7 +156,7 @@ class Winograd(Staged):
     def _transform_results(self, job: Job, function: OpenClFunction) -> None:
         code, elements, transforms = function.code, function.elements, Transforms(self.outputs, TAPS)
         _, channels, height, width = _convolution(job).shape
-        counts, sides = (*_tile_counts(job, self.outputs), channels), range(transforms.size)
+        counts, sides = (*tile_grid(_convolution(job), self.outputs), channels), range(transforms.size)
         number, is_needed = function.items(index.product(counts), usual_group_size(job))
         with code.when(is_needed):
             image, down, across, channel = function.places(number, counts)

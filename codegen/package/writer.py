@@ -101,8 +101,9 @@ def check_name(name: str) -> None:
     """Refuse a name that a package cannot have. Callers may ask before they spend time compiling."""
     if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,99}", name):
         raise UserError(f"{name!r} cannot name a package: give --name a letter, then up to 99 letters, digits or _")
-    if name in _RESERVED_NAMES:
-        raise UserError(f"a package called '{name}' would clash with the C library; give --name another")
+    if name in _RESERVED_NAMES or name == "sketchfuse":
+        other = "the C library" if name in _RESERVED_NAMES else "the types in its own header"
+        raise UserError(f"a package called '{name}' would clash with {other}; give --name another")
 
 
 def _architecture(program: Program, host: str | None) -> str:

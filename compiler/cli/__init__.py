@@ -13,7 +13,7 @@ from sketchfuse.ir.errors import UserError
 from sketchfuse.runtime import PackageError
 
 from ..tuning.applying import TuningWarning
-from . import building, explaining, listing, running, tuning, verifying
+from . import ablating, building, explaining, listing, running, tuning, verifying
 from .terminal import notify
 
 USER_AT_FAULT = 2
@@ -33,7 +33,7 @@ for _command in (
     building.import_command,
     running.run,
     running.bench,
-    running.ablate_command,
+    ablating.ablate_command,
     listing.devices_command,
     verifying.verify,
     explaining.explain,

@@ -84,6 +84,9 @@ placing = _all_of(
 )
 
 
+rounds = click.option("--rounds", default=5, type=click.IntRange(1), help="Each has at least 5 calls. By default 5.")
+
+
 def written(*names: str, metavar: str, help: str) -> Callable[[Command], Command]:
     return click.option(*names, type=PATH, callback=_not_a_model, metavar=metavar, help=help)
 

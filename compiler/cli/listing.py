@@ -9,7 +9,7 @@ from sketchfuse.codegen.targets import cpu_target
 from sketchfuse.ir.device import PROFILES
 from sketchfuse.ir.errors import UserError
 from sketchfuse.runtime import devices
-from sketchfuse.runtime.measuring import hardware
+from sketchfuse.runtime.observing import hardware
 
 from ..files import write_text
 from . import flags

@@ -14,6 +14,7 @@ from sketchfuse.ir.graph import Graph
 from sketchfuse.ir.types import Array
 
 from .. import api
+from ..tuning import exchange
 from ..tuning.log import Log, option_text, read_log
 from ..tuning.search import Search
 from ..tuning.session import Limits, Session
@@ -86,8 +87,8 @@ def tune(
         if is_local:
             session.tune(inputs, limits, **placement)
         if results:
-            notify(f"Read {counted(session.take_results(results), 'trial')}.")
-        exported = session.export(inputs, limits, export) if export else 0
+            notify(f"Read {counted(exchange.take_results(session, results), 'trial')}.")
+        exported = exchange.export(session, inputs, limits, export) if export else 0
     for search in session.searches:
         if report:
             titles = ("Sketch", "Tried", ">Estimate", ">Measured", ">Of estimate", ">Of untuned", "Note")

@@ -12,11 +12,18 @@ from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.interpreter import interpret
 from sketchfuse.ir.types import Array, DType, TensorType
 from sketchfuse.runtime import Model
-from sketchfuse.runtime.measuring import difference
+from sketchfuse.runtime.observing import difference
 
 from ..workbench import tensors
 from ..workbench.reproducer import write_reproducer
-from ..workbench.verify import TOLERANCES, Culprit, check_interpretable, find_cause, largest_difference
+from ..workbench.verify import (
+    Culprit,
+    check_interpretable,
+    default_tolerance,
+    find_cause,
+    largest_difference,
+    tolerance_for,
+)
 from . import flags
 from .subject import compiled, graphs_of, inputs_of, package, package_inputs
 from .terminal import say
@@ -50,8 +57,7 @@ def verify(subject: Path, expect: Sequence[str], tolerance: float | None, reprod
     for graph in () if expected else tried:
         check_interpretable(graph)
     if tolerance is None:
-        dtypes = {value.dtype for node in graphs[0].nodes for value in node.outputs}
-        tolerance = _default_tolerance({*dtypes, DType(options.precision)})
+        tolerance = tolerance_for(graphs[0], options)
     with compiled(graphs, options, placement) as model:
         for inputs in cases:
             outputs = model.run(inputs)
@@ -89,12 +95,8 @@ def _expected(files: Sequence[str], names: Sequence[str]) -> dict[str, Array]:
     return expected
 
 
-def _default_tolerance(dtypes: set[DType]) -> float:
-    return max(TOLERANCES.get(dtype, 0.0) for dtype in dtypes | {DType.F32})
-
-
 def _tolerance_of(model: Model) -> float:
-    return _default_tolerance({DType.of(each.dtype) for each in (*model.inputs.values(), *model.outputs.values())})
+    return default_tolerance({DType.of(each.dtype) for each in (*model.inputs.values(), *model.outputs.values())})
 
 
 def _agree(outputs: Mapping[str, Array], expected: Mapping[str, Array], tolerance: float, is_given: bool) -> bool:
@@ -105,7 +107,7 @@ def _agree(outputs: Mapping[str, Array], expected: Mapping[str, Array], toleranc
         elif array.shape != expected[name].shape:
             finding = f"MISMATCH, expected {TensorType.of(expected[name])}"
         elif errors[name] == float("inf"):
-            finding = "MISMATCH, in elements that must be equal: integers, zeros, NaNs or infinities"
+            finding = "MISMATCH, in elements that must be equal: integers, NaNs or infinities"
         else:
             finding = f"{'ok' if errors[name] <= tolerance else 'MISMATCH'}, relative error {errors[name]:.1e}"
         say(f"{name} {TensorType.of(array)}: {finding}")

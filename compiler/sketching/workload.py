@@ -4,23 +4,22 @@ import os
 import tempfile
 import weakref
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from sketchfuse.codegen.build import kernel_source, scheduled_loops, tensor_expression
 from sketchfuse.codegen.opencl.profiles import NATIVE
-from sketchfuse.codegen.package import write_package
 from sketchfuse.codegen.plan import Plan, Step
-from sketchfuse.codegen.program import ALIGNMENT, Program, Space
+from sketchfuse.codegen.program import ALIGNMENT, Space
 from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.graph import Graph
 from sketchfuse.ir.types import Array, TensorType
 from sketchfuse.runtime import Model, devices, load
 
 from .. import cache
-from ..building import build
+from ..building import build, write
 from ..options import Options
 from ..pipeline import plan_graph
 from .draft import AS_SKETCHED
@@ -28,7 +27,8 @@ from .draft import AS_SKETCHED
 _OPTIONS = ("arch", "device_profile", "precision", "fast_math", "pack_at_load", "disable", "no_cache")
 
 
-class AuxiliaryTensor(NamedTuple):
+@dataclass(frozen=True)
+class AuxiliaryTensor:
     name: str
     type: TensorType
     bytes: int
@@ -136,8 +136,7 @@ class Workload:
 
     def _write(self, folder: Path) -> None:
         options = self._workshop.options
-        program = Program(options.name, {}, (build(self._plan, options),))
-        write_package(program, folder, architecture=options.host_architecture)
+        write([build(self._plan, options)], options, folder)
 
     def _per_kernel(self, show: Callable[[Plan, Step], str]) -> str:
         return "\n\n".join(show(self._plan, step) for step in (*self._plan.prepare, *self._plan.steps))

@@ -1,36 +1,67 @@
 """Builds trial packages. A config that no heuristic picks may crash TVM, or keep LLVM busy for minutes."""
 
+import time
+from collections.abc import Mapping
 from pathlib import Path
 
 from sketchfuse.codegen.build import build_variant
-from sketchfuse.codegen.package import write_package
 from sketchfuse.codegen.plan import Plan
-from sketchfuse.codegen.program import Program, Variant
 from sketchfuse.ir.errors import UserError
+from sketchfuse.ir.types import Array
+from sketchfuse.runtime import measuring
 
+from ..building import build, write
 from ..forking import ChildEnded, Report, in_child
 from ..options import Options
+from ..workbench.verify import tolerance_for
+from .search import Search, Trial
 
+ROUNDS, CONFIRMING_ROUNDS = 8, 24
+_BUILD_PATIENCE_SECONDS, _BUILD_PATIENCE_FACTOR = 30, 5
 _LONGEST_MESSAGE = 200
 
 
-def write(variant: Variant, options: Options, folder: Path) -> None:
-    program = Program(options.name, {}, (variant,))
-    write_package(program, folder, options.cc, options.embed_weights, options.runner, options.host_architecture)
+class TrialBuilder:
+    """Builds one variant's packages in a folder."""
+
+    def __init__(self, search: Search, options: Options, inputs: Mapping[str, Array], folder: Path, name: str) -> None:
+        self.search, self._options, self.folder, self._name = search, options, folder, name
+        start = time.monotonic()
+        write([build(search.space.untuned, options)], options, folder / f"{name}-untuned")
+        self.build_seconds = time.monotonic() - start
+        arrays = [inputs[value.name] for value in search.space.graph.inputs]
+        measuring.write_inputs(folder / f"{name}-inputs.npz", arrays)
+        # Half is left for the untuned package's own error.
+        tolerance = tolerance_for(search.space.untuned.graph, options) / 2
+        shapes = [list(array.shape) for array in arrays]
+        self._request = measuring.Request(f"{name}-untuned", "", f"{name}-inputs.npz", shapes, tolerance, ROUNDS)
+
+    def build(self, trial: Trial, label: object) -> tuple[Plan, measuring.Request] | str:
+        """The plan and how to measure it, or why it cannot be built."""
+        if not trial.changes:
+            return self.search.space.untuned, self._request._replace(trial=self._request.untuned)
+        try:
+            plan = self.search.space.plan(trial.changes)
+        except Exception as error:
+            return f"planning failed: {_describe(error)}"
+        name = f"{self._name}-{label}"
+        patience = _BUILD_PATIENCE_SECONDS + _BUILD_PATIENCE_FACTOR * self.build_seconds
+        request = self._request._replace(trial=name, rounds=CONFIRMING_ROUNDS if trial.confirms else ROUNDS)
+        return _build_apart(plan, self._options, self.folder / name, patience) or (plan, request)
 
 
-def build_apart(plan: Plan, options: Options, folder: Path, patience: float) -> str | None:
+def _build_apart(plan: Plan, options: Options, folder: Path, patience: float) -> str | None:
     """Writes the package from a child process, or says why not. Raises `UserError` for a full disk and its like."""
 
     def work(_: Report) -> UserError | str | None:
         try:
             variant = build_variant(plan, options.name)
             try:
-                write(variant, options, folder)
+                write([variant], options, folder)
             except UserError as error:
                 return error
         except Exception as error:
-            return f"building failed: {describe(error)}"
+            return f"building failed: {_describe(error)}"
         return None
 
     try:
@@ -42,5 +73,5 @@ def build_apart(plan: Plan, options: Options, folder: Path, patience: float) -> 
     return outcome
 
 
-def describe(error: Exception) -> str:
+def _describe(error: Exception) -> str:
     return " ".join(f"{type(error).__name__}: {error}".split())[:_LONGEST_MESSAGE]

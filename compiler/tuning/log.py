@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 from sketchfuse.codegen.schedule import Schedule
 from sketchfuse.ir.errors import UserError
 
+from ..documents import check_keys, read_document, toml_text
 from ..files import write_text
-from ..workbench.plan_file import check_keys, read_document, toml_text
 from .keys import FUSION, SKETCH, Site
 
 FORMAT = 1

@@ -34,6 +34,10 @@ class Trial(NamedTuple):
     confirms: bool = False
     """Whether the log is to take these changes, should the whole model be faster with them."""
 
+    @staticmethod
+    def confirming(changes: Changes) -> "Trial":
+        return Trial(changes, tuple(changes), confirms=True)
+
 
 @dataclass(frozen=True)
 class Search:

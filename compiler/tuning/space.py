@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from sketchfuse.codegen.plan import Plan, Step, make_plan
+from sketchfuse.codegen.plan import Plan, Step
 from sketchfuse.codegen.schedule import Job
 from sketchfuse.codegen.scheduler import Choice, Scheduler
 from sketchfuse.ir.graph import Graph
@@ -14,7 +14,7 @@ from sketchfuse.ir.printer import type_text
 from sketchfuse.ir.target import Target
 
 from ..fusion.grouping import Grouping
-from ..pipeline import Settings, fuse, make_scheduler, plan_graph
+from ..pipeline import Settings, fuse, make_scheduler, plan_graph, plan_groups
 from ..workbench.plan_file import components_of
 from . import candidates
 from .applying import takes_fusion_choices, tuned
@@ -78,13 +78,8 @@ class Space:
         """What compiling gives under these changes. The passes are not run again, nor their constants copied."""
         if not changes:
             return self.untuned
-        graph, scheduler, settings = self.untuned.graph, self.scheduler, tuned(self.settings, self.target, changes)
-        chosen = []
-        for group in fuse(graph, scheduler, settings).groups:
-            forced = settings.schedules(group.job) if group.choice and settings.schedules else None
-            if isinstance(choice := scheduler.price(group.job, forced) if forced else group.choice, Choice):
-                chosen.append((group.job, choice))
-        return make_plan(graph, chosen, scheduler, settings.pack_at_load)
+        settings = tuned(self.settings, self.target, changes)
+        return plan_groups(fuse(self.untuned.graph, self.scheduler, settings), self.scheduler, settings)
 
     @cached_property
     def kernels(self) -> list[Kernel]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from sketchfuse.ir.types import Array
 from sketchfuse.runtime import Model, load
-from sketchfuse.runtime.measuring import hardware
+from sketchfuse.runtime.observing import hardware
 
 from ..api import Progress, compile_graphs, read_graphs, silent
 from ..files import replacing

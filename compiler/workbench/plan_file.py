@@ -1,7 +1,5 @@
 """Plans as TOML that a person can edit: which components share a kernel, and each kernel's schedule."""
 
-import json
-import tomllib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -16,6 +14,7 @@ from sketchfuse.ir.sketch import Sketch, is_floating
 from sketchfuse.ir.verdict import Verdict
 
 from .. import passes
+from ..documents import check_keys, read_document, toml_text
 from ..frontends.arguments import suggestion
 from ..fusion.grouping import Grouping
 from ..fusion.policies import Policy
@@ -27,7 +26,6 @@ _HEADER = """\
 # A component that no sketch names runs alone. Leave out a schedule, or part of a config, to have it chosen."""
 _TOP_KEYS = {"format": int, "disable": list, "sketch": list}
 _SKETCH_KEYS = {"components": list, "schedule": str, "config": dict}
-_KIND_NAMES = {int: "a whole number", bool: "true or false", str: "text in quotes", list: "a list", dict: "a table"}
 
 
 def plan_text(plan: Plan, settings: Settings) -> str:
@@ -44,17 +42,6 @@ def plan_text(plan: Plan, settings: Settings) -> str:
             lines += ["", f"[[sketch]]  # {step.name}: {operators}", f"components = {toml_text(names)}"]
             lines += [f"schedule = {toml_text(step.schedule.name)}", f"config = {toml_text(asdict(step.schedule))}"]
     return "\n".join(lines) + "\n"
-
-
-def toml_text(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{ " + ", ".join(f"{key} = {toml_text(each)}" for key, each in value.items()) + " }" if value else "{}"
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(toml_text, value))}]"
-    if isinstance(value, str):
-        escaped = (each if each.isprintable() and each not in '"\\' else f"\\U{ord(each):08x}" for each in value)
-        return f'"{"".join(escaped)}"'
-    return json.dumps(value)
 
 
 def components_of(sketch: Sketch) -> list[str]:
@@ -130,23 +117,6 @@ def schedule_of(entry: PlanEntry, job: Job, scheduler: Scheduler) -> Schedule:
     raise _broken(entry, next(each for each in judged if isinstance(each, Verdict)))
 
 
-def read_document(path: Path, what: str, format: int, remedy: str) -> dict[str, Any]:
-    """A TOML file of the given format. `what` is "a plan", say, and `remedy` tells how to get one."""
-    try:
-        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text, as {what} must be; save it as UTF-8") from error
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid TOML, as {what} must be: {error}") from error
-    if type(document.get("format")) is not int:
-        raise UserError(f"{path} has no line `format = {format}`; {remedy}")
-    if document["format"] != format:
-        raise UserError(f"{path} has format {document['format']}, but this sketchfuse reads format {format}")
-    return document
-
-
 def read_plan(path: Path) -> PlanFile:
     document = read_document(path, "a plan", FORMAT, "`sketchfuse explain --plan` writes a plan to start from")
     check_keys(document, _TOP_KEYS, str(path))
@@ -173,11 +143,3 @@ def _entry(table: Any, place: str) -> PlanEntry:
     components = tuple(dict.fromkeys(table["components"]))
     start = f" (from {components[0]!r})" if components else ""
     return PlanEntry(place + start, components, table.get("schedule"), table.get("config", {}))
-
-
-def check_keys(table: Mapping[str, Any], kinds: Mapping[str, type], place: str) -> None:
-    for key, value in table.items():
-        if key not in kinds:
-            raise UserError(f"{place}: unknown key {key!r}; the keys are {', '.join(kinds) or 'none'}")
-        if type(value) is not kinds[key]:
-            raise UserError(f"{place}: {key} must be {_KIND_NAMES.get(kinds[key], kinds[key].__name__)}, not {value!r}")

@@ -4,7 +4,7 @@ import platform
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from importlib import metadata
 from typing import Any
 
@@ -68,7 +68,7 @@ def profile_kernels(model: Model, inputs: Mapping[str, Array], rounds: int) -> l
         kernel, seconds = samples[0], statistics.median(each.seconds for each in samples)
         rate = 1e-9 / seconds if seconds else 0.0
         rates = {"gflops_per_second": kernel.flops * rate, "gigabytes_per_second": kernel.bytes * rate}
-        kernels.append(kernel._asdict() | {"seconds": seconds} | rates)
+        kernels.append(asdict(kernel) | {"seconds": seconds} | rates)
     return kernels
 
 

@@ -1,6 +1,6 @@
 """Compares a model's outputs with those expected, and finds where a difference starts."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,7 +19,7 @@ from sketchfuse.ir.ops.index_maps import IndexMap
 from sketchfuse.ir.target import CpuTarget, Target
 from sketchfuse.ir.types import Array, DType, TensorType
 from sketchfuse.runtime import load
-from sketchfuse.runtime.measuring import difference
+from sketchfuse.runtime.observing import difference
 
 from ..api import make_plan
 from ..building import build
@@ -30,6 +30,14 @@ from .reproducer import kernel_graph
 
 TOLERANCES = {DType.F32: 1e-4, DType.F64: 1e-4, DType.F16: 1e-2, DType.BF16: 5e-2}
 """The relative L2 error that passes by default, by the narrowest float in use."""
+
+
+def default_tolerance(dtypes: Iterable[DType]) -> float:
+    return max(TOLERANCES.get(dtype, 0.0) for dtype in (DType.F32, *dtypes))
+
+
+def tolerance_for(graph: Graph, options: Options) -> float:
+    return default_tolerance((DType(options.precision), *(value.dtype for value in graph.producers)))
 
 
 def largest_difference(actual: Mapping[str, Array], expected: Mapping[str, Array]) -> float:

@@ -5,11 +5,7 @@ sketchfuse verify examples/demo.sf --plugin examples/plugins/slices.py --fusion 
 
 from dataclasses import dataclass
 
-from sketchfuse.codegen import cost
-from sketchfuse.codegen.cpu.loops import native_lanes, vectors, within
-from sketchfuse.compiler.plugin import Schedule
-from sketchfuse.ir import anatomy
-from sketchfuse.ir.target import CpuTarget
+from sketchfuse.compiler.plugin import Form, Schedule, native_lanes, surroundings, vectors, within
 
 
 @dataclass(frozen=True)
@@ -19,8 +15,7 @@ class Slices(Schedule):
 
     @classmethod
     def suits(cls, job):
-        is_elementwise = job.form is anatomy.Form.MAP
-        return isinstance(job.target, CpuTarget) and is_elementwise and anatomy.anchor(job.sketch).rank > 2
+        return job.is_cpu and job.form is Form.MAP and len(job.domain) > 2
 
     @classmethod
     def candidates(cls, job):
@@ -31,11 +26,11 @@ class Slices(Schedule):
 
     def estimate(self, job):
         # As much as the built-in template, and a plug-in's wins a tie.
-        return cost.surroundings(job)
+        return surroundings(job)
 
     def emit(self, job, new_function):
         function = new_function()
-        *outer, height, width = anatomy.anchor(job.sketch).shape
+        *outer, height, width = job.domain
         task = function.task(*outer)
         with function.code.loop("row", height) as row:
             # `finish` computes and stores whatever was fused into the sketch, here for one vector.

@@ -93,6 +93,9 @@ typedef struct sketchfuse_options {
     /* Built programs from an earlier instance. Stale or damaged ones are rebuilt from source. */
     const void *binaries;
     size_t binaries_bytes;
+
+    /* Room for later options, so that the size of this struct never changes. Leave it zero. */
+    uint64_t reserved[8];
 } sketchfuse_options;
 
 #elif SKETCHFUSE_FORMAT != 1

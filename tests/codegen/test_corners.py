@@ -4,14 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from kernels import ONE_KERNEL, check, templates
+from kernels import ONE_KERNEL, check, model, templates
 
 from sketchfuse.codegen.cpu.stencil import SlidingWindow
 from sketchfuse.codegen.cpu.winograd import Winograd
-
-
-def model(inputs, body, outputs="y", dimensions=""):
-    return f"{dimensions}\nmodel m({inputs}) -> ({outputs}) {{\n{body}\n}}"
 
 
 @pytest.mark.parametrize("dtype", ["i32", "u8", "f64"])

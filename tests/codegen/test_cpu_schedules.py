@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from kernels import ONE_KERNEL, check, packaged, plan_of, templates
+from kernels import ONE_KERNEL, check, model, packaged, plan_of, templates
 
 from sketchfuse.codegen.build import kernel_source
 from sketchfuse.codegen.cpu.chain import DepthFirst
@@ -30,10 +30,6 @@ def scaled(examples):
     """A few examples in CI, and as many more as the profile in use asks for."""
     # Shrinking would compile hundreds of times.
     return settings(max_examples=max(examples * settings().max_examples // 50, 1), phases=[Phase.generate])
-
-
-def model(inputs, body, outputs="y", dimensions=""):
-    return f"{dimensions}\nmodel m({inputs}) -> ({outputs}) {{\n" + body.replace("; ", "\n") + "\n}"
 
 
 def forcing(template, **changes):

@@ -99,7 +99,7 @@ def test_loaders_never_see_half_of_a_package(tmp_path):
     assert [write.exception() for write in writes] == [None] * 6
 
 
-@pytest.mark.parametrize("name", ["", "9lives", "my-net", "../up", "pthread", "m"])
+@pytest.mark.parametrize("name", ["", "9lives", "my-net", "../up", "pthread", "m", "sketchfuse"])
 def test_names_that_c_cannot_take(tmp_path, name):
     with pytest.raises(UserError, match="--name"):
         write_package(replace(toy.cpu_program(3), name=name), tmp_path)

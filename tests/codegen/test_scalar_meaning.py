@@ -1,11 +1,11 @@
 """Every elementwise component on every type that it takes, against the interpreter, on awkward values."""
 
-import shutil
 import subprocess
 
 import ml_dtypes
 import numpy as np
 import pytest
+from c_tools import qemu_aarch64
 from scalar_kernels import case, program_of, run_cases
 
 from sketchfuse.codegen.package import write_package
@@ -145,7 +145,6 @@ def test_a_lower_precision_saturates_but_keeps_infinities(tmp_path, opencl):
     np.testing.assert_array_equal(y, [996, 65500, -65508, np.inf, -np.inf, np.nan])
 
 
-@pytest.mark.skipif(not shutil.which("qemu-aarch64"), reason="qemu-user is not installed")
 def test_arm_computes_the_same(tmp_path):
     # The runner compares by norm, in which a huge number would hide all others.
     values = np.array([0, -0.0, 1, -1, np.inf, -np.inf, np.nan, 0.3, -0.7, 1.9, -2.5, 3], np.float32)
@@ -157,7 +156,7 @@ def test_arm_computes_the_same(tmp_path):
     ]
     write_package(program_of(cases, inputs, arch="aarch64"), tmp_path / "package", runner=True)
     expected = {f"result{at}": evaluate(each.operator, each.arrays(inputs))[0] for at, each in enumerate(cases)}
-    command = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", tmp_path / "package" / "model-runner"]
+    command = [*qemu_aarch64(), tmp_path / "package" / "model-runner"]
     for option, arrays in (("--input", inputs), ("--expect", expected)):
         for name, array in arrays.items():
             np.save(tmp_path / name, array)

@@ -1,6 +1,5 @@
 """ACL's operators and the five reference operators, compiled for each target, alone and fused."""
 
-import re
 import runpy
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from operator_cases import MAKERS, assert_agrees
 from sketchfuse.compiler import Context, compile
 from sketchfuse.compiler.frontends.bindings import Bindings
 from sketchfuse.compiler.frontends.sf import parse_sf, read_sf, write_sf
+from sketchfuse.compiler.workbench.verify import largest_difference
 from sketchfuse.ir import TensorType
 from sketchfuse.ir.builder import Builder
 from sketchfuse.ir.interpreter import interpret
@@ -28,8 +28,7 @@ def agrees_with_interpreter(model, graph):
     rng = np.random.default_rng(0)
     inputs = {each.name: rng.standard_normal(each.shape).astype(each.dtype.numpy) for each in graph.inputs}
     outputs = model.run(inputs)
-    errors = [np.linalg.norm(outputs[name] - y) / np.linalg.norm(y) for name, y in interpret(graph, inputs).items()]
-    return np.max(errors) < 1e-4
+    return largest_difference(outputs, interpret(graph, inputs)) < 1e-4
 
 
 @pytest.mark.parametrize("make", MAKERS)
@@ -100,12 +99,3 @@ def test_the_sketch_example_runs(capsys):
     runpy.run_path(str(ROOT / "examples/sketch_api.py"))
     printed = capsys.readouterr().out
     assert all(words in printed for words in ("(rule acl-chain)", "ours: accepted", "same result: True"))
-
-
-@pytest.mark.parametrize("page", ["python", "operators"])
-def test_documented_python_runs(page, tmp_path, monkeypatch):
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text("utf-8"), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})

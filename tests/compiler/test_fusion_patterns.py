@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from kernels import ONE_KERNEL, assert_close, check, plan_of, random_inputs, templates
+from kernels import ONE_KERNEL, assert_close, check, model, plan_of, random_inputs, templates
 
 from sketchfuse.codegen.build import build_variant
 from sketchfuse.codegen.package import write_package
@@ -15,10 +15,6 @@ from sketchfuse.runtime import load
 
 HEADS = "q: f32[1, 4, 18, 8], k: f32[1, 4, 8, 18], v: f32[1, 4, 18, 8], mask: f32[18, 18]"
 TOKENS = "q: f32[1, 18, 4, 8], k: f32[1, 18, 4, 8], v: f32[1, 18, 4, 8]"
-
-
-def model(inputs, body):
-    return f"model m({inputs}) -> (y) {{\n{body}\n}}"
 
 
 @pytest.mark.parametrize(

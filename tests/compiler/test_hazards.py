@@ -11,7 +11,7 @@ from onnx.helper import make_node
 from onnx_models import assemble, assert_same, expected, inputs_for, parse, random
 
 from sketchfuse.compiler import compile
-from sketchfuse.runtime import load
+from sketchfuse.runtime import PackageError, load
 
 WEIGHTS = {
     "w": random(5, 5, 3, 3) / 6,
@@ -212,6 +212,6 @@ def test_an_index_out_of_range_is_an_error(target, tmp_path):
     ]
     with load(tmp_path / "package") as package:
         for name, indices in bad:
-            with pytest.raises(Exception, match="out of range"):
+            with pytest.raises(PackageError, match="out of range"):
                 package.run(good | {name: np.array(indices, good[name].dtype)})
         assert_same(package.run(good), expected(model, good))

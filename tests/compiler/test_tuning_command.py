@@ -2,16 +2,19 @@
 
 import json
 import platform
+import resource
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from command_line import refusal, sketchfuse, written
+from command_line import attempt, refusal, sketchfuse, written
 
 from sketchfuse.compiler import api, compile
+from sketchfuse.compiler.forking import ChildEnded, in_child
 from sketchfuse.compiler.options import Options
-from sketchfuse.compiler.tuning import session
+from sketchfuse.compiler.tuning import building
 from sketchfuse.compiler.tuning.keys import SKETCH, site_of
 from sketchfuse.compiler.tuning.log import read_log
 from sketchfuse.runtime import measuring
@@ -56,8 +59,8 @@ def model(tmp_path):
 
 @pytest.fixture(autouse=True)
 def few_rounds(monkeypatch):
-    monkeypatch.setattr(session, "ROUNDS", 1)
-    monkeypatch.setattr(session, "CONFIRMING_ROUNDS", 2)
+    monkeypatch.setattr(building, "ROUNDS", 1)
+    monkeypatch.setattr(building, "CONFIRMING_ROUNDS", 2)
 
 
 def tile(model, log, *flags):
@@ -150,6 +153,46 @@ def test_tuning_survives_an_interrupt_and_resumes(model, tmp_path, target, monke
     report = sketchfuse("tune", model, "-o", log, "--report", *flags).out
     assert "Of estimate" in report
     assert "matmul maximum" in report
+
+
+def test_the_log_outlives_a_kill_and_a_full_disk(model, tmp_path, monkeypatch):
+    log = tmp_path / "log"
+    tune = ("tune", model, "-o", log, "--dim", "N=12", "--trials", 1)
+    sketchfuse(*tune)
+    before = read_log(log)
+
+    def tune_until(place, stop):
+        def work(_):
+            monkeypatch.setattr(place, stop)
+            return attempt(*tune)
+
+        return in_child(work)
+
+    def kill(*_):
+        signal.raise_signal(signal.SIGKILL)
+
+    def fill_disk(*_, real=measuring.measure):
+        result = real(*_)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (300, 300))
+        return result
+
+    def die_while_writing(path, text, **_):
+        path.write_bytes(text[:300].encode())
+        kill()
+
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    measure = "sketchfuse.runtime.measuring.measure"
+    for place, stop in ((measure, kill), ("pathlib.Path.write_text", die_while_writing)):
+        with pytest.raises(ChildEnded, match="Killed"):
+            tune_until(place, stop)
+        assert read_log(log) == before
+    result = tune_until(measure, fill_disk)
+    assert (result.status, f"cannot write {log}" in result.err) == (2, True), result.err
+    assert read_log(log) == before
+
+    sketchfuse(*tune)
+    ((earlier,), (later,)) = (each.entries.values() for each in (before, read_log(log)))
+    assert later.tried[: len(earlier.tried)] == earlier.tried != later.tried
 
 
 def test_faulty_candidates_are_recorded_and_never_kept(tmp_path):

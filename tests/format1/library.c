@@ -18,6 +18,7 @@ typedef struct {
     const char *cache_folder;
     const void *binaries;
     size_t binaries_bytes;
+    uint64_t reserved[8];
 } Options;
 typedef struct { const char *kernel; double seconds; } Timing;
 typedef struct { float w[2]; int threads; } Instance;

@@ -1,14 +1,12 @@
 """Compiled models, linked by the system's C compiler and run on other processors, against ONNX Runtime."""
 
 import platform
-import subprocess
-from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx_models
 import pytest
-from c_tools import LIBRARIES, need, run
+from c_tools import LIBRARIES, need, qemu_aarch64, run
 
 from benchmarks.engines import reference, relative_error
 from sketchfuse.compiler import compile
@@ -83,10 +81,8 @@ def test_two_x86_levels_in_one_package(network, tmp_path):
 
 
 def test_aarch64_under_qemu(network, tmp_path):
-    need("qemu-aarch64", "aarch64-linux-gnu-gcc")
+    qemu = (*qemu_aarch64(), "-cpu", "cortex-a53")
     package = compile(network, tmp_path / "package", arch="aarch64", dims={"N": 3, "T": "1..40"}, runner=True)
-    libc = subprocess.check_output(["aarch64-linux-gnu-gcc", "-print-file-name=libc.so.6"], text=True).strip()
-    qemu = ("qemu-aarch64", "-cpu", "cortex-a53", "-L", Path(libc).resolve().parents[1])
     assert ", ok" in run(*qemu, *checking(network, package, 3, 33))
     run("aarch64-linux-gnu-gcc", "example.c", "libmodel.a", *LIBRARIES, cwd=package)
     assert "scores: 57 elements" in run(*qemu, "a.out", cwd=package)

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -224,6 +225,10 @@ def test_closing_releases_threads_and_files(package):
     before = thread_count()
     with load(package, threads=4) as model:
         assert thread_count() >= before + 3
+    # Linux lists a thread for a moment after it has been joined.
+    for _ in range(1000):
+        time.sleep(0.01 * (thread_count() > before))
+    assert thread_count() <= before
     assert len(list(Path("/proc/self/fd").iterdir())) == files
     with pytest.raises(PackageError, match="closed"):
         check(model)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 
 import numpy as np
@@ -43,6 +44,16 @@ def test_images_of_weights_and_of_prepared_tensors(tmp_path):
     model = load(tmp_path, cache=False)
     check(model, 5)
     check(model, 1)
+
+
+def test_a_bad_index_follows_its_result_into_another_model(package):
+    first, given = load(package), toy.inputs(6)
+    second = load(package, share=first)
+    good = {name: first.to_device(array) for name, array in given.items()}
+    middle = first.enqueue(good | {"order": first.to_device(given["order"] + 1)})
+    with pytest.raises(PackageError, match="index is out of range"):
+        second.enqueue(good | {"x": middle["y"]})["y"].numpy()
+    check(first)
 
 
 def test_choosing_a_device(package):
@@ -135,6 +146,7 @@ def test_the_runner_writes_what_devices_lists(package, tmp_path):
 def test_a_child_of_fork_gets_an_error_in_place_of_a_hang(package):
     model = load(package)
     if not (child := os.fork()):
+        signal.alarm(20)
         try:
             for action in (lambda: check(model), lambda: load(package), lambda: model.to_device(np.ones(3))):
                 with pytest.raises(PackageError, match="fork"):

@@ -1,6 +1,5 @@
 """Saves a graph as a `.sf` file, with its large constants beside it."""
 
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +10,8 @@ from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.graph import Graph
 from sketchfuse.ir.printer import external_constants, to_text
 
+from ...files import replacing
+
 
 def write_sf(graph: Graph, path: str | Path) -> tuple[Path, ...]:
     """Write `path`, and a `.safetensors` file of the same name if one is needed. Returns the files written."""
@@ -19,16 +20,10 @@ def write_sf(graph: Graph, path: str | Path) -> tuple[Path, ...]:
         raise UserError(f"{path}: the text of a model goes in a file that ends in .sf")
     arrays = {name: np.asarray(array, order="C") for name, array in external_constants(graph).items()}
     weights = path.with_suffix(".safetensors")
-    files = (weights, path) if arrays else (path,)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Both files are complete before either replaces an earlier one.
-        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".sketchfuse-") as folder:
-            Path(folder, path.name).write_text(to_text(graph, weights.name), encoding="utf-8")
-            if arrays:
-                Path(folder, weights.name).write_bytes(safetensors.numpy.save(arrays))
-            for file in files:
-                Path(folder, file.name).replace(file)
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}") from error
-    return files[::-1]
+    # Both files are complete before either replaces an earlier one.
+    with replacing(path) as text_draft:
+        text_draft.write_text(to_text(graph, weights.name), encoding="utf-8")
+        if arrays:
+            with replacing(weights) as weights_draft:
+                weights_draft.write_bytes(safetensors.numpy.save(arrays))
+    return (path, weights) if arrays else (path,)

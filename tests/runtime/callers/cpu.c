@@ -48,6 +48,7 @@ static void check_errors(model_instance *instance) {
     _Alignas(64) char small[64];
     REQUIRE(model_create(&(sketchfuse_options){.workspace = small, .workspace_bytes = 64}, &instance, NULL) ==
             SKETCHFUSE_BAD_ARGUMENT);
+    REQUIRE(model_create(&(sketchfuse_options){.reserved[7] = 1}, &instance, NULL) == SKETCHFUSE_BAD_ARGUMENT);
     REQUIRE(model_create(&(sketchfuse_options){.weights_path = "none"}, &instance, NULL) == SKETCHFUSE_BAD_WEIGHTS);
     REQUIRE(model_create(&(sketchfuse_options){.weights_path = "."}, &instance, NULL) == SKETCHFUSE_BAD_WEIGHTS);
     REQUIRE(model_create(&(sketchfuse_options){.weights_path = "model.h"}, &instance, NULL) == SKETCHFUSE_BAD_WEIGHTS);

@@ -1,0 +1,72 @@
+"""The command that times models under variants of the options."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+import click
+
+from sketchfuse.ir.errors import UserError
+
+from ..workbench.ablation import ablate, write_csv
+from . import flags
+from .terminal import duration, progress_bar, say_table, size
+
+
+@click.command(add_help_option=False)
+@flags.compiling
+def _variant(**given: Any) -> None:
+    """Only parses a variant's options."""
+
+
+def variant_options(common: dict[str, Any], text: str) -> dict[str, Any]:
+    """The options that a variant's text gives, on top of the common ones."""
+    try:
+        own = flags.given_options(_variant.make_context("--variant", shlex.split(text)).params)
+    except (ValueError, click.UsageError) as error:
+        reason = error.format_message() if isinstance(error, click.UsageError) else error
+        raise UserError(f"--variant {text!r} must be options of `compile`: {reason}") from error
+    lists = {key: (*common.get(key, ()), *own.get(key, ())) for key in ("disable", "plugins")}
+    tables = {key: common.get(key, {}) | own.get(key, {}) for key in ("shapes", "dims")}
+    return common | own | lists | tables
+
+
+@click.command("ablate")
+@click.argument("models", nargs=-1, required=True, type=flags.PATH)
+@click.option(
+    "--variant",
+    "variants",
+    multiple=True,
+    default=("--fusion acl", "--fusion none"),
+    metavar="OPTIONS",
+    help="Options to try on top of the others, in quotes. By default '--fusion acl' and '--fusion none'.",
+)
+@flags.written("-o", "--output", metavar="TABLE.csv", help="Write every figure there.")
+@flags.rounds
+@flags.placing
+@flags.compiling
+def ablate_command(
+    models: tuple[Path, ...], variants: tuple[str, ...], output: Path | None, rounds: int, **given: Any
+) -> None:
+    """Time models under variants of the options."""
+    common = flags.given_options(given)
+    options = {text or "baseline": flags.options_of(variant_options(common, text)) for text in ("", *variants)}
+    rows: list[dict[str, Any]] = []
+    with progress_bar() as progress:
+        for model in models:
+            rows += ablate(model, options, rounds, progress, **flags.placement_of(given))
+            if output:
+                write_csv(output, rows)
+    cells = (
+        (
+            row["model"],
+            row["variant"],
+            row["kernels"],
+            size(row["workspace_bytes"]),
+            duration(row["median_ms"] / 1e3),
+            duration((row["upper_quartile_ms"] - row["lower_quartile_ms"]) / 1e3),
+            f"{row['relative_time']:.2f}",
+        )
+        for row in rows
+    )
+    say_table(("Model", "Variant", ">Kernels", ">Workspace", ">Median", ">Spread", ">Relative"), cells)
