@@ -61,7 +61,7 @@ def open_vino(path, inputs, threads, precision):
     settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": precision}
     compiled = core.compile_model(model, "CPU", settings)
     request = compiled.create_infer_request()
-    names = [output.any_name for output in compiled.outputs]
+    names = [output.name for output in onnx.load(path).graph.output]
     return Engine(
         lambda: dict(zip(names, request.infer(inputs, share_inputs=True).to_tuple(), strict=True)),
         kernels=_count_kernels(core.compile_model(model, "CPU", settings | {"PERF_COUNT": True}), inputs),

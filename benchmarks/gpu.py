@@ -6,16 +6,22 @@ The fastest counts. Inputs stay on the device, and each run is timed on the host
 
 import argparse
 import json
+import math
 import multiprocessing
 import time
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 
 from sketchfuse.runtime import load
+from sketchfuse.runtime.observing import difference, resident_call
 
 from .inputs import images
 
+MODES = ("eager", "channels-last", "compiled")
 ROUNDS = 5
 RUNS_PER_ROUND = 20
 
@@ -71,59 +77,56 @@ def medians(runs):
     return {name: 1e3 * float(np.median(each)) for name, each in times.items()}
 
 
-def describe(package):
-    name, batch, variation = package.name.rsplit("_", 2)
-    return name, int(batch), variation
-
-
-def measure(package, modes):
-    name, batch, variation = describe(package)
-    image, expected = images((batch, 3, 224, 224), seed=0), np.load(package.with_suffix(".npz"))["y"]
-    with load(package, device="gpu") as model:
-        inputs = {"x": model.to_device(image)}
-        outputs = model.enqueue(inputs)
-
-        def ours():
-            model.enqueue(inputs, outputs)
-            model.finish()
-
-        times = medians({"ours": ours, **{mode: peer(name, batch, mode) for mode in modes if variation == "f32"}})
-        profiles = [model.profile({"x": image}) for _ in range(5)]
+def measure(name, batch, packages, modes):
+    """`packages` holds the model's variations, which take turns with the peers."""
+    image = images((batch, 3, 224, 224), seed=0)
+    with ExitStack() as stack:
+        models = {variation: stack.enter_context(load(path, device="gpu")) for variation, path in packages.items()}
+        first = next(iter(packages))
+        expected = np.load(packages[first].with_name(f"{name}_{batch}.npz"))["y"]
+        ours = {variation: resident_call(model, {"x": image}) for variation, model in models.items()}
+        times = medians(ours | {mode: peer(name, batch, mode) for mode in modes})
+        fastest_peer = min((times[mode] for mode in modes), default=math.nan)
         return {
-            "package": package.name,
-            "device": model.device,
-            "error": float(np.linalg.norm(outputs["y"].numpy() - expected) / np.linalg.norm(expected)),
+            "model": name,
+            "batch": batch,
+            "device": models[first].device,
             "milliseconds": times,
-            "kernels": [
-                (runs[0].schedule, round(1e6 * float(np.median([run.seconds for run in runs])), 1))
-                for runs in zip(*profiles, strict=True)
-            ],
+            "speed_ratios": {variation: fastest_peer / times[variation] for variation in models},
+            "errors": {each: difference(model.run({"x": image})["y"], expected) for each, model in models.items()},
+            "kernels": {variation: _kernel_microseconds(model, image) for variation, model in models.items()},
         }
+
+
+def _kernel_microseconds(model, image):
+    profiles = [model.profile({"x": image}) for _ in range(5)]
+    return [
+        (runs[0].schedule, round(1e6 * float(np.median([run.seconds for run in runs])), 1))
+        for runs in zip(*profiles, strict=True)
+    ]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--peers", nargs="*", choices=["eager", "channels-last", "compiled"])
+    parser.add_argument("--peers", nargs="*", choices=MODES, default=MODES)
     parser.add_argument("--json", type=Path, help="also write the figures here, with each kernel's microseconds")
     arguments = parser.parse_args()
-    modes = ["eager", "channels-last", "compiled"] if arguments.peers is None else arguments.peers
-    packages = sorted(path.parent for path in arguments.folder.glob("*/manifest.json"))
-    tasks = [(_build_ahead, (package,)) for package in packages]
-    if "compiled" in modes:
-        tasks += [(_compile_ahead, each[:2]) for each in map(describe, packages) if each[2] == "f32"]
-    processes = [multiprocessing.get_context("spawn").Process(target=task, args=given) for task, given in tasks]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join()
+    cases = defaultdict(dict)
+    for manifest in sorted(arguments.folder.glob("*/manifest.json")):
+        name, batch, variation = manifest.parent.name.rsplit("_", 2)
+        cases[name, int(batch)][variation] = manifest.parent
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        ahead = [pool.submit(_compile_ahead, *case) for case in cases if "compiled" in arguments.peers]
+        ahead += [pool.submit(_build_ahead, path) for packages in cases.values() for path in packages.values()]
+        for each in ahead:
+            each.result()
     results = []
-    for package in packages:
-        results.append(result := measure(package, modes))
-        ours, *peers = result["milliseconds"].values()
-        times = ", ".join(f"{name} {each:.3f} ms" for name, each in result["milliseconds"].items())
-        ratio = f", ratio {min(peers) / ours:.2f}" if peers else ""
-        print(f"{package.name} on {result['device']}: error {result['error']:.1e}, {times}{ratio}", flush=True)
+    for case, packages in cases.items():
+        results.append(result := measure(*case, packages, arguments.peers))
+        print(f"{case[0]}, batch {case[1]}, on {result['device']}")
+        for key, style in (("milliseconds", ".3f"), ("speed_ratios", ".2f"), ("errors", ".1e")):
+            print(f"  {key}:", ", ".join(f"{name} {each:{style}}" for name, each in result[key].items()), flush=True)
         if arguments.json:
             arguments.json.write_text(json.dumps(results))
 

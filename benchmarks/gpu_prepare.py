@@ -3,7 +3,6 @@
 The folder can then be measured by `benchmarks.gpu` on a machine that has a GPU and PyTorch, but no TVM.
 """
 
-import tempfile
 from pathlib import Path
 
 import click
@@ -38,18 +37,24 @@ def two_level(model):
 @click.option("--device-profile", default="desktop", show_default=True)
 @click.option("--variation", type=click.Choice(list(VARIATIONS)), default="f32", show_default=True)
 @click.option("--compressible", is_flag=True, help="Use weights of two levels, packed at load, for a slow link.")
-def main(folder, models, batch, device_profile, variation, compressible):
+@click.option(
+    "--tuning",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="A folder of logs, such as resnet18_1.tuning for batch 1. Adds a tuned package beside each untuned one.",
+)
+def main(folder, models, batch, device_profile, variation, compressible, tuning):
     for name in models or MODELS:
-        case = suite.case(name, batch)
-        package = folder / f"{name}_{batch}_{variation}"
-        with tempfile.TemporaryDirectory() as scratch:
-            path = Path(scratch, "model.onnx") if compressible else case.path
-            if compressible:
-                onnx.save(two_level(onnx.load(case.path)), path)
-            options = {"device_profile": device_profile, "pack_at_load": compressible, **VARIATIONS[variation]}
-            compile(path, package, target="opencl", no_cache=True, **options)
-            np.savez(package.with_suffix(".npz"), **reference(path, {"x": images(case.inputs["x"].shape, seed=0)}))
-        click.echo(package)
+        case, stem = suite.case(name, batch), f"{name}_{batch}"
+        path = case.path.with_stem(f"{stem}_two_level") if compressible else case.path
+        if compressible:
+            onnx.save(two_level(onnx.load(case.path)), path)
+        options = {"device_profile": device_profile, "pack_at_load": compressible, **VARIATIONS[variation]}
+        compile(path, folder / f"{stem}_{variation}", target="opencl", **options)
+        if tuning:
+            log = tuning / f"{stem}.tuning"
+            compile(path, folder / f"{stem}_{variation}-tuned", target="opencl", tuning=log, **options)
+        np.savez(folder / f"{stem}.npz", **reference(path, {"x": images(case.inputs["x"].shape, seed=0)}))
+        click.echo(f"{stem}, from {path}")
 
 
 if __name__ == "__main__":
