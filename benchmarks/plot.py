@@ -26,7 +26,7 @@ def main(reports, output):
     axes.set_yticks(range(len(models)), models)
     axes.invert_yaxis()
     axes.set(xlabel="speed ratio: the faster of ONNX Runtime and OpenVINO over sketchfuse", title=runs[0]["hardware"])
-    axes.legend()
+    figure.legend(loc="outside lower center", ncols=len(runs))
     # Text stays text and nothing is random, so that the file is small and changes only with the figures.
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "sketchfuse"}):
         figure.savefig(output, metadata={"Date": None})
