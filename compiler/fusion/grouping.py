@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from sketchfuse.codegen.schedule import Job
@@ -107,7 +107,7 @@ class Grouping:
         known = self._judged.get(key)
         if known is not None and not known:
             return known
-        if self._between(parts, self.consumers) is None:
+        if self._would_close_cycle(parts):
             self._judged[key] = Proposal(parts, Verdict("cycle", "another kernel must run between the two"))
         elif known is None or known.parts != parts:
             self._judged[key] = self._judge(parts) if known is None else replace(known, parts=parts)
@@ -116,9 +116,9 @@ class Grouping:
     def merge(self, proposal: Proposal) -> Group:
         """Carry out a legal proposal, made since the last merge."""
         parts, merged = proposal.parts, proposal.merged
-        earlier, later = self._between(parts, self.producers), self._between(parts, self.consumers)
-        if merged is None or earlier is None or later is None:
+        if merged is None or self._would_close_cycle(parts):
             raise UserError(f"a fusion policy tried a merge that is not legal: {proposal.verdict}")
+        earlier, later = self._between(parts, self._feeders), self._between(parts, self._consumers)
         # Only the groups between the parts change rank: what the merged one needs goes first, what needs it last.
         ranks = sorted(self._ranks[group] for group in (*earlier, *parts, *later))
         for part in parts:
@@ -175,21 +175,33 @@ class Grouping:
     def _others(self, group: Group, nodes: Iterable[Node]) -> list[Group]:
         return [other for other in dict.fromkeys(map(self._owners.__getitem__, nodes)) if other is not group]
 
-    def _between(self, parts: tuple[Group, ...], step: Callable[[Group], list[Group]]) -> list[Group] | None:
-        """The groups ranked among the parts that they lead to, in order; None if one leads back to a part."""
+    def _would_close_cycle(self, parts: tuple[Group, ...]) -> bool:
+        """Whether a path leaves the parts and comes back.
+
+        A walk from either end settles it, so the two take turns and the shorter ends both. Alone, one of them
+        would visit every reader of a much-read tensor for each merge with one reader.
+        """
+        steps = zip(self._walk(parts, self._consumers), self._walk(parts, self._feeders), strict=False)
+        return any(group not in parts and other in parts for both in steps for group, other in both)
+
+    def _between(self, parts: tuple[Group, ...], links: Mapping[Node, list[Node]]) -> list[Group]:
+        """The groups ranked among the parts that `links` lead to from them, in order."""
+        low, high = self._ranks[parts[0]], self._ranks[parts[-1]]
+        found = {other for _, other in self._walk(parts, links) if low < self._ranks[other] < high}
+        return sorted(found.difference(parts), key=self._ranks.__getitem__)
+
+    def _walk(self, parts: tuple[Group, ...], links: Mapping[Node, list[Node]]) -> Iterator[tuple[Group, Group]]:
+        """The ends of each link that leaves the parts, or a group ranked among them that they lead to."""
         low, high = self._ranks[parts[0]], self._ranks[parts[-1]]
         if high - low < len(parts):
-            return []
-        found: set[Group] = set()
-        # From the part at the far end, every step leads out of the range.
-        pending = list(parts[:-1] if step == self.consumers else parts[1:])
+            return
+        seen = set(parts)
+        # From the part at the far end, every link leads out of the range.
+        pending = list(parts[:-1] if links is self._consumers else parts[1:])
         while pending:
             group = pending.pop()
-            for other in step(group):
-                if other in parts:
-                    if group not in parts:
-                        return None
-                elif other not in found and low < self._ranks[other] < high:
-                    found.add(other)
+            for other in (self._owners[linked] for node in group.nodes for linked in links[node]):
+                yield group, other
+                if other not in seen and low < self._ranks[other] < high:
+                    seen.add(other)
                     pending.append(other)
-        return sorted(found, key=self._ranks.__getitem__)

@@ -5,6 +5,7 @@ from kernels import check, plan_of, templates
 
 from sketchfuse.codegen.build import tensor_expression
 from sketchfuse.codegen.program import Space
+from sketchfuse.compiler.fusion.grouping import Grouping
 from sketchfuse.compiler.fusion.kinds import kinds_in
 from sketchfuse.compiler.fusion.policies import POLICIES
 from sketchfuse.ir.sketch import Memory
@@ -72,6 +73,24 @@ def test_a_merge_that_would_close_a_cycle_is_refused():
         disable=frozenset({"prologue", "reductions"}),
     )
     assert "cycle" in refusals(plan).values()
+
+
+def test_the_search_for_cycles_grows_in_step_with_the_readers_of_one_tensor(monkeypatch):
+    def links_walked(readers):
+        links = []
+
+        def counted_walk(*arguments):
+            for link in walk(*arguments):
+                links.append(link)
+                yield link
+
+        monkeypatch.setattr(Grouping, "_walk", counted_walk)
+        sums = (f"w{n} = weight f32[16, 16, 1, 1] seeded; y = y + conv2d(e, w{n})" for n in range(readers))
+        plan_of(model("; ".join(("e = exp(x); y = x", *sums))))
+        return len(links)
+
+    walk = Grouping._walk
+    assert links_walked(160) < 5 * links_walked(40)
 
 
 def test_tensors_are_user_auxiliary_or_virtual():
