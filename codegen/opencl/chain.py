@@ -77,7 +77,7 @@ class Geometry(NamedTuple):
 
     def usual_patches(self) -> list[tuple[int, int]]:
         """Nearly square, and nearly dividing the image."""
-        heights, widths = ({-(-extent // -(-extent // most)) for most in (3, 4, 7, 14)} for extent in self.result)
+        heights, widths = ({-(-extent // -(-extent // most)) for most in (3, 4, 7, 8, 14)} for extent in self.result)
         return sorted(each for each in combinations(heights, widths) if each[0] <= each[1] <= 2 * each[0] + 1)
 
 

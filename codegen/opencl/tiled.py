@@ -204,12 +204,13 @@ def local_elements(tile: Tile, k0: int, buffers: int) -> int:
     return max(buffers * (tile.rows * pitch_of(depth) + depth * tile.columns), tile.partial_elements)
 
 
+REGISTER_TILES = ((2, 4), (3, 4), (4, 4), (6, 4), (7, 4), (8, 4), (7, 8), (8, 8))
 MOST_FETCHED = 48
 """Elements that one work-item holds on their way to local memory."""
 
 
 def configs(device: DeviceProfile, problem: Problem) -> Iterator[tuple[int, ...]]:
-    shapes = [(m0, n0) for m0, n0 in ((2, 4), (4, 4), (7, 4), (8, 4), (7, 8), (8, 8)) if m0 * n0 <= device.accumulators]
+    shapes = [(m0, n0) for m0, n0 in REGISTER_TILES if m0 * n0 <= device.accumulators]
     for (m0, n0), row_items, column_items in combinations(shapes, (2, 4, 8, 16, 32), (2, 4, 8, 16)):
         if m0 * row_items >= 2 * problem.rows or n0 * column_items >= 2 * max(problem.columns):
             continue
