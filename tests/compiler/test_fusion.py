@@ -5,6 +5,7 @@ from kernels import check, plan_of, templates
 
 from sketchfuse.codegen.build import tensor_expression
 from sketchfuse.codegen.program import Space
+from sketchfuse.codegen.targets import cpu_target
 from sketchfuse.compiler.fusion.grouping import Grouping
 from sketchfuse.compiler.fusion.kinds import kinds_in
 from sketchfuse.compiler.fusion.policies import POLICIES
@@ -122,7 +123,7 @@ def test_depth_first_is_chosen_only_once_the_tensor_between_leaves_the_cache():
             "u = weight f32[192, 16, 1, 1] seeded; d = weight f32[192, 1, 3, 3] seeded; "
             "y = depthwise_conv2d(relu(conv2d(x, u)), d, pad=1, stride=2)"
         )
-        return templates(plan_of(model(body, inputs=f"x: f32[1, 16, {size}, {size}]")))
+        return templates(plan_of(model(body, inputs=f"x: f32[1, 16, {size}, {size}]"), cpu_target("x86-64-v3")))
 
     assert (chosen(7), chosen(224)) == (["direct", "window"], ["depth_first"])
 
