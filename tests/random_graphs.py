@@ -132,7 +132,7 @@ class Maker:
 
     def finish(self):
         self.random = random.Random(self.seed)
-        read = {value for node in self.builder.nodes for value in node.inputs}
+        read = {value for node in self.builder.nodes for value in node.inputs} - {self.values[-1]}
         outputs = [value for value in self.values if value not in read or self.random.random() < 0.12]
         graph = self.builder.finish({f"y{position}": value for position, value in enumerate(outputs)})
         return Example(graph, {value.name: self.inputs[value.name] for value in graph.inputs})
