@@ -7,11 +7,15 @@ as every reshape does, therefore cancels with no further rule.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TypeAlias
+
+MOST_PROOF_STEPS = 512
+"""How many pieces of the symbols' ranges a proof may look at before it gives up."""
 
 
 @dataclass(frozen=True)
@@ -134,6 +138,27 @@ class Expression:
                 found |= {atom} if is_leaf else leaves(atom.left) | leaves(atom.right)  # type: ignore
         return frozenset(found)
 
+    @cached_property
+    def _size(self) -> int:
+        return len(self._atoms()) + sum(map(size, self._operands()))
+
+    @cached_property
+    def _magnitude(self) -> int:
+        own = sum(
+            abs(factor) * math.prod(max(map(abs, _atom_bounds(atom))) for atom in monomial)
+            for monomial, factor in self.terms
+        )
+        # Generated code divides unsigned, and first lifts a negative numerator by whole divisors.
+        lifts = (lift(atom) * largest(atom.right) for atom in self._atoms() if isinstance(atom, Quotient))
+        return max([own, *lifts, *map(magnitude, self._operands())])
+
+    def _atoms(self) -> list[Atom]:
+        return [atom for monomial, _ in self.terms for atom in monomial]
+
+    def _operands(self) -> list[Index]:
+        nested = (atom for atom in self._atoms() if isinstance(atom, Quotient | Minimum))
+        return [side for atom in nested for side in (atom.left, atom.right)]
+
 
 Index: TypeAlias = int | Expression
 Dimension: TypeAlias = Index
@@ -172,6 +197,21 @@ def largest(index: Index) -> int:
     return bounds(index)[1]
 
 
+def size(index: Index) -> int:
+    """How many atoms it takes to write the index out. Each level of nested remainders doubles that."""
+    return index._size if isinstance(index, Expression) else 0
+
+
+def magnitude(index: Index) -> int:
+    """A bound on every number that evaluating the index meets. A remainder's two terms far outgrow their sum."""
+    return index._magnitude if isinstance(index, Expression) else abs(index)
+
+
+def lift(quotient: Quotient) -> int:
+    """How many divisors to add to the numerator so that it is never negative."""
+    return -(min(bounds(quotient.left)[0], 0) // max(bounds(quotient.right)[0], 1))
+
+
 def product(factors: Iterable[Index]) -> Index:
     result: Index = 1
     for factor in factors:
@@ -190,18 +230,9 @@ def ceiling_divide(numerator: Index, divisor: Index) -> Index:
 def at_most(left: Index, right: Index) -> bool:
     """Whether `left <= right` can be proved."""
     difference = left - right
-    if largest(difference) <= 0:
-        return True
-    for monomial, factor in terms(difference):
-        if factor > 0 and len(monomial) == 1 and isinstance(least := monomial[0], Minimum):
-            return any(at_most(difference + factor * (side - of(least)), 0) for side in (least.left, least.right))
-    # Intervals forget that a variable stays under a symbolic extent; put that extent in its place.
-    replaced = _collect(
-        term
-        for monomial, factor in terms(difference)
-        for term in (terms(_greatest(monomial) * factor) if factor > 0 else ((monomial, factor),))
-    )
-    return largest(replaced) <= 0
+    if isinstance(difference, Expression) and all(isinstance(leaf, Symbol) for leaf in leaves(difference)):
+        return _is_never_positive(difference)
+    return _bounds_settle(difference)
 
 
 def minimum(left: Index, right: Index) -> Index:
@@ -215,7 +246,8 @@ def maximum(left: Index, right: Index) -> Index:
 
 
 def clamp(index: Index, low: Index, high: Index) -> Index:
-    if at_most(index, high):
+    """`high` wins if it is below `low`, as it is for an axis that is empty in this run."""
+    if at_most(index, high) and at_most(low, high):
         return maximum(index, low)
     return minimum(maximum(index, low), high)
 
@@ -296,6 +328,54 @@ def _collect(summands: Iterable[tuple[Monomial, int]]) -> Index:
     return Expression(tuple(kept))
 
 
+def _bounds_settle(difference: Index) -> bool:
+    """Whether `difference <= 0` follows from the bounds of its parts."""
+    if largest(difference) <= 0:
+        return True
+    for monomial, factor in terms(difference):
+        if factor > 0 and len(monomial) == 1 and isinstance(least := monomial[0], Minimum):
+            return any(_bounds_settle(difference + factor * (side - of(least))) for side in (least.left, least.right))
+    # Intervals forget that a variable stays under a symbolic extent; put that extent in its place.
+    replaced = _collect(
+        term
+        for monomial, factor in terms(difference)
+        for term in (terms(_greatest(monomial) * factor) if factor > 0 else ((monomial, factor),))
+    )
+    return largest(replaced) <= 0
+
+
+@lru_cache(maxsize=4096)
+def _is_never_positive(dimension: Dimension) -> bool:
+    """Halves the symbols' ranges until each piece is settled. Within a narrow one, every minimum has a winner."""
+    pending = [dimension]
+    for _ in range(MOST_PROOF_STEPS):
+        piece = pending.pop()
+        if not _bounds_settle(piece) and not _holds_without_quotients(piece):
+            symbols = sorted((leaf for leaf in leaves(piece) if isinstance(leaf, Symbol)), key=str)
+            corners = itertools.product(*((leaf.low, leaf.high) for leaf in symbols))
+            if any(largest(substitute(piece, dict(zip(symbols, corner, strict=True)))) > 0 for corner in corners):
+                return False
+            widest = max(symbols, key=lambda leaf: leaf.high - leaf.low)
+            middle = (widest.low + widest.high) // 2
+            for low, high in ((middle + 1, widest.high), (widest.low, middle)):
+                pending.append(substitute(piece, {widest: symbol(widest.name, low, high)}))
+        if not pending:
+            return True
+    return False
+
+
+def _holds_without_quotients(dimension: Dimension) -> bool:
+    """Whether `dimension <= 0` follows from `x - d < d * (x // d) <= x`, which intervals forget."""
+    for monomial, factor in terms(dimension):
+        match monomial:
+            case (Quotient(numerator, int(divisor)) as quotient,):
+                bound = numerator if factor > 0 else numerator - (divisor - 1)
+                # An integer is at most 0 if d times it is under d.
+                scaled = (dimension - factor * of(quotient)) * divisor + factor * bound - (divisor - 1)
+                return _bounds_settle(scaled) or _holds_without_quotients(scaled)
+    return False
+
+
 def _greatest(monomial: Monomial) -> Index:
     """With each variable at its last value, if no factor can be negative."""
     if not any(isinstance(atom, Variable) for atom in monomial) or any(_atom_bounds(atom)[0] < 0 for atom in monomial):
@@ -363,7 +443,9 @@ def _divide(numerator: Index, divisor: Index) -> Index:
     match terms(rest):
         case (((Quotient(inner, first),), 1),):
             return whole + inner // (first * divisor)
-    return whole + of(Quotient(rest, divisor))
+    quotient = Quotient(rest, divisor)
+    low, high = _atom_bounds(quotient)
+    return whole + (low if low == high else of(quotient))
 
 
 def _is_below(index: Index, limit: Index) -> bool:

@@ -44,6 +44,21 @@ def test_simplification_and_bounds_agree_with_plain_integers(tree):
         assert low <= expected <= high
 
 
+@settings(max_examples=300)
+@given(trees, trees)
+def test_what_is_proved_holds(left, right):
+    if index.at_most(*(evaluate(tree, index.of, index.minimum, index.maximum) for tree in (left, right))):
+        for point in POINTS:
+            assert evaluate(left, point.__getitem__, min, max) <= evaluate(right, point.__getitem__, min, max)
+
+
+def test_the_last_element_of_a_strided_slice_is_proved_to_lie_within_a_long_range():
+    length = index.symbol("length", 1, 1 << 30)
+    count = index.maximum(index.ceiling_divide(length - 7, 160), 0)
+    assert index.at_most(index.minimum(7, length) + (count - 1) * 160, length - 1)
+    assert not index.at_most(index.minimum(7, length) + (count - 1) * 160, length - 2)
+
+
 def test_splitting_a_position_and_joining_it_cancels():
     shape = (index.symbol("batch", 1, 8), 7, index.symbol("tokens", 1, 9), 3)
     position = index.variable("position", index.product(shape))
