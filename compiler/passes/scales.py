@@ -1,7 +1,7 @@
 """Folds constant scales into the weights before them, which is all that batch-norm folding is.
 
-Scales move towards the product through any constant shifts on the way, and neighbouring scales and shifts
-merge. That reorders rounding, so it is done only where it is expected: after a product, or per channel.
+Scales move towards the product through a constant shift on the way, and neighbouring shifts merge. That
+reorders rounding, so it is done only straight after a product, whose own sum has no fixed order either.
 """
 
 from dataclasses import replace
@@ -15,8 +15,11 @@ from sketchfuse.ir.types import Array, DType
 
 from .rewriting import Rewriter, rewrite
 
-LARGEST_MAGNITUDE = 1e9
-"""Past this a constant is a mask or a trick, not a statistic, and a product of two could overflow."""
+LARGEST_SHIFT = 1 << 10
+"""Adding a larger constant wipes out low bits. A model may rely on that, as masks and rounding tricks do."""
+
+LARGEST_SCALE = 1e9
+"""Past this the product's partial sums could overflow where its result does not."""
 
 
 def fold_scales(graph: Graph) -> Graph:
@@ -48,6 +51,9 @@ def _fold(rewriter: Rewriter, node: Node) -> Value | None:
     producer = _sole_producer(rewriter, operand)
     if producer is None or not isinstance(producer.operator, ops.Add) or not (earlier := _constant_step(producer)):
         return None
+    product = rewriter.producer(earlier[0])
+    if product is None or not isinstance(product.operator, Contraction):
+        return None
     if min(constant.size, earlier[1].size) == 1 or not _is_small(constant, earlier[1]):
         return None
     return _redo(rewriter, producer, earlier[0], rewriter.constant(earlier[1] + constant, name="shift"))
@@ -64,14 +70,11 @@ def _scale(rewriter: Rewriter, value: Value, scale: Array) -> Value | None:
             return None
         return _redo(rewriter, producer, producer.inputs[0], rewriter.constant(weights, name=producer.inputs[1].name))
     step = _constant_step(producer)
-    if step is None or not _is_small(step[1], scale):
+    if step is None or not isinstance(producer.operator, ops.Add) or not _is_small(step[1], scale):
         return None
-    operand, constant = step
-    if isinstance(producer.operator, ops.Mul):
-        scaled = operand if min(constant.size, scale.size) > 1 else None
-    else:
-        scaled = _scale(rewriter, operand, scale)
-    return scaled and _redo(rewriter, producer, scaled, rewriter.constant(constant * scale, name="scaled"))
+    operand, shift = step
+    scaled = _scale(rewriter, operand, scale)
+    return scaled and _redo(rewriter, producer, scaled, rewriter.constant(shift * scale, name="scaled"))
 
 
 def _redo(rewriter: Rewriter, node: Node, *inputs: Value) -> Value:
@@ -88,7 +91,12 @@ def _scaled_weights(product: Node, scale: Array) -> Array | None:
     extents = (1,) * (rank - scale.ndim) + scale.shape
     if weights is None or scale.size != extents[1 if is_convolution else -1]:
         return None
-    scaled: Array = weights * scale.reshape((-1,) + (1,) * (weights.ndim - 1) if is_convolution else -1)
+    factors = scale.reshape((-1,) + (1,) * (weights.ndim - 1) if is_convolution else -1)
+    try:
+        with np.errstate(over="raise", under="raise", invalid="raise"):
+            scaled: Array = weights * factors
+    except FloatingPointError:
+        return None  # A weight would leave the normal range, though its product with an input need not.
     return scaled if np.isfinite(scaled).all() else None
 
 
@@ -99,9 +107,10 @@ def _sole_producer(rewriter: Rewriter, value: Value) -> Node | None:
 def _constant_step(node: Node) -> tuple[Value, Array] | None:
     """The operand and the constant of an addition or multiplication that keeps its operand's shape."""
     if isinstance(node.operator, ops.Add | ops.Mul) and node.output.dtype in (DType.F32, DType.F64):
+        limit = LARGEST_SHIFT if isinstance(node.operator, ops.Add) else LARGEST_SCALE
         for operand, constant in (node.inputs, node.inputs[::-1]):
             if constant.data is not None and operand.shape == node.output.shape and constant.data.size:
-                return (operand, constant.data) if np.abs(constant.data).max() < LARGEST_MAGNITUDE else None
+                return (operand, constant.data) if np.abs(constant.data).max() < limit else None
     return None
 
 
