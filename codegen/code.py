@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 from tvm import ir, tirx
 
 from sketchfuse.ir import index
+from sketchfuse.ir.errors import CompilerBug
 from sketchfuse.ir.index import Index
 from sketchfuse.ir.target import CpuTarget, Target
 
@@ -23,6 +24,9 @@ Expr: TypeAlias = Any
 
 UNBOUNDED = 1 << 40
 """The declared length of a buffer whose real length only the memory plan knows."""
+
+LARGEST_NARROW_TERM = 1 << 29
+"""The terms of a remainder cancel only in their sum. Past this, a few of them could overflow 32 bits on the way."""
 
 
 def lanes_of(value: Expr) -> int:
@@ -241,13 +245,8 @@ class Code:
         count = self.width(subscript)
         if count > 1 and (step := self.lane_stride(subscript)) is not None:
             return tirx.Ramp(self.index(subscript - step * lanes(count)), self.index(step), count)
-        products = []
-        for monomial, factor in index.terms(subscript):
-            factors = [self._atom(atom) for atom in monomial]
-            if factor != 1 or not factors:
-                factors.append(self.index(factor))
-            products.append(reduce(lambda left, right: left * right, factors))
-        return reduce(lambda left, right: left + right, products)
+        is_wide = self.index_type != "int64" and _needs_64_bits(subscript)
+        return convert(self._sum(subscript, "int64" if is_wide else self.index_type), self.index_type)
 
     def at_most(self, *pairs: tuple[Index, Index]) -> Expr | bool:
         """Whether `left <= right` in every pair; a bool where the bounds settle it."""
@@ -265,34 +264,54 @@ class Code:
         difference = left - right
         return difference != 0 if isinstance(difference, int) else tirx.NE(self.index(difference), self.index(0))
 
-    def _atom(self, atom: Any) -> Expr:
-        if isinstance(atom, index.Symbol):
-            return self._leaves["$" + atom.name]
-        if isinstance(atom, index.Variable):
-            return self.index(index.of(atom)) if atom.name == LANE else self._leaves[atom.name]
-        return self.remember(atom, lambda: self.bind(self._operation(atom), "index"))
+    def _sum(self, subscript: Index, type: str) -> Expr:
+        products = []
+        for monomial, factor in index.terms(subscript):
+            factors = [self._atom(atom, type) for atom in monomial]
+            if factor != 1 or not factors:
+                factors.append(tirx.IntImm(type, factor))
+            products.append(reduce(lambda left, right: left * right, factors))
+        return reduce(lambda left, right: left + right, products) if products else tirx.IntImm(type, 0)
 
-    def _operation(self, atom: Any) -> Expr:
+    def _operand(self, subscript: Index, type: str, count: int) -> Expr:
+        return widen(self.index(subscript) if type == self.index_type else self._sum(subscript, type), count)
+
+    def _atom(self, atom: Any, type: str) -> Expr:
+        if isinstance(atom, index.Symbol):
+            return convert(self._leaves["$" + atom.name], type)
+        if isinstance(atom, index.Variable):
+            return convert(self.index(index.of(atom)) if atom.name == LANE else self._leaves[atom.name], type)
+        return self.remember((atom, type), lambda: self.bind(self._operation(atom, type), "index"))
+
+    def _operation(self, atom: Any, type: str) -> Expr:
+        if index.magnitude(index.of(atom)) >= 1 << 62:
+            raise CompilerBug("a subscript would overflow 64 bits")
         count = self.width(index.of(atom))
-        left, right = (widen(self.index(side), count) for side in (atom.left, atom.right))
+        left, right = (self._operand(side, type, count) for side in (atom.left, atom.right))
         if isinstance(atom, index.Minimum):
             return tirx.Min(left, right)
         if index.bounds(atom.right)[0] < 1:
             # A bounded extent may be 0 in this run. Nothing is then read at the quotient, but it must not trap.
-            right = tirx.Max(right, widen(self.index(1), count))
-        low, high = index.bounds(atom.left)
+            right = tirx.Max(right, self._operand(1, type, count))
         # Division is cheapest unsigned and narrow, so lift a negative numerator by whole divisors.
-        lift = index.ceiling_divide(max(-low, 0), max(index.bounds(atom.right)[0], 1))
-        if lift:
-            left = left + right * self.index(lift)
-        narrow = high + index.largest(lift * atom.right) < 1 << 32 or self.index_type == "int32"
+        if lift := index.lift(atom):
+            left = left + right * self._operand(lift, type, 1)
+        narrow = index.largest(atom.left) + index.largest(lift * atom.right) < 1 << 32 or type == "int32"
         unsigned = "uint32" if narrow and index.largest(atom.right) < 1 << 32 else "uint64"
         if isinstance(self.target, CpuTarget):
             # TVM's analysis fails on a cast to unsigned of what it cannot prove to be non-negative.
-            left = tirx.Max(left, widen(self.index(0), count))
-        quotient = convert(tirx.Div(convert(left, unsigned), convert(right, unsigned)), self.index_type)
-        return quotient - self.index(lift) if lift else quotient
+            left = tirx.Max(left, self._operand(0, type, count))
+        quotient = convert(tirx.Div(convert(left, unsigned), convert(right, unsigned)), type)
+        return quotient - self._operand(lift, type, 1) if lift else quotient
 
     def _numbered(self, name: str) -> str:
         self._names += 1
         return f"{name}{self._names}"
+
+
+def _needs_64_bits(subscript: Index) -> bool:
+    return any(
+        index.magnitude(index.Expression((term,))) > LARGEST_NARROW_TERM
+        for term in index.terms(subscript)
+        if any(isinstance(atom, index.Quotient | index.Minimum) for atom in term[0])
+    )

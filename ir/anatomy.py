@@ -20,6 +20,12 @@ from .sketch import Sketch, is_root
 from .types import Shape, broadcast_subscripts
 from .verdict import Refusal
 
+LARGEST_SUBSCRIPT = 96
+"""In atoms. Each reshape that splits an axis anew nests its subscripts deeper, and can double their size."""
+
+LARGEST_SUBSCRIPT_TERM = 1 << 30
+"""Their factors multiply too. This leaves room in 64 bits for a schedule's own arithmetic."""
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -77,6 +83,18 @@ def variables(shape: Shape, prefix: str = "axis") -> Subscripts:
     return tuple(index.variable(f"{prefix}{axis}", extent) for axis, extent in enumerate(shape))
 
 
+def are_simple(at: Subscripts, value: Value) -> bool:
+    """Whether a kernel can afford these subscripts of a value. If not, a tensor on the way to it is stored."""
+    limit = max(LARGEST_SUBSCRIPT_TERM, 8 * index.largest(value.type.elements))
+    return all(index.size(each) <= LARGEST_SUBSCRIPT and index.magnitude(each) <= limit for each in at)
+
+
+def require_simple(at: Subscripts, value: Value) -> Subscripts:
+    if not are_simple(at, value):
+        raise Refusal("subscripts", f"the subscripts of {value.name!r} would pass through too many index maps")
+    return at
+
+
 def place(sketch: Sketch, at: Subscripts) -> Placement:
     """Where the roots, their dependants and the outputs are, when the loops are `at` this point of the domain.
 
@@ -123,7 +141,7 @@ def _place_reduction(sketch: Sketch, node: Node, placed: Mapping[Value, Subscrip
 def _place_dependant(node: Node, placed: Mapping[Value, Subscripts], rows: Shape | None, at: Subscripts) -> Subscripts:
     operator, result = node.operator, node.output
     if isinstance(operator, Permutation):
-        return operator.destination(placed[node.inputs[0]], node.inputs[0].shape)
+        return require_simple(operator.destination(placed[node.inputs[0]], node.inputs[0].shape), result)
     if not isinstance(operator, Elementwise | Broadcast):
         raise Refusal("one-to-one", f"{operator.name} {result.name!r} does not use each element of the tile once")
     operands = [value for value in node.inputs if value in placed]

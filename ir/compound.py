@@ -111,7 +111,7 @@ def _attention(sketch: Sketch) -> Attention:
     reached = anatomy.place(scores, at).at[logits]
     keeps_rows = (reached[-1], logits.shape[-1]) == (at[-1], first.output.shape[-1]) and shares.shape == logits.shape
     for operator, operand in rearrangements:
-        reached = operator.destination(reached, operand.shape)
+        reached = anatomy.require_simple(operator.destination(reached, operand.shape), operand)
     if not keeps_rows or (reached, weights.shape) != (at, first.output.shape):
         raise Refusal("attention", f"{logits.name!r} is rearranged between the roots")
     _require_sole_reader(sketch, weights, second, "attention")

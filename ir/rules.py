@@ -6,7 +6,7 @@ from typing import TypeAlias
 from . import anatomy
 from .compound import parts
 from .ops.elementwise import Elementwise
-from .ops.index_maps import Concat
+from .ops.index_maps import Concat, Lookup, Pad, Reshape
 from .sketch import Sketch
 from .verdict import ACCEPTED, Refusal, Verdict
 from .work import count_work
@@ -45,10 +45,21 @@ def fits_its_loops(sketch: Sketch) -> Verdict:
         return ACCEPTED  # The commonest proposal in a large graph, and it needs no subscripts.
     try:
         for part in parts(sketch):
-            anatomy.place(part, anatomy.variables(anatomy.anchor(part).shape))
+            _require_simple_subscripts(part, anatomy.place(part, anatomy.variables(anatomy.anchor(part).shape)))
     except Refusal as refusal:
         return refusal.verdict
     return ACCEPTED
+
+
+def _require_simple_subscripts(part: Sketch, placement: anatomy.Placement) -> None:
+    # Only these nest a subscript in a quotient or a minimum.
+    if not any(isinstance(node.operator, Reshape | Pad | Lookup) for node in part.nodes):
+        return
+    wanted = [(value, placement.at[value]) for value in part.outputs]
+    operands = (value for root in part.roots for value in root.inputs)
+    wanted += [(value, anatomy.variables(value.shape)) for value in (*operands, *part.outputs)]
+    for value, at in anatomy.pulls(part, wanted):
+        anatomy.require_simple(at, value)
 
 
 OUR_RULES: tuple[Rule, ...] = (has_no_concat, bounded, fits_its_loops)

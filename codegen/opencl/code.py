@@ -54,15 +54,17 @@ class OpenClCode(Code):
         """Every work-item of the group must come here. Each then sees what the others wrote to local memory."""
         self.append(tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared")))
 
-    def _operation(self, atom: Any) -> Expr:
+    def _operation(self, atom: Any, type: str) -> Expr:
+        if type != self.index_type:
+            return super()._operation(atom, type)
         count = self.width(index.of(atom))
         if isinstance(atom, index.Minimum):
             if index.largest(index.of(atom)) > 0:
-                return super()._operation(atom)
+                return super()._operation(atom, type)
             # A maximum, as `ir.index` spells it. Written as one, its two negations cancel.
             return tirx.Max(*(widen(self.index(-side), count) for side in (atom.left, atom.right))) * self.index(-1)
         if count > 1 or index.bounds(atom.left)[0] < 0:
-            return super()._operation(atom)
+            return super()._operation(atom, type)
         # TVM would print `convert_uint`, through which NVIDIA's compiler does not see that a divisor is constant.
         left, right = (tirx.call_pure_extern("uint32", "(uint)", self.index(side)) for side in (atom.left, atom.right))
         return tirx.call_pure_extern("int32", "(int)", tirx.Div(left, right))

@@ -2,13 +2,14 @@
 
 Index maps are never stored, and a tensor has one view. So a copy stands before a returned input, constant or
 index map, and before an operand of a concatenation that cannot lie inside it. Most copies then fuse away.
+One also cuts a chain of index maps that is too long, or whose subscripts would grow too large.
 """
 
 from dataclasses import replace
 
-from sketchfuse.ir import ops
+from sketchfuse.ir import anatomy, ops
 from sketchfuse.ir.graph import Graph, Node, Value
-from sketchfuse.ir.sketch import is_floating
+from sketchfuse.ir.sketch import Sketch, is_floating
 
 from .rewriting import Rewriter, rewrite
 
@@ -25,21 +26,31 @@ def _is_written(graph: Graph, value: Value) -> bool:
 
 
 def _store_index_maps(graph: Graph, fuse: bool) -> Graph:
-    depths: dict[Value, int] = {}
+    # For each result of an index map, the index maps since the last stored tensor.
+    chains: dict[Value, tuple[Node, ...]] = {}
 
     def store(rewriter: Rewriter, node: Node) -> Value | None:
         if not is_floating(node):
             return None
         result = node.output
-        depths[result] = 1 + max((depths.get(value, 0) for value in node.inputs), default=0)
+        earlier = chains.get(node.inputs[0], ()) if node.inputs else ()
+        is_cut = bool(earlier) and not _has_simple_subscripts((*earlier, node))
+        inputs = (_copy(rewriter, node.inputs[0], earlier[-1], "stored"),) if is_cut else node.inputs
+        chains[result] = (node,) if is_cut else (*earlier, node)
         ends_operator = any(reader.source is not node.source for reader in graph.readers.get(result, ()))
         is_computed = not all(value.is_constant for value in node.inputs)
-        if depths[result] < LONGEST_FLOATING_CHAIN and (fuse or not (ends_operator and is_computed)):
-            return None
-        depths[result] = 0
-        return rewriter.add(ops.Copy(), rewriter.add(node.operator, *node.inputs))
+        if len(chains[result]) < LONGEST_FLOATING_CHAIN and (fuse or not (ends_operator and is_computed)):
+            return rewriter.add(node.operator, *inputs) if is_cut else None
+        del chains[result]
+        return rewriter.add(ops.Copy(), rewriter.add(node.operator, *inputs))
 
     return rewrite(graph, store)
+
+
+def _has_simple_subscripts(chain: tuple[Node, ...]) -> bool:
+    result = chain[-1].output
+    elements = anatomy.pulls(Sketch(chain, ()), [(result, anatomy.variables(result.shape))])
+    return all(anatomy.are_simple(at, value) for value, at in elements)
 
 
 def _copy_outputs(graph: Graph) -> Graph:
