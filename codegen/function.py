@@ -7,13 +7,15 @@ from typing import Any, ClassVar
 from tvm import tirx
 
 from sketchfuse.ir.graph import Value
-from sketchfuse.ir.index import Index, Symbol
+from sketchfuse.ir.index import Dimension, Index, Symbol
+from sketchfuse.ir.types import DType
 
 from .code import Code, Expr
 from .elements import Elements
-from .memory import Tensor
+from .memory import Registers, Tensor
 from .plan import Step
 from .program import Argument, CpuLaunch, OpenClLaunch
+from .sums import PRODUCTS, SUMS, PairwiseSum
 from .view import View
 
 
@@ -46,6 +48,12 @@ class Function(ABC):
 
     def temporary(self, number: int = 0) -> Tensor:
         return self.tensor(self.step.temporaries[number])
+
+    def pairwise_sum(self, totals: Registers, terms: Dimension, of_products: bool = False) -> PairwiseSum:
+        return PairwiseSum(self.code, totals, terms, PRODUCTS if of_products else SUMS)
+
+    @abstractmethod
+    def registers(self, name: str, dtype: DType, count: int = 1, lanes: int = 1) -> Registers: ...
 
     @abstractmethod
     def add_tensor_parameter(self, view: View) -> tuple[Any, Index]:

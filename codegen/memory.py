@@ -57,10 +57,16 @@ class Tensor:
 class Registers:
     """Mutable vectors, such as accumulators. They stay in registers if every subscript is a constant in the end."""
 
+    needs_constant_subscripts = True
+
     def __init__(self, code: Code, name: str, dtype: DType, count: int = 1, lanes: int = 1) -> None:
-        self._code = code
-        self._lanes = lanes
+        self._code, self._lanes = code, lanes
+        self.dtype, self.count = dtype, count
         self._buffer = code.allocate(name, vector_type(storage.register_type(dtype), lanes), count)
+
+    def like(self, name: str, count: int) -> Registers:
+        """More vectors of the same kind."""
+        return type(self)(self._code, name, self.dtype, count, self._lanes)
 
     def __getitem__(self, number: Index) -> Expr:
         return tirx.BufferLoad(self._buffer, [self._code.index(number)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from sketchfuse.ir import index, ops
@@ -40,6 +41,12 @@ class Stencil:
     @property
     def has_weights(self) -> bool:
         return len(self.root.inputs) > 1
+
+    @property
+    def summed_taps(self) -> int:
+        """How many terms each output adds up."""
+        is_sum = not isinstance(self.root.operator, ops.Window) or self.root.operator.kind == "sum"
+        return math.prod(self.sliding.size) if is_sum else 0
 
     @property
     def moving(self) -> list[int]:

@@ -19,6 +19,7 @@ from sketchfuse.ir.index import Index
 from sketchfuse.ir.ops.elementwise import Elementwise
 from sketchfuse.ir.types import broadcast_subscripts
 from sketchfuse.ir.verdict import Verdict
+from sketchfuse.ir.work import count_work
 
 from .. import cost
 from ..schedule import Job, Schedule, within
@@ -76,9 +77,10 @@ class RunningSoftmax(Schedule):
         )
         # Queries and results change direction lane by lane.
         others = self.queries * (6 * keys + 2 * width * (depth + features)) / job.target.rates.operations
-        return cost.surroundings(job, blocks * width) + index.largest(index.product(leading)) * blocks * (
-            products + others
-        )
+        # Each block of queries works out the keys' and values' prologues again, a scalar at a time.
+        again = count_work(job.sketch.part([first.inputs[1], second.inputs[1]])).other * (blocks * width - 1)
+        heads = index.largest(index.product(leading))
+        return cost.surroundings(job) + again / job.target.rates.operations + heads * blocks * (products + others)
 
     def emit(self, job: Job, new_function: Callable[[], CpuFunction]) -> None:
         _Block(new_function(), job, self).emit()
@@ -97,26 +99,32 @@ class _Block:
         *self.leading, self.block = function.task(*leading, index.ceiling_divide(self.queries, config.queries))
         self.scoring = function.elements.within(job.compound.scores, {})
         self.ending = function.elements.within(job.compound.context, {})
-        self.asked, self.scores, self.totals, self.state = (
+        self.asked, self.scores, state = (
             function.scratch(name, self.dtype, (rows, config.queries))
-            for name, rows in (
-                ("queries", self.depth),
-                ("scores", config.keys),
-                ("totals", self.features),
-                ("state", 3),
-            )
+            for name, rows in (("queries", self.depth), ("scores", config.keys), ("state", 2))
         )
-        self.largest, self.sum, self.rescale = (self.state.slice(number) for number in range(3))
+        self.largest, self.rescale = state.slice(0), state.slice(1)
+        # The softmax's sum follows the features, as if each value had one more that is 1.
+        self.last_row = index.largest(self.features)
+        sums = function.scratch_vectors("totals", self.dtype, self.last_row + 1, config.queries)
+        self.totals, self.sum = sums.tensor, sums.tensor.slice(self.last_row)
+        self.blocks = index.ceiling_divide(self.keys, config.keys)
+        self.pairwise = function.pairwise_sum(sums, self.blocks)
 
     def emit(self) -> None:
         code, config = self.code, self.config
         self._start()
-        with code.loop("block", index.ceiling_divide(self.keys, config.keys)) as block:
+        with code.loop("block", self.blocks) as block:
             first = block * config.keys
             count = code.narrow(index.minimum(config.keys, self.keys - first), config.keys + 1, "count")
             self._score(first, count)
             self._exponentiate(count)
             self._weigh_values(first, count)
+            if self.pairwise.is_long:
+                with code.loop("row", self.last_row + 1) as row:
+                    self.pairwise.scale([row], self.rescale.load(lanes(config.queries)))
+                self.pairwise.advance()
+        self.pairwise.finish()
         self._over_real_queries(self._finish)
 
     def _apply(self, operator: Elementwise, *operands: Expr) -> Expr:
@@ -139,9 +147,8 @@ class _Block:
 
     def _start(self) -> None:
         code = self.code
-        self._fill(self.totals, self.features, 0)
+        self._fill(self.totals, self.last_row + 1, 0)
         for columns in self._columns():
-            self.sum.store((columns,), self.scoring.constant(0, self.dtype))
             # Starting from the lowest finite number keeps a block that is wholly masked from giving inf - inf.
             self.largest.store((columns,), self.scoring.constant(float(np.finfo(self.dtype.numpy).min), self.dtype))
 
@@ -162,7 +169,7 @@ class _Block:
 
         def multiply(_: Index, first: Index, height: int, real: Index) -> None:
             rows = real_rows(first, height, real)
-            tile = Tile(self.function, self.dtype, height, config.queries, self.width)
+            tile = Tile(self.function, self.dtype, height, config.queries, self.width, self.depth)
 
             def step(depth: Index) -> None:
                 key = lambda row: self._operand(self.first.inputs[1], depth, first_key + rows[row])  # noqa: E731
@@ -200,19 +207,19 @@ class _Block:
             rescale = self._apply(ops.Exp(), self._apply(ops.Sub(), self.largest.load(each), largest[number]))
             self.rescale.store((each,), rescale)
             self.largest.store((each,), largest[number])
-            running[number] = rescale * self.sum.load(each)
+            running[number] = self.scoring.constant(0, self.dtype)
         with self.code.loop("key", keys, below=self.config.keys) as key:
             for number, each in enumerate(columns):
                 weight = self._apply(ops.Exp(), self._apply(ops.Sub(), self.scores.load(key, each), largest[number]))
                 self.scores.store((key, each), weight)
                 running[number] += weight
         for number, each in enumerate(columns):
-            self.sum.store((each,), running[number])
+            self.sum.store((each,), self.sum.load(each) * self.rescale.load(each) + running[number])
 
     def _weigh_values(self, first_key: Index, keys: Index) -> None:
         def multiply(_: Index, first: Index, height: int, real: Index) -> None:
             rows = real_rows(first, height, real)
-            tile = Tile(self.function, self.dtype, height, self.config.queries, self.width)
+            tile = Tile(self.function, self.dtype, height, self.config.queries, self.width, self.config.keys)
 
             def step(key: Index) -> None:
                 value = lambda row: self._operand(self.second.inputs[1], first_key + key, rows[row])  # noqa: E731

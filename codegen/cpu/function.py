@@ -17,9 +17,29 @@ from ..memory import Registers, Tensor
 from ..plan import Step
 from ..program import ALIGNMENT, Argument, CpuLaunch
 from ..scalar.storage import storage_type
+from ..vectors import lanes
 from ..view import View
 from . import pairs
 from .denormals import flushing_denormals
+
+
+class ScratchVectors(Registers):
+    """Accumulators that are too many for registers, in the thread's scratch."""
+
+    needs_constant_subscripts = False
+
+    def __init__(self, function: "CpuFunction", name: str, dtype: DType, count: int, width: int) -> None:
+        self._function, self._lanes, self.dtype, self.count = function, width, dtype, count
+        self.tensor = function.scratch(name, dtype, (count, width))
+
+    def like(self, name: str, count: int) -> Registers:
+        return ScratchVectors(self._function, name, self.dtype, count, self._lanes)
+
+    def __getitem__(self, number: Index) -> Expr:
+        return self.tensor.load(number, lanes(self._lanes))
+
+    def __setitem__(self, number: Index, value: Expr) -> None:
+        self.tensor.store((number, lanes(self._lanes)), value)
 
 
 class CpuFunction(Function):
@@ -72,6 +92,9 @@ class CpuFunction(Function):
 
     def registers(self, name: str, dtype: DType, count: int = 1, lanes: int = 1) -> Registers:
         return Registers(self.code, name, dtype, count, lanes)
+
+    def scratch_vectors(self, name: str, dtype: DType, count: int, width: int) -> ScratchVectors:
+        return ScratchVectors(self, name, dtype, count, width)
 
     def prefetch(self, tensor: Tensor, address: Index, level: int = 2) -> None:
         """Ask for a line to be brought to a cache level. The address may lie outside the tensor."""

@@ -133,8 +133,8 @@ class Multiplier:
         self, rows: list[Index], breadth: int, locate: Locate, right: Tensor, fetch: Callable[[Index], None] | None
     ) -> Tensor:
         product = self.product
-        tile = Tile(self.function, product.dtype, len(rows), breadth, self.width)
         shape = (*product.window, self._steps_per_tap)
+        tile = Tile(self.function, product.dtype, len(rows), breadth, self.width, index.product(shape))
 
         def address(row: Index, depth: Index) -> tuple[Tensor, Index]:
             *tap, channel = index.unravel(depth, shape)

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
-from sketchfuse.ir import anatomy, index, ops
+from sketchfuse.ir import anatomy, index
 from sketchfuse.ir.index import Index
 from sketchfuse.ir.verdict import Verdict
 
 from .. import axes, cost
+from ..scan import scan_row
 from ..schedule import Job, Schedule, within
 from .loops import native_lanes, share_loop, shares_of, task_count, vectors
 
@@ -100,21 +101,7 @@ class Scan(Pointwise):
 
     def emit(self, job: Job, new_function: Callable[[], CpuFunction]) -> None:
         function = new_function()
-        code, elements = function.code, function.elements
-        (operand,) = job.sketch.roots[0].inputs
-        nest = axes.domain_nest(elements)
+        nest = axes.domain_nest(function.elements)
         across = [loop for loop in nest.loops if not loop.is_reduced]
-        along = [loop for loop in nest.loops if loop.is_reduced]
-
-        def scan(positions: Mapping[axes.Loop, Index]) -> None:
-            total = function.registers(
-                "total", operand.dtype, lanes=max(map(code.width, positions.values()), default=1)
-            )
-            total[0] = elements.constant(0, operand.dtype)
-            with code.loop("step", index.product(loop.extent for loop in along)) as step:
-                at = nest.subscripts({**positions, **axes.spread(step, along)})
-                total[0] = elements.apply(ops.Add(), operand.dtype, total[0], elements.read(operand, at))
-                elements.finish(at, total[0])
-
         lane_loop = axes.best_lane_loop(across, native_lanes(job), operations_per_element(job))
-        sweep(function, across, lane_loop, self.lanes, self.tasks, scan)
+        sweep(function, across, lane_loop, self.lanes, self.tasks, lambda row: scan_row(function, nest, row))

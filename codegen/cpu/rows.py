@@ -126,6 +126,11 @@ class _Row:
         totals = {width: self.function.registers("total", dtype, lanes=width) for width in widths if width}
         for total in totals.values():
             total[0] = self.elements.constant(each.operator.identity(dtype), dtype)
+        # What whole vectors leave of a row is one shorter vector, or else single elements.
+        whole = index.largest(self.along.extent) // self.width if self.along else 1
+        per_step = {width: whole if width == self.width else 1 if width == rest else self.width for width in totals}
+        steps = self.steps if each.operator.kind == "sum" else 0
+        sums = {width: self.function.pairwise_sum(totals[width], steps * per_step[width]) for width in totals}
 
         def combine(left: Expr, right: Expr) -> Expr:
             return self.elements.apply(each.operator.combiner, dtype, left, right)
@@ -136,10 +141,13 @@ class _Row:
             element = self.elements.placed(operand, placement) if is_placed else self.elements.read(operand, at)
             if memory:
                 memory.store(slot, element)
-            total = totals[self.code.width(slot[1])]
-            total[0] = combine(total[0], element)
+            width = self.code.width(slot[1])
+            totals[width][0] = combine(totals[width][0], element)
+            sums[width].advance()
 
         self._visit(add)
+        for pairwise in sums.values():
+            pairwise.finish()
         if memory:
             self.kept[operand] = memory
         if not self.along:

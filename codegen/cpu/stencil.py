@@ -183,6 +183,7 @@ class Slider:
         fill = elements.constant(operator.identity(dtype) if isinstance(operator, ops.Window) else 0, dtype)
         for total in totals:
             total[0] = fill
+        sums = [self.function.pairwise_sum(total, stencil.summed_taps) for total in totals]
         with self._taps_across(at) as (source, taps), self._taps_along() as along:
             # Each input is read once, and goes to all the outputs that see it while it is in a register.
             users: defaultdict[Index, list[tuple[int, Index]]] = defaultdict(list)
@@ -203,7 +204,10 @@ class Slider:
                         total[0] = elements.multiply_add(
                             dtype, element, self._weight(*window, points[number][1]), total[0]
                         )
-        for point, total in zip(points, totals, strict=True):
+            for pairwise in sums:
+                pairwise.advance(len(along))
+        for point, total, pairwise in zip(points, totals, sums, strict=True):
+            pairwise.finish()
             elements.finish(point, total[0])
 
     def _weight(self, *at: Index) -> Expr:

@@ -36,15 +36,18 @@ def tile_shapes(target: CpuTarget, width: int) -> list[tuple[int, int]]:
 
 
 class Tile:
-    """Accumulators, which start at zero."""
+    """Accumulators, which start at zero and take at most `depth` steps."""
 
-    def __init__(self, function: CpuFunction, dtype: DType, rows: int, columns: int, width: int) -> None:
+    def __init__(
+        self, function: CpuFunction, dtype: DType, rows: int, columns: int, width: int, depth: Dimension
+    ) -> None:
         self.function, self.dtype, self.rows = function, dtype, rows
         self.width = min(width, columns)
         self.count = -(-columns // self.width)
         self.totals = function.registers("tile", dtype, rows * self.count, self.width)
         for number in range(rows * self.count):
             self.totals[number] = function.elements.constant(0, dtype)
+        self._sum = function.pairwise_sum(self.totals, depth, of_products=True)
 
     def add(self, left: Callable[[int], Expr], right: Callable[[Index], Expr]) -> None:
         """One step of the depth, given each row's scalar and the vector at some columns."""
@@ -92,12 +95,15 @@ class Tile:
                     before(outer * unroll)
                 with code.loop("step", unroll, unroll=True) as inner:
                     step(outer * unroll + inner)
+                self._sum.advance(unroll)
         if depth % unroll != 0:
             with span(code, "step", depth // unroll * unroll, depth % unroll, depth) as position:
                 step(position)
+                self._sum.advance()
 
     def each(self) -> Iterator[tuple[int, Index, Expr]]:
-        """The row, the columns and the value of each accumulator."""
+        """The row, the columns and the value of each accumulator, once all steps are taken."""
+        self._sum.finish()
         for row in range(self.rows):
             for number in range(self.count):
                 yield row, self._columns(number), self.totals[row * self.count + number]

@@ -112,7 +112,7 @@ class WinogradStages:
 
             def multiply_tile(number: Index, first: Index, height: int, real: Index) -> None:
                 rows = real_rows(first, height, real)
-                tile = Tile(self.function, DType.F32, height, config.columns, self.width)
+                tile = Tile(self.function, DType.F32, height, config.columns, self.width, channels)
                 fetch = prefetch_ahead(
                     self.function, right, number, self.most // config.rows, channels, config.columns, UNROLL
                 )

@@ -161,11 +161,14 @@ class _Group:
         self.largest = self._filled("largest", config.m0, number=float(np.finfo(self.dtype.numpy).min))
         self.sums = self._filled("sum", config.m0)
         self.totals = self._filled("total", config.m0 * self.vectors, QUAD)
+        self.blocks = index.ceiling_divide(self.keys, config.keys)
+        self.pairwise_sums = function.pairwise_sum(self.sums, self.blocks * config.n0, of_products=True)
+        self.pairwise_totals = function.pairwise_sum(self.totals, self.blocks * config.keys, of_products=True)
 
     def emit(self) -> None:
         code, config, depth = self.code, self.config, QUAD * self.quads
         self._stage(self.asked, self.first.inputs[0], self.first_query, config.queries, depth)
-        with code.loop("block", index.ceiling_divide(self.keys, config.keys)) as block:
+        with code.loop("block", self.blocks) as block:
             first_key = block * config.keys
             self._stage(self.key_block, self.first.inputs[1], first_key, config.keys, depth, transposed=True)
             code.barrier()
@@ -176,7 +179,11 @@ class _Group:
             self._exponentiate(scores)
             code.barrier()
             self._weigh_values()
+            self.pairwise_sums.advance(config.n0)
+            self.pairwise_totals.advance(config.keys)
             code.barrier()
+        self.pairwise_sums.finish()
+        self.pairwise_totals.finish()
         with self._rows() as (number, row):
             self.shares.store((row, self.column_item), self.sums[number])
         code.barrier()
@@ -236,6 +243,8 @@ class _Group:
             self.sums[number] = self.sums[number] * rescale
             with self.code.loop("vector", self.vectors, unroll=True) as vector:
                 self.totals[number * self.vectors + vector] = self.totals[number * self.vectors + vector] * rescale
+            self.pairwise_sums.scale([number], rescale)
+            self.pairwise_totals.scale([number * self.vectors + vector for vector in range(self.vectors)], rescale)
             with self._keys() as (other, key):
                 weight = self._apply(
                     ops.Exp(), self._apply(ops.Sub(), scores[number * self.config.n0 + other], largest)

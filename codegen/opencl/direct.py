@@ -111,8 +111,9 @@ class Direct(ProductSchedule):
         (group, row_block, panel), item = function.grid((groups, row_blocks, panels), tile.items)
         block = Block(function, tile, group, row_block, panel)
         row_item, slice, column_item = function.places(item, (self.row_items, self.slices, self.column_items))
-        sums = Sums(block, slice, row_item, column_item)
         depth = block.product.depth
+        steps = index.ceiling_divide(depth, self.k0 * self.slices)
+        sums = Sums(block, slice, row_item, column_item, steps * self.k0)
         width = dividing(dividing(12, self.k0), block.product.channels)
         width = width if width <= 4 else dividing(4, width)
         image = function.packed_image(*self._image_size(job)) if job.uses_image else None
@@ -124,17 +125,18 @@ class Direct(ProductSchedule):
             pixel = image.pixel(x, group * depth + index.minimum(at, depth - 1))
             return code.select(code.at_most((at + 1, depth)), pixel, block.zero)
 
-        with (
-            code.loop("step", index.ceiling_divide(depth, self.k0 * self.slices)) as step,
-            sums.in_half_precision() if self._multiplies_halves(job, function) else nullcontext(),
-            code.loop("piece", self.k0 // width, unroll=True) as number,
-        ):
-            piece = (step * (self.k0 // width) + number) * self.slices + slice
-            sums.add_products(
-                lambda row: block.left(block.row(sums.row(row)), piece, width),
-                lambda lane, vector: right(piece * width + lane, vector),
-                width,
-            )
+        with code.loop("step", steps) as step:
+            with (
+                sums.in_half_precision() if self._multiplies_halves(job, function) else nullcontext(),
+                code.loop("piece", self.k0 // width, unroll=True) as number,
+            ):
+                piece = (step * (self.k0 // width) + number) * self.slices + slice
+                sums.add_products(
+                    lambda row: block.left(block.row(sums.row(row)), piece, width),
+                    lambda lane, vector: right(piece * width + lane, vector),
+                    width,
+                )
+            sums.pairwise.advance(self.k0)
         memory = function.local("partials", block.dtype, tile.partial_elements) if self.slices > 1 else None
         sums.deliver(item, memory, block.finish)
 

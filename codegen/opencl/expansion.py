@@ -155,7 +155,8 @@ class Expansion(DeviceSchedule):
         hidden = function.local("hidden", last.dtype, self.layout(shapes)[1]).carve(0, pitch_of(columns), 1)
         maker = (_Patches if shapes.has_stencil else _Rows)(function, self, shapes, hidden)
         block = Block(function, tile, 0, 0, 0, last)
-        sums = Sums(block, *paired_places(function, maker.item, 1, tile.row_items, tile.column_items))
+        slice, row_item, column_item = paired_places(function, maker.item, 1, tile.row_items, tile.column_items)
+        sums = Sums(block, slice, row_item, column_item, last.channels)
         weights = function.packed(-1).slice(0, 0)
         with code.loop("panel", last.channels // columns) as panel:
             maker.make(panel)
@@ -167,6 +168,7 @@ class Expansion(DeviceSchedule):
                     lambda lane, vector: weights.load(depth + lane, sums.vector(vector) * QUAD + lanes(QUAD)),
                     QUAD,
                 )
+            sums.pairwise.advance(columns)
 
         def finish(position: Index, vector: Index, total: Expr) -> None:
             with teams.guarded(code, position, prod(self.patch)) as inside:

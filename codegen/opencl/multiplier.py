@@ -151,15 +151,19 @@ class Block:
 
 
 class Sums:
-    """One work-item's accumulators. Its rows and vectors are spread out, so that neighbours touch neighbours."""
+    """One work-item's accumulators. Its rows and vectors are spread out, so that neighbours touch neighbours.
 
-    def __init__(self, block: Block, slice: Index, row_item: Index, column_item: Index) -> None:
+    Each takes at most `terms` products, of which the schedule tells `pairwise`.
+    """
+
+    def __init__(self, block: Block, slice: Index, row_item: Index, column_item: Index, terms: Dimension) -> None:
         self.block, self.code, self.tile = block, block.code, block.tile
         self.slice, self.row_item, self.column_item = slice, row_item, column_item
         self.totals = block.function.registers("total", block.dtype, self.tile.m0 * self.tile.vectors, self.tile.width)
         self._halves: Registers | None = None
         with self._each() as (row, vector):
             self.totals[row * self.tile.vectors + vector] = block.zero
+        self.pairwise = block.function.pairwise_sum(self.totals, terms, of_products=True)
 
     def row(self, number: Index) -> Index:
         return number * self.tile.row_items + self.row_item
@@ -195,6 +199,7 @@ class Sums:
     def deliver(self, item: Index, memory: AlignedTensor | None, finish: Callable[[Index, Index, Expr], None]) -> None:
         """Give each vector of the block to `finish` once. Slices are first added up in `memory`."""
         code, tile, width = self.code, self.tile, self.tile.width
+        self.pairwise.finish()
         if tile.slices == 1:
             with self._each() as (row, vector):
                 finish(self.row(row), self.vector(vector), code.bind(self.totals[row * tile.vectors + vector]))

@@ -11,6 +11,7 @@ from sketchfuse.ir.index import Dimension, Index
 from sketchfuse.ir.verdict import Verdict
 
 from .. import axes, cost
+from ..scan import scan_row
 from ..schedule import Job, within
 from ..vectors import lanes
 from .limits import DeviceSchedule, dividing, profile, usual_group_size, vector_width
@@ -81,9 +82,9 @@ class Pointwise(DeviceSchedule):
         vectors = Vectors(loops, axes.best_lane_loop(loops, self.lanes, 1), self.lanes)
         number, is_needed = function.items(vectors.count, self.group_size)
         with function.code.when(is_needed):
-            self._compute(function, nest, vectors.positions(function, number), vectors.width)
+            self._compute(function, nest, vectors.positions(function, number))
 
-    def _compute(self, function: OpenClFunction, nest: axes.Nest, at: dict[axes.Loop, Index], width: int) -> None:
+    def _compute(self, function: OpenClFunction, nest: axes.Nest, at: dict[axes.Loop, Index]) -> None:
         function.elements.finish(nest.subscripts(at))
 
 
@@ -102,13 +103,5 @@ class Scan(Pointwise):
         assert isinstance(root.operator, ops.CumulativeSum)
         return cost.surroundings(job) + index.largest(root.output.shape[root.operator.axis]) * SERIAL_STEP_SECONDS
 
-    def _compute(self, function: OpenClFunction, nest: axes.Nest, at: dict[axes.Loop, Index], width: int) -> None:
-        elements = function.elements
-        (operand,) = elements.sketch.roots[0].inputs
-        along = [loop for loop in nest.loops if loop.is_reduced]
-        total = function.registers("total", operand.dtype, lanes=width)
-        total[0] = elements.constant(0, operand.dtype)
-        with function.code.loop("step", index.product(loop.extent for loop in along)) as step:
-            here = nest.subscripts({**at, **axes.spread(step, along)})
-            total[0] = elements.apply(ops.Add(), operand.dtype, total[0], elements.read(operand, here))
-            elements.finish(here, total[0])
+    def _compute(self, function: OpenClFunction, nest: axes.Nest, at: dict[axes.Loop, Index]) -> None:
+        scan_row(function, nest, at)

@@ -144,12 +144,16 @@ class _Team:
         combine = partial(elements.apply, each.operator.combiner, dtype)
         total = self.function.registers("total", dtype, lanes=self.along.width * self.across.width)
         total[0] = elements.constant(each.operator.identity(dtype), dtype)
+        terms = index.ceiling_divide(self.along.count, self.config.team) if each.operator.kind == "sum" else 0
+        pairwise = self.function.pairwise_sum(total, terms)
         with self._along_row() as at:
             placement = anatomy.place(self.sketch, at)
             is_placed = operand in placement.forwards
             total[0] = combine(
                 total[0], elements.placed(operand, placement) if is_placed else elements.read(operand, at)
             )
+            pairwise.advance()
+        pairwise.finish()
         own = self.code.fold_lanes(total[0], combine) if self.along.width > 1 else total[0]
         if self.config.team == 1:
             return own

@@ -122,6 +122,7 @@ def slide(
     totals = function.registers("total", dtype, len(points), width)
     for number in range(len(points)):
         totals[number] = fill
+    pairwise = function.pairwise_sum(totals, stencil.summed_taps)
     written_out = run_axis if run_axis is not None and size[run_axis] <= LONGEST_UNROLLED_WINDOW else None
     is_small = index.largest(index.product(size)) <= MOST_UNROLLED_TAPS
     with ExitStack() as stack:
@@ -145,4 +146,6 @@ def slide(
                     totals[number] = elements.apply(operator.combiner, dtype, totals[number], seen[source])
                 else:
                     totals[number] = elements.multiply_add(dtype, seen[source], factors[tap], totals[number])
+        pairwise.advance(1 if written_out is None else size[written_out])
+    pairwise.finish()
     return [code.bind(totals[number]) for number in range(len(points))]

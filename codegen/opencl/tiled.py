@@ -123,9 +123,9 @@ def multiply(
     """Sum over one split of the depth. With several slices, `memory` is free again afterwards."""
     code, tile = block.code, block.tile
     slice, row_item, column_item = paired_places(block.function, item, tile.slices, tile.row_items, tile.column_items)
-    sums = Sums(block, slice, row_item, column_item)
     staging = _Staging(block, memory, item, k0 * tile.slices)
     steps = index.ceiling_divide(block.product.depth, staging.depth * splits)
+    sums = Sums(block, slice, row_item, column_item, steps * k0)
     staging.fetch(split * steps)
     with code.loop("step", steps) as step:
         copy = code.narrow(step % buffers, buffers, "copy")
@@ -142,6 +142,7 @@ def multiply(
                 lambda lane, vector: right.load(at + lane, sums.vector(vector) * QUAD + lanes(QUAD)),
                 QUAD,
             )
+        sums.pairwise.advance(k0)
         if buffers == 1 and steps != 1:
             code.barrier()
     if tile.slices > 1 and (buffers > 1 or steps == 1):

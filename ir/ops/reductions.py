@@ -57,9 +57,8 @@ class Reduce(Combining):
 
     def evaluate(self, x: Array) -> Any:
         function: Any = type(self.combiner).function
-        exact = np.float64 if x.dtype.kind == "f" else x.dtype
         initial = self.identity(DType.of(x.dtype))
-        return function.reduce(x, self.reduced_axes(x.ndim), exact, keepdims=True, initial=initial)
+        return function.reduce(x, self.reduced_axes(x.ndim), _accumulator(x), keepdims=True, initial=initial)
 
 
 @dataclass(frozen=True)
@@ -135,7 +134,7 @@ class Window(Combining):
 
     def evaluate(self, x: Array) -> Array:
         identity = self.identity(DType.of(x.dtype))
-        result = np.array(identity, x.dtype)
+        result = np.full((1,) * x.ndim, identity, _accumulator(x))
         for _, seen in self.sliding.taps(x, identity):
             result = self.combiner.evaluate(result, seen)
         return result
@@ -154,4 +153,9 @@ class CumulativeSum(Component):
         return x
 
     def evaluate(self, x: Array) -> Array:
-        return np.cumsum(x, self.axis, x.dtype)
+        return np.cumsum(x, self.axis, _accumulator(x))
+
+
+def _accumulator(x: Array) -> np.dtype[Any]:
+    """Floats are combined in float64, so that a long sum does not drift."""
+    return np.dtype(np.float64) if x.dtype.kind == "f" else x.dtype

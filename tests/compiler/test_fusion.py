@@ -1,5 +1,7 @@
 """Which sketches form, and why the others do not. Each expected sketch is listed by what it stores."""
 
+import re
+
 import pytest
 from kernels import check, plan_of, templates
 
@@ -51,7 +53,8 @@ def refusals(plan):
 def test_one_kernel(body, outputs, kinds):
     (step,) = check(model(body, outputs)).steps
     assert kinds_in(step.sketch) == kinds
-    assert step.sketch.outputs[-1].name in tensor_expression(step)
+    stages = re.findall(r'sblock\("([^"]+)"\)', tensor_expression(step))
+    assert stages == ["root", *(node.output.name.replace(".", "_") for node in step.sketch.nodes)]
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from kernels import ONE_KERNEL, assert_close, check, model, plan_of, random_inputs, templates
+from kernels import assert_close, check, model, plan_of, random_inputs, templates
 
 from sketchfuse.codegen.build import build_variant
 from sketchfuse.codegen.package import write_package
@@ -13,14 +13,15 @@ from sketchfuse.compiler.options import Options
 from sketchfuse.ir.interpreter import interpret
 from sketchfuse.runtime import load
 
-HEADS = "q: f32[1, 4, 18, 8], k: f32[1, 4, 8, 18], v: f32[1, 4, 18, 8], mask: f32[18, 18]"
-TOKENS = "q: f32[1, 18, 4, 8], k: f32[1, 18, 4, 8], v: f32[1, 18, 4, 8]"
+# Long enough that storing the scores costs more than fusing, so the default policy must find each spelling.
+HEADS = "q: f32[1, 4, 402, 16], k: f32[1, 4, 16, 402], v: f32[1, 4, 402, 16], mask: f32[402, 402]"
+TOKENS = "q: f32[1, 402, 4, 16], k: f32[1, 402, 4, 16], v: f32[1, 402, 4, 16]"
 
 
 @pytest.mark.parametrize(
     ("inputs", "body"),
     [
-        (HEADS, "y = reshape(softmax(reshape(q @ k + mask, shape=[72, 18])), shape=[1, 4, 18, 18]) @ v"),
+        (HEADS, "y = reshape(softmax(reshape(q @ k + mask, shape=[1608, 402])), shape=[1, 4, 402, 402]) @ v"),
         (
             TOKENS,
             's = einsum(q, k, equation="bqhd,bkhd->bhqk"); y = einsum(softmax(s / 3), v, equation="bhqk,bkhd->bqhd")',
@@ -33,24 +34,25 @@ TOKENS = "q: f32[1, 18, 4, 8], k: f32[1, 18, 4, 8], v: f32[1, 18, 4, 8]"
     ids=["flattened", "einsum", "keras"],
 )
 def test_attention_in_other_shapes_is_one_kernel(inputs, body):
-    assert templates(check(model(inputs, body), fusion=ONE_KERNEL)) == ["attention"]
+    assert templates(check(model(inputs, body))) == ["attention"]
 
 
 def test_attention_over_bounded_tokens_may_flatten_its_heads():
     body = (
         "s = q @ transpose(q, order=[0, 1, 3, 2]); y = reshape(softmax(reshape(s, shape=[-1, T])), shape=s.shape) @ q"
     )
-    text = "dim T = 1..40\n" + model("q: f32[2, 3, T, 8]", body)
-    assert templates(check(text, sizes=[{"T": 1}, {"T": 40}], fusion=ONE_KERNEL)) == ["attention"]
+    text = "dim T = 1..600\n" + model("q: f32[2, 3, T, 8]", body)
+    assert templates(check(text, sizes=[{"T": 1}, {"T": 600}])) == ["attention"]
 
 
 def test_attention_gives_zeros_where_pytorch_guards_against_nan(target, tmp_path):
-    mask = np.triu(np.full((18, 18), -np.inf, np.float32))
+    mask = np.triu(np.full((402, 402), -np.inf, np.float32))
     mask[5, 2], mask[7, 1] = np.nan, np.inf
     text = model(HEADS, "p = softmax(q @ k + mask); y = where(not(equal(p, p)), 0, p) @ v")
     graph = parse_sf(text)
     (device,) = Options(target=target).targets
-    plan = plan_of(graph, device, fusion=ONE_KERNEL)
+    plan = plan_of(graph, device)
+    assert templates(plan) == ["attention"]
     write_package(Program("model", {}, (build_variant(plan, "model"),)), tmp_path / "package")
     inputs = random_inputs(graph, {}) | {"mask": mask}
     with load(tmp_path / "package") as loaded:
@@ -59,7 +61,7 @@ def test_attention_gives_zeros_where_pytorch_guards_against_nan(target, tmp_path
 
 def test_attention_in_half_precision_is_one_kernel():
     text = model(HEADS.replace("f32", "f16"), "y = softmax(q @ k / 3 + mask) @ v")
-    assert templates(check(text, tolerance=4e-3, fusion=ONE_KERNEL)) == ["attention"]
+    assert templates(check(text, tolerance=4e-3)) == ["attention"]
 
 
 @pytest.mark.parametrize(
@@ -67,7 +69,7 @@ def test_attention_in_half_precision_is_one_kernel():
     [
         (HEADS, "y = transpose(softmax(q @ k), order=[0, 1, 3, 2]) @ v"),
         (HEADS, "y = transpose(softmax(transpose(q @ k, order=[0, 1, 3, 2])), order=[0, 1, 3, 2]) @ v"),
-        (HEADS, "y = reshape(softmax(reshape(q @ k, shape=[36, 36])), shape=[1, 4, 18, 18]) @ v"),
+        (HEADS, "y = reshape(softmax(reshape(q @ k, shape=[804, 804])), shape=[1, 4, 402, 402]) @ v"),
         (HEADS, "y = softmax(cast(q @ k, to=f64)) @ cast(v, to=f64)"),
         (HEADS, "p = softmax(q @ k); y = where(not(equal(p, p)), 1, p) @ v"),
     ],
