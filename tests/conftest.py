@@ -16,6 +16,17 @@ settings.load_profile("quick")
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail any test that would be skipped")
+    parser.addoption("--explore-minutes", type=float, help="also try fresh random graphs for this long")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--explore-minutes"):
+        items[:] = [item for item in items if "explore_minutes" not in item.fixturenames]
+
+
+@pytest.fixture
+def explore_minutes(request):
+    return request.config.getoption("--explore-minutes")
 
 
 def pytest_configure(config):

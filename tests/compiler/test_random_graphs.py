@@ -1,37 +1,36 @@
-"""Fused and unfused kernels against the interpreter, on random graphs.
+"""Compiled kernels against ONNX Runtime and float64, on random ONNX graphs.
 
-For a long run: pytest tests/compiler/test_random_graphs.py --hypothesis-profile explore
+For a long run: pytest tests/compiler/test_random_graphs.py -n 2 -rP -k fresh --explore-minutes 60
+To see one case again: check_cases([make_case(SEED)], **OPTIONS)
 """
 
-import tempfile
-from pathlib import Path
+import random
+import time
 
-import numpy as np
-from hypothesis import Phase, given, settings
-from random_graphs import examples
+import pytest
+from random_graphs import check_cases, make_case
 
-from sketchfuse.compiler import compile
-from sketchfuse.compiler.frontends.sf import write_sf
-from sketchfuse.ir.interpreter import interpret
-from sketchfuse.runtime import load
+CASES_IN_A_MODEL = 16
 
-
-def check(example, target, fusion):
-    with tempfile.TemporaryDirectory() as folder:
-        write_sf(example.graph, Path(folder, "model.sf"))
-        with load(compile(Path(folder, "model.sf"), Path(folder, "package"), target=target, fusion=fusion)) as model:
-            outputs = model.run(example.inputs)
-    tolerance = 1e-4 * example.scale()
-    for name, expected in interpret(example.graph, example.inputs).items():
-        np.testing.assert_allclose(outputs[name], expected, 0, tolerance, err_msg=f"{name}, {fusion=}", strict=True)
+CPU = [{}, {"fusion": "none"}, {"fusion": "acl"}, {"arch": "x86-64-v2", "pack_at_load": True}]
+OPENCL = [{"target": "opencl"}, {"target": "opencl", "device_profile": "mali", "fusion": "acl"}]
 
 
-# Shrinking compiles hundreds of graphs, so it is left to the long run.
-@settings(
-    max_examples=settings.default.max_examples // 12,
-    phases=[Phase.generate] if settings.default.derandomize else list(Phase),
-)
-@given(example=examples())
-def test_fused_and_unfused_agree_with_the_interpreter(target, example):
-    for fusion in ("cost", "none"):
-        check(example, target, fusion)
+def check_seeds(first, options):
+    check_cases([make_case(seed) for seed in range(first, first + CASES_IN_A_MODEL)], **options)
+
+
+@pytest.mark.parametrize(("batch", "options"), enumerate([{}, {}, *CPU, OPENCL[0], *OPENCL]), ids=str)
+def test_seeded_graphs(request, batch, options):
+    if options.get("target") == "opencl":
+        request.getfixturevalue("opencl")
+    check_seeds(batch * CASES_IN_A_MODEL, options)
+
+
+def test_fresh_graphs(explore_minutes, target):
+    choices = [CPU[0]] * 3 + CPU if target == "cpu" else [OPENCL[0], *OPENCL, {**OPENCL[0], "device_profile": "cpu"}]
+    deadline, models = time.monotonic() + 60 * explore_minutes, 0
+    while time.monotonic() < deadline:
+        check_seeds(random.randrange(1 << 32), random.choice(choices))
+        models += 1
+    print(f"{models * CASES_IN_A_MODEL} graphs agreed on {target}")
