@@ -1,20 +1,27 @@
-"""Transposed convolution, as an ordinary one that multiplies no inserted zeros of the source."""
+"""Transposed convolution. It inserts no zeros that could meet an infinity or a NaN, and so spread one."""
 
+import math
 from dataclasses import dataclass
 from itertools import chain
+
+import numpy as np
 
 from ... import index
 from ...builder import Builder
 from ...errors import require
 from ...graph import Value
 from ...operator import AclClass, Composite
-from ...types import static
+from ...types import DType, static
 from ..composing import PerAxis, padding, per_axis
 from ..contractions import Convolve
-from ..index_maps import Pad, replace_at
+from ..elementwise import Mod
+from ..index_maps import Gather
 from .terms import Term
 
 __all__ = ["ConvTranspose"]
+
+_MOST_UNROLLED_TERMS = 4
+"""Up to this many, a sum is elementwise, and so fuses with what reads it."""
 
 
 @dataclass(frozen=True)
@@ -33,35 +40,19 @@ class ConvTranspose(Composite):
     acl_class = AclClass.COMPLEX
 
     def decompose(self, builder: Builder, x: Value, weights: Value, bias: Value | None = None) -> Value:
-        """Results that are `stride` apart use the same taps. Each such phase becomes a set of output channels
-        of one convolution, and index maps then interleave the phases."""
         require(x.rank >= 3 and weights.rank == x.rank, "the source and weights need the same rank, 3 or more")
+        require(x.dtype == weights.dtype == (bias or x).dtype, "the element types differ; cast one operand")
         channels, per_group, *window = static(weights.shape, "the weights' shape")
         require(x.shape[1] == channels, f"the source has {x.shape[1]} channels, but the weights take {channels}")
         require(self.groups > 0 and channels % self.groups == 0, f"{self.groups} groups do not divide {channels}")
+        outputs = self.groups * per_group
+        require(bias is None or bias.shape == (outputs,), f"the bias needs {outputs} values")
         axes = self._axes(static(x.shape[2:], "the source's spatial shape"), window)
-        rank, strides = len(axes), [axis.stride for axis in axes]
-        convolve = Convolve(
-            (1,) * rank,
-            tuple(axis.dilation if axis.stride == 1 else 1 for axis in axes),
-            tuple(axis.reach - axis.first for axis in axes),
-            tuple(axis.last - (axis.extent - 1) for axis in axes),
-            self.groups,
-        )
-        result = Term(builder, x).apply(convolve, self._by_phase(Term(builder, weights), axes))
-        if bias is not None:
-            require(bias.shape == (self.groups * per_group,), f"the bias needs {self.groups * per_group} values")
-            shift = Term(builder, bias).reshape((self.groups, per_group))
-            result += shift.repeat(1, index.product(strides), whole=True).reshape((-1, *(1,) * rank))
-        counts = result.shape[2:]
-        if set(strides) != {1}:
-            result = result.reshape((x.shape[0], self.groups, *strides, per_group, *counts))
-            result = result.transpose((0, 1, 2 + rank, *chain(*((3 + rank + at, 2 + at) for at in range(rank)))))
-            lengths = (count * stride for count, stride in zip(counts, strides, strict=True))
-            result = result.reshape((x.shape[0], self.groups * per_group, *lengths))
-        for position, axis in enumerate(axes, 2):
-            result = result.slice(position, axis.start - axis.first * axis.stride, axis.size)
-        return result.value
+        # A convolution multiplies its padding by the weights, which is harmless only if they are known to be finite.
+        may_pad = weights.data is not None and np.isfinite(weights.data).all()
+        is_exact = all(axis.has_equal_phases and (may_pad or axis.padding == (0, 0)) for axis in axes)
+        method = self._by_phase if is_exact else self._overlap_add
+        return method(Term(builder, x), Term(builder, weights), Term(builder, bias) if bias else None, axes).value
 
     def _axes(self, space: tuple[int, ...], window: list[int]) -> list["Spread"]:
         rank = len(space)
@@ -78,16 +69,30 @@ class ConvTranspose(Composite):
             axes.append(Spread(extent, window[at], strides[at], dilations[at], before[at], size))
         return axes
 
-    def _by_phase(self, weights: Term, axes: list["Spread"]) -> Term:
+    def _by_phase(self, x: Term, weights: Term, bias: Term | None, axes: list["Spread"]) -> Term:
+        """Results that are `stride` apart use the same taps. Each such phase becomes a set of output channels
+        of one convolution, and index maps then interleave the phases."""
+        rank, strides, per_group = len(axes), [axis.stride for axis in axes], weights.shape[1]
+        before, after = zip(*(axis.padding for axis in axes), strict=True)
+        convolve = Convolve((1,) * rank, tuple(axis.dilation for axis in axes), before, after, self.groups)
+        result = x.apply(convolve, self._phase_weights(weights, axes))
+        if bias:
+            shift = bias.reshape((self.groups, per_group)).repeat(1, index.product(strides), whole=True)
+            result += shift.reshape((result.shape[1], *(1,) * rank))
+        counts = result.shape[2:]
+        if set(strides) != {1}:
+            result = result.reshape((x.shape[0], self.groups, *strides, per_group, *counts))
+            result = result.transpose((0, 1, 2 + rank, *chain(*((3 + rank + at, 2 + at) for at in range(rank)))))
+            lengths = (count * stride for count, stride in zip(counts, strides, strict=True))
+            result = result.reshape((x.shape[0], self.groups * per_group, *lengths))
+        for position, axis in enumerate(axes, 2):
+            result = result.slice(position, axis.start - axis.first * axis.stride, axis.size)
+        return result
+
+    def _phase_weights(self, weights: Term, axes: list["Spread"]) -> Term:
         """The weights as `[groups * phases * O / groups, C / groups, *taps]`, with the taps reversed."""
         channels, per_group = weights.shape[:2]
-        for position, axis in enumerate(axes, 2):
-            if axis.stride > 1 and axis.dilation > 1:
-                outer, inner = weights.shape[:position], weights.shape[position + 1 :]
-                spaced = _lengthen(weights.reshape((*outer, axis.window, 1, *inner)), position + 1, axis.dilation)
-                weights = spaced.reshape((*outer, -1, *inner)).slice(position, 0, axis.span)
-            weights = _lengthen(weights, position, axis.taps * axis.stride)
-        split = chain(*((axis.taps, axis.stride) for axis in axes))
+        split = chain(*((axis.window // axis.stride, axis.stride) for axis in axes))
         weights = weights.reshape((self.groups, channels // self.groups, per_group, *split))
         taps, phases = range(3, weights.rank, 2), range(4, weights.rank, 2)
         for position in taps:
@@ -95,6 +100,24 @@ class ConvTranspose(Composite):
         weights = weights.transpose((0, *phases, 2, 1, *taps))
         kept = weights.rank - len(axes) - 1
         return weights.reshape((index.product(weights.shape[:kept]), *weights.shape[kept:]))
+
+    def _overlap_add(self, x: Term, weights: Term, bias: Term | None, axes: list["Spread"]) -> Term:
+        """A pointwise convolution gives each source element's product with each tap. Each result then sums the
+        products that land on it."""
+        channels, per_group, *window = weights.shape
+        rank, area, depth = len(axes), index.product(window), channels // self.groups
+        ones, zeros = (1,) * rank, (0,) * rank
+        filters = weights.widened().reshape((self.groups, depth, per_group, area)).transpose((0, 3, 2, 1))
+        filters = filters.reshape((self.groups * area * per_group, depth, *ones))
+        result = x.widened().apply(Convolve(ones, ones, zeros, zeros, self.groups), filters)
+        result = result.reshape((x.shape[0], self.groups, *window, per_group, *x.shape[2:]))
+        result = result.transpose((0, 1, 2 + rank, *chain(*((3 + rank + at, 2 + at) for at in range(rank)))))
+        result = result.reshape((x.shape[0], self.groups * per_group, *(axis.extent * axis.window for axis in axes)))
+        for position, axis in enumerate(axes, 2):
+            result = _sum_at(result, position, *axis.products(x.builder))
+        if bias:
+            result += bias.widened().reshape((result.shape[1], *ones))
+        return result.cast(x.dtype)
 
 
 @dataclass(frozen=True)
@@ -109,17 +132,14 @@ class Spread:
     size: int
 
     @property
-    def span(self) -> int:
-        return (self.window - 1) * self.dilation + 1
+    def has_equal_phases(self) -> bool:
+        """Whether every phase has as many taps as the others, and reads the same source elements."""
+        return self.stride == 1 or (self.dilation == 1 and self.window % self.stride == 0)
 
     @property
     def reach(self) -> int:
         """How many source elements a phase looks back."""
-        return (self.span - 1) // self.stride
-
-    @property
-    def taps(self) -> int:
-        return self.window if self.stride == 1 else self.reach + 1
+        return (self.window - 1) * self.dilation // self.stride
 
     @property
     def first(self) -> int:
@@ -127,10 +147,33 @@ class Spread:
         return min(self.start // self.stride, self.reach)
 
     @property
-    def last(self) -> int:
-        return max((self.start + self.size - 1) // self.stride, self.extent - 1)
+    def padding(self) -> tuple[int, int]:
+        """How far the phases read before and after the source."""
+        return self.reach - self.first, max((self.start + self.size - 1) // self.stride - (self.extent - 1), 0)
+
+    def products(self, builder: Builder) -> tuple[Term, Term]:
+        """For each result, the products that may land on it, as `source * window + tap`, and which of them do.
+
+        A product lands on `source * stride + tap * dilation`, so a result's taps are evenly spaced, and a
+        modular inverse gives the first.
+        """
+        common = math.gcd(self.stride, self.dilation)
+        spacing = self.stride // common
+        place = Term.positions(builder, self.size) + self.start
+        first = (place / common * pow(self.dilation // common, -1, spacing)).apply(Mod(), spacing)
+        tap = first + Term.positions(builder, index.ceiling_divide(self.window, spacing), 1) * spacing
+        source = (place - tap * self.dilation) / self.stride
+        lands = (source * self.stride + tap * self.dilation).equals(place) & (tap < self.window)
+        lands &= (source >= 0) & (source < self.extent)
+        positions = lands.select(source * self.window + tap, 0)
+        return positions.cast(DType.I32) if self.extent * self.window < 2**31 else positions, lands
 
 
-def _lengthen(x: Term, axis: int, extent: int) -> Term:
-    nothing = (0,) * x.rank
-    return x if x.shape[axis] == extent else x.apply(Pad(nothing, replace_at(nothing, axis, extent - x.shape[axis])))
+def _sum_at(x: Term, axis: int, positions: Term, is_used: Term) -> Term:
+    """For each column of `positions`, the sum of the elements of `x` that it names and `is_used` marks."""
+    terms = is_used.reshape((*is_used.shape, *(1,) * (x.rank - axis - 1))).select(x.apply(Gather(axis), positions), 0)
+    count = index.largest(positions.shape[0])
+    if count > _MOST_UNROLLED_TERMS:
+        return terms.reduce("sum", [axis]).squeeze([axis])
+    first, *others = (terms.slice(axis, row, 1) for row in range(count))
+    return sum(others, first).squeeze([axis])

@@ -30,6 +30,7 @@ LONGEST_AXIS = 2**22
 _MOST_UNROLLED_TAPS = 4
 _NEARLY_A_TIE = 1e-6
 """A place this close to a half is a half that the division missed."""
+_NEARLY_ZERO = 1e-12
 
 
 @dataclass(frozen=True)
@@ -143,16 +144,16 @@ class Resize(Composite):
             weights[(taps < 0) | (taps >= sampling.extent)] = 0
         totals = weights.sum(0)
         weights /= np.where(totals == 0, 1, totals)
-        used = (np.abs(weights) > 1e-12).any(1) if weights.any() else slice(1)
+        weights[np.abs(weights) <= _NEARLY_ZERO] = 0
+        used = weights.any(1) if weights.any() else slice(1)
         taps, weights = taps[used].clip(0, sampling.extent - 1).astype(np.int32), weights[used]
         if len(taps) > _MOST_UNROLLED_TAPS:
             gathered = x.apply(Gather(axis), x.builder.constant(taps))
-            weighted: Term = gathered * weights.reshape(_along(x, axis, weights))
-            return weighted.reduce("sum", [axis]).squeeze([axis])
+            return _weighted(gathered, weights.reshape(_along(x, axis, weights))).reduce("sum", [axis]).squeeze([axis])
         if len(taps) == 1 and (weights == 1).all():
             return _take(x, axis, taps[0])
-        parts: list[Term] = [
-            _take(x, axis, at) * by.reshape(_along(x, axis, by)) for at, by in zip(taps, weights, strict=True)
+        parts = [
+            _weighted(_take(x, axis, at), by.reshape(_along(x, axis, by))) for at, by in zip(taps, weights, strict=True)
         ]
         return sum(parts[1:], parts[0])
 
@@ -186,6 +187,12 @@ def _each(name: str, setting: Any, count: int) -> tuple[Any, ...]:
 def _along(x: Term, axis: int, table: Array) -> tuple[int, ...]:
     """The shape in which a table's last axis lines up with an axis of `x`."""
     return (*table.shape, *(1,) * (x.rank - axis - 1))
+
+
+def _weighted(x: Term, weights: Array) -> Term:
+    """An element whose weight is zero takes no part, even if it is infinite or NaN."""
+    product: Term = x * weights
+    return product if weights.all() else Term.of(x.builder, weights != 0, DType.BOOL).select(product, 0)
 
 
 def _take(x: Term, axis: int, positions: Array) -> Term:
