@@ -32,12 +32,12 @@ class Convolution(Composite):
 
 @dataclass(frozen=True)
 class Conv(Convolution):
-    """Convolves `[N, C, *space]` with weights `[O, C / groups, *window]`, over one to three axes."""
+    """Convolves `[N, C, *space]` with weights `[O, C / groups, *window]`, over any number of axes."""
 
     groups: int = 1
 
     def decompose(self, builder: Builder, x: Value, weights: Value, bias: Value | None = None) -> Value:
-        require(3 <= x.rank <= 5, "the source needs a batch axis, a channel axis and one to three more")
+        require(x.rank >= 3, "the source needs a batch axis, a channel axis and at least one more")
         return _with_bias(builder, builder.add(self._component(x.rank - 2, self.groups), x, weights), bias)
 
 

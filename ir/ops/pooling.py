@@ -37,7 +37,7 @@ class Pool(Composite):
     count_include_pad: bool = False
 
     def decompose(self, builder: Builder, x: Value) -> Value:
-        require(3 <= x.rank <= 5, "the source needs a batch axis, a channel axis and one to three more")
+        require(x.rank >= 3, "the source needs a batch axis, a channel axis and at least one more")
         require(self.kind in ("max", "average"), f"kind must be max or average, not {self.kind!r}")
         if self.size is None:
             return self._whole(builder, x)
@@ -132,7 +132,9 @@ class Lrn(Composite):
         sizes = tuple(self.size if axis in axes else 1 for axis in range(x.rank))
         ones = (1,) * x.rank
         window = Window("sum", sizes, ones, ones, tuple((n - 1) // 2 for n in sizes), tuple(n // 2 for n in sizes))
-        squares = builder.add(window, builder.add(Mul(), wide, wide))
+        squares = builder.add(Mul(), wide, wide)
+        # No window fits in an empty axis.
+        squares = squares if x.type.elements == 0 else builder.add(window, squares)
         scale = builder.add(Mul(), squares, builder.constant(self.alpha / self.size ** len(axes), wide.dtype))
         scale = builder.add(Add(), scale, builder.constant(self.k, wide.dtype))
         results = (self._normalised(builder, wide, scale), scale)[: 1 + self.workspace]

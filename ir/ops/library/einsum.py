@@ -31,7 +31,8 @@ class Einsum(Composite):
         require(all(value.dtype == first.dtype for value in others), "the element types differ; cast one operand")
         labels, wanted = self._parse([value.rank for value in values])
         # 16-bit floats are widened only if a partial result would otherwise be rounded.
-        terms = [Term(builder, value) if len(values) == 2 else Term(builder, value).widened() for value in values]
+        is_one_step = len(values) == 2 and _is_one_product(values, labels, wanted)
+        terms = [Term(builder, value) if is_one_step else Term(builder, value).widened() for value in values]
         factors = [Factor(term, each).without_repeats() for term, each in zip(terms, labels, strict=True)]
         extents: dict[str, Shape] = {}
         for factor in factors:
@@ -62,6 +63,15 @@ class Einsum(Composite):
         require(len(set(wanted)) == len(wanted), "the result repeats a subscript")
         require(set(wanted) <= set().union(*labels), "the result has a subscript that no operand has")
         return labels, wanted
+
+
+def _is_one_product(pair: Sequence[Value], labels: Sequence[Sequence[str]], wanted: Sequence[str]) -> bool:
+    """Whether neither of two operands has an axis to sum over by itself."""
+    left, right = (
+        {label for label, extent in zip(names, value.shape, strict=True) if extent != 1}
+        for value, names in zip(pair, labels, strict=True)
+    )
+    return left ^ right <= set(wanted)
 
 
 def _ends_in_left(wanted: Sequence[str], left: "Factor", right: "Factor") -> bool:
