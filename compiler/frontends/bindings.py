@@ -1,9 +1,10 @@
 """Binds the dimensions that a model leaves open."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from sketchfuse.ir import index
 from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.index import Dimension
 from sketchfuse.ir.types import Shape
@@ -27,10 +28,19 @@ class Bindings:
         known = dict(self.dimensions)
         for name, given in self.shapes.items():
             _match(name, inputs[name], given, known)
-        return {
-            name: tuple(self.shapes[name]) if name in self.shapes else _resolve(name, declared, known)
-            for name, declared in inputs.items()
-        }
+        shapes: dict[str, Shape] = {}
+        unbound: dict[str, Declared] = {}
+        for name, declared in inputs.items():
+            shape = tuple(self.shapes[name]) if name in self.shapes else _resolve(declared, known)
+            if shape is None:
+                unbound[name] = declared
+            else:
+                shapes[name] = shape
+        if len(unbound) == 1:
+            raise UserError(_describe_one(*unbound.popitem(), known))
+        if unbound:
+            raise UserError(_describe_many(unbound, known))
+        return shapes
 
 
 def _text(shape: Sequence[object]) -> str:
@@ -62,19 +72,74 @@ def _match(name: str, declared: Declared, given: Sequence[int], known: dict[str,
             raise UserError(f"--shape: input {name!r} makes dimension {old!r} {new}, but it is also {other}")
 
 
-def _resolve(name: str, declared: Declared, known: Mapping[str, Dimension]) -> Shape:
+def _resolve(declared: Declared, known: Mapping[str, Dimension]) -> Shape | None:
+    """The shape, if all of it is bound."""
+    if declared is None or _unbound_axes(declared, known):
+        return None
+    return tuple(known[extent] if isinstance(extent, str) else extent for extent in declared if extent is not None)
+
+
+def _unbound_axes(declared: Declared, known: Mapping[str, Dimension]) -> dict[int, str | None]:
+    """With the name of each, if it has one."""
+    return {
+        axis: extent
+        for axis, extent in enumerate(declared or ())
+        if not isinstance(extent, int) and extent not in known
+    }
+
+
+def _example(name: str, declared: Declared, known: Mapping[str, Dimension]) -> str:
+    """A `--shape` that agrees with what is bound already."""
     if declared is None:
-        raise UserError(f"input {name!r} has no shape in the model; give one with --shape {_word(f'{name}=AxBx...')}")
-    shape: list[Dimension] = []
-    for axis, extent in enumerate(declared):
-        bound = known.get(extent) if isinstance(extent, str) else extent
-        if bound is None:
-            example = "x".join(str(each if isinstance(each, int) else 1) for each in declared)
-            unbound = dict.fromkeys(each for each in declared if isinstance(each, str) and each not in known)
-            other_way = "" if None in declared else " or " + " ".join(f"--dim {_word(f'{each}=1')}" for each in unbound)
-            raise UserError(
-                f"input {name!r} is {_text(declared)}, and axis {axis} is unbound; "
-                f"bind it, as with --shape {_word(f'{name}={example}')}{other_way}"
-            )
-        shape.append(bound)
-    return tuple(shape)
+        return f"--shape {_word(f'{name}=AxBx...')}"
+    sizes = (
+        known.get(extent, 1) if isinstance(extent, str) else 1 if extent is None else extent for extent in declared
+    )
+    shape = "x".join(str(index.largest(size)) for size in sizes)
+    return f"--shape {_word(f'{name}={shape}')}"
+
+
+def _dim_options(names: Iterable[str | None]) -> list[str]:
+    return [f"--dim {_word(f'{name}=1')}" for name in dict.fromkeys(names)]
+
+
+def _listed(words: Sequence[str]) -> str:
+    return words[0] if len(words) == 1 else f"{', '.join(words[:-1])} and {words[-1]}"
+
+
+def _fault(name: str, declared: Declared, axes: Collection[int]) -> str:
+    if declared is None:
+        return f"input {name!r} has no shape in the model"
+    numbers = _listed([str(axis) for axis in axes])
+    subject = f"axis {numbers} is" if len(axes) == 1 else f"axes {numbers} are"
+    return f"input {name!r} is {_text(declared)}, and {subject} unbound"
+
+
+def _describe_one(name: str, declared: Declared, known: Mapping[str, Dimension]) -> str:
+    axes, example = _unbound_axes(declared, known), _example(name, declared, known)
+    if declared is None:
+        return f"{_fault(name, declared, axes)}; give one with {example}"
+    other_way = "" if None in declared else " or " + " ".join(_dim_options(axes.values()))
+    return f"{_fault(name, declared, axes)}; bind {'it' if len(axes) == 1 else 'them'}, as with {example}{other_way}"
+
+
+def _describe_many(inputs: Mapping[str, Declared], known: Mapping[str, Dimension]) -> str:
+    """A line for each named dimension and for each input that needs `--shape`; then options that bind them all."""
+    places: dict[str, dict[str, int]] = {}
+    unnamed, examples = [], []
+    for name, declared in inputs.items():
+        axes = _unbound_axes(declared, known)
+        for axis, dimension in axes.items():
+            if dimension is not None:
+                places.setdefault(dimension, {}).setdefault(name, axis)
+        if declared is None or None in declared:
+            unnamed.append(_fault(name, declared, [axis for axis, dimension in axes.items() if dimension is None]))
+            examples.append(_example(name, declared, known))
+    named = []
+    for dimension, users in places.items():
+        (name, axis), *others = users.items()
+        more = f", and is in {len(others)} more input{'s' * (len(others) > 1)}" if others else ""
+        named.append(f"dimension {dimension!r} is axis {axis} of input {name!r}{more}")
+    lines = "".join(f"\n  {line}" for line in (*named, *unnamed))
+    remedy = " ".join((*_dim_options(places), *examples))
+    return f"{len(inputs)} inputs have unbound dimensions:{lines}\nbind them, as with {remedy}"
