@@ -14,7 +14,7 @@ import onnx
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
 from sketchfuse.ir.errors import UserError
-from sketchfuse.ir.types import Array
+from sketchfuse.ir.types import Array, DType
 from sketchfuse.runtime import load
 
 from .api import compile
@@ -23,6 +23,7 @@ from .frontends.onnx.limits import NEWEST_OPSET
 from .frontends.onnx.reader import model_inputs
 from .frontends.onnx.refusals import UnsupportedModel
 from .frontends.onnx.specialising import specialise
+from .frontends.onnx.tensors import TYPE_CODES, read_tensor
 
 __all__ = ["SketchfuseBackend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -57,7 +58,7 @@ class PreparedModel(BackendRep):
         if len(given) != len(names) or (isinstance(given, Mapping) and set(given) != set(names)):
             raise UserError(f"the model takes {len(names)} inputs: {', '.join(map(repr, names))}")
         values = [given[name] for name in names] if isinstance(given, Mapping) else given
-        arrays = (onnx.numpy_helper.to_array(each) if isinstance(each, onnx.TensorProto) else each for each in values)
+        arrays = (read_tensor(each, None) if isinstance(each, onnx.TensorProto) else each for each in values)
         return dict(zip(names, map(np.asarray, arrays), strict=True))
 
     def _compile(self, arrays: Mapping[str, Array]) -> None:
@@ -72,11 +73,11 @@ class PreparedModel(BackendRep):
 
 
 class SketchfuseBackend(Backend):
-    """Its devices are CPU and OPENCL."""
+    """Its devices are CPU and OPENCL, which ONNX also spells CPU:0 and OPENCL:0."""
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        return device.upper() in _TARGETS
+        return _target_of(device) is not None
 
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
@@ -89,7 +90,7 @@ class SketchfuseBackend(Backend):
             raise UserError(f"there is no device {device!r}; use {' or '.join(_TARGETS)}")
         if refusal := _refusal_of(model):
             raise refusal
-        return PreparedModel(model, {"target": _TARGETS[device.upper()], **kwargs})
+        return PreparedModel(model, {"target": _target_of(device), **kwargs})
 
     @classmethod
     def run_node(
@@ -104,11 +105,15 @@ class SketchfuseBackend(Backend):
         arrays = dict(zip(filter(None, node.input), map(np.asarray, inputs), strict=True))
         graph = onnx.GraphProto(node=[node], output=[onnx.ValueInfoProto(name=name) for name in node.output if name])
         for name, array in arrays.items():
-            element = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+            element = TYPE_CODES[DType.of(array.dtype)]
             graph.input.append(onnx.helper.make_tensor_value_info(name, element, array.shape))
         opset = kwargs.pop("opset_version", min(NEWEST_OPSET, onnx.defs.onnx_opset_version()))
         model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", opset)])
         return cls.run_model(model, arrays, device, **kwargs)
+
+
+def _target_of(device: str) -> str | None:
+    return _TARGETS.get(device.upper().removesuffix(":0"))
 
 
 def _refusal_of(model: onnx.ModelProto) -> UnsupportedModel | None:

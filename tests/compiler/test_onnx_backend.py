@@ -55,6 +55,13 @@ def test_one_node_runs_alone():
     np.testing.assert_array_equal(y, np.int8([3, 4]), strict=True)
 
 
+def test_a_device_may_carry_its_number():
+    assert onnx_backend.supports_device("CPU:0")
+    assert not onnx_backend.supports_device("CPU:1")
+    (y,) = onnx_backend.run_node(onnx.helper.make_node("Neg", ["x"], ["y"]), [np.int8([5])], "CPU:0")
+    assert y.tolist() == [-5]
+
+
 def test_what_cannot_be_compiled_is_refused_when_prepared():
     model = parse("g (float[6] x) => (y) { y = NonZero(x) }")
     assert not onnx_backend.is_compatible(model)

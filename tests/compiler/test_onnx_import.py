@@ -56,6 +56,7 @@ def test_shape_arithmetic_leaves_nothing_behind():
         "c = Concat <axis = 1> (x, x)  y, z = Split <axis = 1, num_outputs = 2> (c)",
         "y = Attention <is_causal = 1, q_num_heads = 2, kv_num_heads = 2> (x, x, x)",
         "y = CumSum <exclusive = 1, reverse = 1> (x, one)",
+        "s = Shape <start = 1, end = 2> (x)  from = Sub(s, third)  y = Slice(x, from, s, second)",
     ],
 )
 def test_one_graph_serves_a_range_of_sizes(body):
@@ -91,6 +92,28 @@ def test_only_the_branch_that_is_taken_must_be_supported():
     assert_same(interpreted(model, {"x": random(1, 3)}), {"y": random(1, 3)[0]})
     with pytest.raises(UserError, match="NonZero"):
         read_onnx(model, Bindings({"x": (2, 3)}))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Neg(x)  found = NonZero(x)  words = Identity(text)",
+        "y, found = local.Both(x)",
+        """found = NonZero(x)
+        y = If (yes) <then_branch = a () => (t) { t = Neg(x) }, else_branch = b () => (e) { e = Cast <to = 1> (found) }>
+        """,
+    ],
+    ids=["dead nodes", "a function's unused result", "a branch that is not taken"],
+)
+def test_what_no_output_needs_may_be_unsupported(body):
+    both = '<domain: "local", opset_import: ["" : 18]> Both (a) => (b, c) { b = Neg(a)  c = NonZero(a) }'
+    model = parse(f'g (float[3] x) => (y) <string[1] text = {{"a"}}> {{ {body} }} {both}', yes=True)
+    assert_same(interpreted(model, {"x": random(3)}), {"y": -random(3)})
+
+
+def test_a_dead_node_hides_no_other_fault():
+    with pytest.raises(UserError, match="axis 0 is unbound"):
+        read_onnx(parse("g (float[N] x) => (y) { y = Neg(x)  found = NonZero(x) }"))
 
 
 def test_local_functions_take_attributes_defaults_and_omitted_inputs():
@@ -133,6 +156,30 @@ def test_an_open_dimension_must_be_bound_however_it_is_spelled(spelling):
         read_onnx(model)
 
 
+def test_a_dimension_of_zero_is_empty_unless_a_shape_is_given():
+    model = parse("g (float[0, 3] x) => (y) { y = Relu(x) }")
+    assert read_onnx(model).outputs["y"].shape == (0, 3)
+    assert read_onnx(model, Bindings({"x": (5, 3)})).outputs["y"].shape == (5, 3)
+    with pytest.raises(UserError, match="cannot be"):
+        read_onnx(model, Bindings({"x": (5, 4)}))
+
+
+def test_one_message_lists_every_unbound_dimension():
+    cache = ", ".join(f"float[B, heads, past] key{layer}" for layer in range(60))
+    model = parse(f"g (int64[B, S] ids, {cache}, float[heads, ?, S] mask, float[] scale) => (y) {{ y = Neg(ids) }}")
+    with pytest.raises(UserError) as caught:
+        read_onnx(model, Bindings(dimensions={"heads": 4}))
+    assert str(caught.value).splitlines() == [
+        "63 inputs have unbound dimensions:",
+        "  dimension 'B' is axis 0 of input 'ids', and is in 60 more inputs",
+        "  dimension 'S' is axis 1 of input 'ids', and is in 1 more input",
+        "  dimension 'past' is axis 2 of input 'key0', and is in 59 more inputs",
+        "  input 'mask' is [heads, ?, S], and axis 1 is unbound",
+        "  input 'scale' has no shape in the model",
+        "bind them, as with --dim B=1 --dim S=1 --dim past=1 --shape mask=4x1x1 --shape scale=AxBx...",
+    ]
+
+
 def test_the_remedy_binds_every_name_and_is_safe_to_paste():
     with pytest.raises(UserError) as caught:
         Bindings().bind({"a b\x1b": ["batch", "$(tokens)", 3]})
@@ -156,6 +203,13 @@ def test_weights_among_the_inputs_stale_shapes_and_unsorted_nodes():
     )
     x = random(2, 3)
     assert_same(interpreted(model, {"x": x}), {"y": (x + random(3)) * np.float32([1, 2, 3])})
+
+
+@pytest.mark.parametrize("storage", [{"raw_data": b"\x80\x3f\x20\xc0"}, {"int32_data": [0x3F80, 0xC020]}])
+def test_bfloat16_weights(storage):
+    model = parse("g () => (y) { y = Cast <to = 1> (w) }")
+    model.graph.initializer.add(name="w", data_type=onnx.TensorProto.BFLOAT16, dims=[2], **storage)
+    assert_same(interpreted(model, {}), {"y": np.float32([1, -2.5])})
 
 
 def test_sparse_weights():

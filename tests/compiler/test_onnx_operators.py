@@ -6,12 +6,13 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 from onnx.reference import ReferenceEvaluator
-from onnx_models import assemble, assert_imports_right, assert_same, interpreted, one_node, random
+from onnx_models import assemble, assert_imports_right, assert_same, expected, interpreted, one_node, parse, random
 
 from sketchfuse.compiler.frontends.onnx import read_onnx
+from sketchfuse.compiler.passes.decompose import decompose
 from sketchfuse.ir import DType, TensorType, ValidationError, ops
 from sketchfuse.ir.builder import Builder
-from sketchfuse.ir.interpreter import evaluate
+from sketchfuse.ir.interpreter import evaluate, interpret
 
 X = random(2, 3, 4, 5)
 IMAGE = random(1, 8, 4, 6)
@@ -50,6 +51,7 @@ VERSIONED = [
     one_node("Upsample", X, opset=7, scales=[1.0, 1.0, 2.0, 1.5]),
     one_node("Upsample", X, f32(1, 1, 2, 2.5), opset=9, mode="linear"),
     one_node("Resize", X, f32(1, 1, 0.6, 0.7), opset=10),
+    one_node("Resize", X, f32(1, 1, 1.7, 0.7), opset=10),
     one_node("Resize", X, f32(1, 1, 1.7, 0.7), opset=10, mode="linear"),
     one_node("Resize", X, f32(), f32(), [2, 3, 7, 3], opset=11, coordinate_transformation_mode="tf_half_pixel_for_nn"),
     one_node(
@@ -80,6 +82,9 @@ VERSIONED = [
     one_node("Shrink", X, opset=9, lambd=0.3, bias=0.1),
     one_node("MeanVarianceNormalization", X, opset=13),
     one_node("MeanVarianceNormalization", X, opset=18, axes=[2, 3]),
+    one_node("AffineGrid", random(1, 2, 3), [1, 1, 3, 4], opset=20),
+    one_node("AffineGrid", random(1, 3, 4), [1, 1, 1, 3, 2], opset=20),
+    one_node("AffineGrid", random(2, 2, 3), [2, 1, 3, 4], opset=20, align_corners=1),
 ]
 
 
@@ -90,6 +95,27 @@ VERSIONED = [
 )
 def test_each_version_has_its_own_meaning(model, inputs):
     assert_imports_right(model, inputs)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        one_node("Slice", X[:0], [-1], [-9], [0], [-1]),
+        one_node("Pad", X, np.int64([]), None, np.int64([])),
+        one_node("Pad", X[:0], [0, 0, 1, 2, 0, 0, 2, 1], mode="reflect"),
+        one_node("Hardmax", X[:, :0], axis=1),
+        one_node("LRN", X[:, :0], size=3),
+        one_node("RotaryEmbedding", random(0, 3, 8), random(0, 3, 2), random(0, 3, 2), opset=23, num_heads=2),
+    ],
+    ids=lambda case: case[0].graph.node[0].op_type,
+)
+def test_empty_operands(case):
+    assert_imports_right(*case)
+
+
+def test_mean_variance_norm_survives_a_large_mean_and_no_variance():
+    x = np.float32([[1e4, 1e4 + 1], [3, 3]])
+    assert_same(interpreted(*one_node("MeanVarianceNormalization", x, axes=[1])), {"y0": np.float32([[-1, 1], [0, 0]])})
 
 
 def test_group_norm_scaled_groups_before_opset_21():
@@ -139,7 +165,10 @@ def test_transposed_convolution(window, groups, padding, data):
         assume(all(span >= step for span, step in zip(spans, strides, strict=True)))
         attributes["auto_pad"] = padding
     x, weights = random(2, 2 * groups, *space), random(2 * groups, 3, *size)
-    assert_imports_right(*one_node("ConvTranspose", x, weights, random(3 * groups), group=groups, **attributes))
+    model, inputs = one_node("ConvTranspose", x, weights, random(3 * groups), group=groups, **attributes)
+    assert_imports_right(model, inputs)
+    # The pass sees the weights, and so may choose another form than the interpreter.
+    assert_same(interpret(decompose(read_onnx(model)), inputs), expected(model, inputs))
 
 
 def test_transposed_convolution_multiplies_no_inserted_zeros():
@@ -148,6 +177,15 @@ def test_transposed_convolution_multiplies_no_inserted_zeros():
     builder.expand(ops.ConvTranspose(stride=2), x, weights)
     (node,) = (each for each in builder.nodes if isinstance(each.operator, ops.Convolve))
     assert (node.inputs[0], node.inputs[1].shape) == (x, (20, 8, 1, 1))
+
+
+def test_transposed_convolution_is_one_convolution_when_its_weights_can_be_worked_out():
+    model = parse(
+        "g (float[1, 8, 5, 5] x) => (y) { w = Cast <to = 1> (h)  y = ConvTranspose <strides = [2, 2]> (x, w) }",
+        h=random(8, 5, 4, 4, dtype=np.float16),
+    )
+    roots = [node for node in decompose(read_onnx(model)).nodes if isinstance(node.operator, ops.Convolve | ops.Gather)]
+    assert [node.inputs[1].shape for node in roots] == [(20, 8, 2, 2)]
 
 
 @given(windows(), st.booleans(), st.booleans())

@@ -72,6 +72,15 @@ class Call:
                 error.inputs if decides_shape else (),
             ) from None
 
+    def folded(self, operand: Term) -> Term:
+        """The operand as a constant if it can be worked out now, or else as it is."""
+        try:
+            array = self.evaluator.array(operand.value)
+        except (RunTimeValue, Unsupported):
+            return operand
+        is_new = not operand.value.is_constant and array.dtype != object
+        return Term(self.builder, self.builder.constant(array)) if is_new else operand
+
     def elements(self, name: str, *, decides_shape: bool = True) -> tuple[Any, ...] | None:
         """An attribute, or an operand that must be known, as a flat list of numbers and bounded dimensions."""
         array = self.fixed(name, decides_shape=decides_shape)

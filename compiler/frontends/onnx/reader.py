@@ -1,7 +1,7 @@
 """Walks an ONNX model, through its functions and branches, and builds the graph.
 
 A node that cannot be translated leaves its results unknown, and the walk goes on, so that one message can list
-all that is wrong.
+all that is wrong. What no output depends on is no ground to refuse a model.
 """
 
 from collections import ChainMap
@@ -18,7 +18,7 @@ from sketchfuse.ir.builder import Builder
 from sketchfuse.ir.errors import UserError, require
 from sketchfuse.ir.graph import Graph, Value
 from sketchfuse.ir.ops.library.terms import Term
-from sketchfuse.ir.types import TensorType
+from sketchfuse.ir.types import DType, TensorType
 
 from ...limits import checked_type
 from ..bindings import Bindings, Declared
@@ -79,10 +79,12 @@ class Reader:
         graph = self.model.graph
         structure.check_expansion(graph, self.functions)
         tensors = self._inputs(bindings)
+        has_inputs = not self.errors and not self.refusals
         results = self._graph(graph, Scope(ChainMap(tensors), schemas.opsets_of(self.model.opset_import), {}))
-        if self.refusals:
-            raise UnsupportedModel(self.refusals)
-        if self.errors or not results:
+        # With every output known, whatever failed was for a branch that is not taken or a result that is not used.
+        if not (has_inputs and results and all(results)):
+            if self.refusals:
+                raise UnsupportedModel(self.refusals)
             raise UserError(self.errors[0] if self.errors else "the model has no outputs; export it again")
         outputs = {text(output.name): value for output, value in zip(graph.output, results, strict=True) if value}
         metadata = {text(entry.key): text(entry.value) for entry in self.model.metadata_props}
@@ -105,7 +107,9 @@ class Reader:
     def _inputs(self, bindings: Bindings) -> dict[str, Value | None]:
         inputs = {text(each.name): each for each in model_inputs(self.model.graph)}
         try:
-            shapes = bindings.bind({name: _declared_shape(each.type) for name, each in inputs.items()})
+            shapes = bindings.bind(
+                {name: _declared_shape(each.type, name in bindings.shapes) for name, each in inputs.items()}
+            )
         except UserError as error:
             # That the model cannot be compiled at all, if so, is worth hearing first.
             self.errors.append(str(error))
@@ -122,21 +126,26 @@ class Reader:
         return tensors
 
     def _graph(self, graph: GraphProto, scope: Scope) -> Results:
-        dense, sparse = graph.initializer, graph.sparse_initializer
+        dense, sparse, outputs = graph.initializer, graph.sparse_initializer, [each.name for each in graph.output]
+        needed = structure.needed_tensors(graph.node, outputs)
         for name, stored in (*((each.name, each) for each in dense), *((each.values.name, each) for each in sparse)):
+            if name not in needed:
+                continue
             scope.tensors[name] = None
             with self._blaming("Initializer", "weight", text(name)):
                 scope.tensors[name] = value = self.builder.constant(read_tensor(stored, self.path))
                 self.tensor_names[value] = scope.prefix + text(name)
-        return self._nodes(graph.node, [each.name for each in graph.output], scope)
+        return self._nodes(graph.node, outputs, scope)
 
     def _nodes(self, nodes: Sequence[NodeProto], outputs: Sequence[str], scope: Scope) -> Results:
         self.nodes_read += len(nodes)
         structure.check_node_count(self.nodes_read)
         structure.check_depth(scope.depth)
-        names = self._name_nodes(nodes, scope)
+        names, needed = self._name_nodes(nodes, scope), structure.needed_tensors(nodes, outputs)
         for position in structure.running_order(nodes):
             node, domain = nodes[position], schemas.domain_of(nodes[position].domain)
+            if needed.isdisjoint(node.output):
+                continue
             what = f"{domain}.{text(node.op_type)}" if domain else text(node.op_type)
             results: Results = ()
             blamed = f"{scope.owner[0]}, which needs {what}" if scope.owner else what
@@ -169,7 +178,8 @@ class Reader:
         for each, is_given in zip(node.input, given, strict=True):
             require(is_given or not each or each in scope.omitted, f"reads {text(each)!r}, which nothing defines")
         if function:
-            return self._call(function, node, attributes, scope, replace(scope, prefix=f"{name}/"))
+            operands = {position: values[position] for position, is_given in enumerate(given) if is_given}
+            return self._call(function, node, attributes, operands, replace(scope, prefix=f"{name}/"))
         schema = self._schema(node, name, scope)
         schemas.check_node(node, schema, attributes, given)
         attributes = schemas.defaults_of(schema) | attributes
@@ -177,8 +187,8 @@ class Reader:
             self._survey(node, name, scope)
             return ()
         if node.op_type != "If" and node.op_type not in TRANSLATIONS:
-            body = schemas.function_body(node, schema, scope.opsets[""], attributes, values)
-            return self._call(body, node, attributes, scope, replace(scope, owner=scope.owner or (node.op_type, name)))
+            inner = replace(scope, owner=scope.owner or (node.op_type, name))
+            return self._expand(node, schema, attributes, values, inner)
         call = Call(
             self.builder,
             self.evaluator,
@@ -207,20 +217,43 @@ class Reader:
             with suppress(UserError):
                 self._graph(graph, replace(scope, tensors=ChainMap(unknown), prefix=f"{name}/", depth=scope.depth + 1))
 
+    def _expand(
+        self,
+        node: NodeProto,
+        schema: schemas.Schema,
+        attributes: Mapping[str, AttributeProto],
+        values: Results,
+        scope: Scope,
+    ) -> Results:
+        """A standard operator's body, with 16-bit floats widened so that each result is rounded once."""
+        wide = [value and Term(self.builder, value).widened().value for value in values]
+        body = schemas.function_body(node, schema, scope.opsets[""], attributes, wide)
+        results = self._call(body, node, attributes, {at: value for at, value in enumerate(wide) if value}, scope)
+        # A result has the type of the operand that shares its type variable, or else that of the first operand.
+        dtypes = {formal.type_str: value.dtype for formal, value in zip(schema.inputs, values, strict=False) if value}
+        first = next(iter(dtypes.values()), None)
+
+        def narrowed(result: Value, dtype: DType | None) -> Value:
+            return (
+                Term(self.builder, result).cast(dtype).value if dtype and dtype.arithmetic == result.dtype else result
+            )
+
+        pairs = zip(results, schema.outputs, strict=False)
+        return [result and narrowed(result, dtypes.get(formal.type_str, first)) for result, formal in pairs]
+
     def _call(
         self,
         function: FunctionProto,
         node: NodeProto,
         attributes: Mapping[str, AttributeProto],
+        operands: Mapping[int, Value | None],
         outer: Scope,
-        inner: Scope,
     ) -> Results:
         require(len(node.input) <= len(function.input), f"takes at most {len(function.input)} inputs")
         require(not any(node.output[len(function.output) :]), f"gives at most {len(function.output)} outputs")
-        pairs = zip(function.input, node.input, strict=False)
-        tensors = {formal: outer.tensors[actual] for formal, actual in pairs if actual and actual in outer.tensors}
+        tensors = {function.input[position]: value for position, value in operands.items()}
         scope = replace(
-            inner,
+            outer,
             tensors=ChainMap(tensors),
             omitted=frozenset(function.input) - tensors.keys(),
             opsets={**outer.opsets, **schemas.opsets_of(function.opset_import)},
@@ -257,10 +290,12 @@ def _attributes(node: NodeProto, scope: Scope) -> dict[str, AttributeProto]:
     return {name: attribute for name, attribute in found.items() if attribute is not None}
 
 
-def _declared_shape(type: onnx.TypeProto) -> Declared:
+def _declared_shape(type: onnx.TypeProto, is_given: bool) -> Declared:
+    """Some exporters write an open dimension as 0, so that counts as open where the user gives the shape."""
+
     def extent(dimension: onnx.TensorShapeProto.Dimension) -> int | str | None:
         if dimension.HasField("dim_value"):
-            return dimension.dim_value if dimension.dim_value >= 0 else None
+            return dimension.dim_value if dimension.dim_value >= (1 if is_given else 0) else None
         return None if dimension.dim_param in ("", "?", "-1", "None") else text(dimension.dim_param)
 
     return [extent(each) for each in type.tensor_type.shape.dim] if type.tensor_type.HasField("shape") else None

@@ -15,7 +15,7 @@ from .files import text
 from .limits import NEWEST_OPSET, OLDEST_OPSET
 from .operators import TRANSLATIONS
 from .refusals import REASONS, Unsupported
-from .tensors import read_tensor
+from .tensors import TYPE_CODES, read_tensor
 
 Schema: TypeAlias = Any
 """An `onnx.defs.OpSchema`, whose type stub lacks much of it."""
@@ -43,9 +43,10 @@ def find_schema(node: NodeProto, opsets: Mapping[str, int]) -> Schema:
         raise Unsupported(REASONS[name])
     if opset is None or opset < 1:
         raise ValidationError("the model names no opset, so it is truncated or damaged; download or export it again")
-    if opset > onnx.defs.onnx_opset_version():
+    if opset > (newest := onnx.defs.onnx_opset_version()):
         raise Unsupported(
-            f"opset {opset} is newer than the installed onnx knows; export to opset {NEWEST_OPSET} or older"
+            f"opset {opset} is newer than the installed onnx knows; "
+            f"upgrade onnx, or export to opset {min(newest, NEWEST_OPSET)} or older"
         )
     if not onnx.defs.has(name, opset):
         raise Unsupported(f"opset {opset} has no such operator")
@@ -128,4 +129,4 @@ def _type_of(value: Value | None) -> onnx.TypeProto:
     if value is None:
         return onnx.TypeProto()
     shape = [None if isinstance(extent, index.Expression) else extent for extent in value.shape]
-    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(value.dtype.numpy), shape)
+    return onnx.helper.make_tensor_type_proto(TYPE_CODES[value.dtype], shape)

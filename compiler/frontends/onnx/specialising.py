@@ -9,6 +9,7 @@ from sketchfuse.ir.types import Array
 from ..bindings import Bindings
 from .reader import read_onnx
 from .refusals import UnsupportedModel
+from .tensors import write_tensor
 
 
 def specialise(model: onnx.ModelProto, inputs: Mapping[str, Array]) -> tuple[onnx.ModelProto, dict[str, Array]]:
@@ -23,6 +24,6 @@ def specialise(model: onnx.ModelProto, inputs: Mapping[str, Array]) -> tuple[onn
                 raise
             original, model = model, onnx.ModelProto()
             model.CopyFrom(original)
-            model.graph.initializer.extend(onnx.numpy_helper.from_array(remaining.pop(name), name) for name in deciding)
+            model.graph.initializer.extend(write_tensor(remaining.pop(name), name) for name in deciding)
         else:
             return model, remaining

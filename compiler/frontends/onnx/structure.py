@@ -1,7 +1,7 @@
 """What can be told of a model's graphs before any node is translated."""
 
 import graphlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from onnx import FunctionProto, GraphProto, NodeProto
@@ -66,6 +66,15 @@ def running_order(nodes: Sequence[NodeProto]) -> Sequence[int]:
     except graphlib.CycleError as error:
         node = nodes[error.args[1][0]]
         raise UserError(f"node {text(node.name or node.op_type)!r} depends on its own result") from None
+
+
+def needed_tensors(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> set[str]:
+    """The outputs, and every tensor that they depend on."""
+    needed = set(outputs)
+    for position in reversed(running_order(nodes)):
+        if not needed.isdisjoint(nodes[position].output):
+            needed.update(filter(None, _reads(nodes[position])))
+    return needed
 
 
 def _reads(node: NodeProto) -> Iterator[str]:

@@ -16,7 +16,12 @@ from ...limits import checked_type
 from .files import text
 from .refusals import Unsupported
 
-ELEMENT_TYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
+# Before 1.19, onnx does not know ml_dtypes' bfloat16, and gives its bits in a type of its own.
+TYPE_CODES: dict[DType, int] = {
+    dtype: TensorProto.BFLOAT16 if dtype == DType.BF16 else onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy)
+    for dtype in DType
+}
+ELEMENT_TYPES = {code: dtype for dtype, code in TYPE_CODES.items()}
 
 
 def element_type(code: int) -> DType:
@@ -34,13 +39,20 @@ def read_tensor(tensor: TensorProto | SparseTensorProto, model_path: Path | None
     try:
         if tensor.data_location == TensorProto.EXTERNAL:
             array = _read_external(tensor, dtype, shape, model_path)
+        elif tensor.HasField("raw_data"):
+            array = np.frombuffer(tensor.raw_data, dtype.numpy).reshape(shape)
         else:
-            array = onnx.numpy_helper.to_array(tensor)
+            array = onnx.numpy_helper.to_array(tensor).view(dtype.numpy)
     except (ValueError, OverflowError) as error:
         raise UserError(
             f"tensor {text(tensor.name)!r} does not hold {TensorType(dtype, shape)}: it is damaged"
         ) from error
     return array.view(np.uint8) != 0 if dtype == DType.BOOL and array.ndim else array
+
+
+def write_tensor(array: Array, name: str) -> TensorProto:
+    code = TYPE_CODES[DType.of(array.dtype)]
+    return TensorProto(name=name, data_type=code, dims=array.shape, raw_data=array.tobytes())
 
 
 def _check_stored(dtype: DType, shape: Sequence[int]) -> None:

@@ -42,7 +42,7 @@ def _attention(call: Call) -> list[Term]:
     result = weights.cast(values.dtype).apply(ops.MatMul(), values)
     if bias is not None and (call.operand("attn_mask") or call.operand("nonpad_kv_seqlen") or _has_window(call)):
         # A query that may see no key gives zeros. Choosing after the product leaves the plain form whole.
-        is_blind = bias.reduce("max", [-1]).equals(-math.inf)
+        is_blind = bias.reduce("max", [-1] if bias.rank else []).equals(-math.inf)
         result, weights = is_blind.select(0, result), is_blind.select(0, weights)
     if call.x.rank == 3:
         result = result.transpose((0, 2, 1, 3)).reshape((*call.x.shape[:2], heads * value.shape[3]))
@@ -56,7 +56,7 @@ def _by_head(x: Term, heads: int | None) -> Term:
     if x.rank == 4:
         return x
     require(heads and heads > 0, "with three axes, q_num_heads and kv_num_heads must be given")
-    return x.reshape((*x.shape[:2], heads or 1, -1)).transpose((0, 2, 1, 3))
+    return x.reshape((*x.shape[:2], heads or 1, x.shape[2] // (heads or 1))).transpose((0, 2, 1, 3))
 
 
 def _has_window(call: Call) -> bool:
@@ -80,8 +80,9 @@ def _bias(call: Call, scores: Term, cached: Dimension) -> Term | None:
         if call[name] not in (None, -1):
             allowed.append(away <= call[name])
     if mask:
-        require(mask.rank > 0, "attn_mask needs an axis of keys")
-        if mask.shape[-1] != keys and index.at_most(mask.shape[-1], keys):
+        # From opset 24 on, a mask that is too short hides the keys that it lacks. Before, it broadcasts.
+        is_short = mask.rank > 0 and mask.shape[-1] != keys and index.at_most(mask.shape[-1], keys)
+        if is_short and (call.version >= 24 or mask.shape[-1] != 1):
             nothing, fill = (0,) * mask.rank, 0 if mask.dtype == DType.BOOL else -math.inf
             mask = mask if mask.dtype == DType.BOOL else mask.cast(scores.dtype)
             mask = mask.apply(ops.Pad(nothing, replace_at(nothing, -1, keys - mask.shape[-1])), fill)

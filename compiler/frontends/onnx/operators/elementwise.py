@@ -4,10 +4,12 @@ import functools
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from sketchfuse.ir import ops
 from sketchfuse.ir.errors import require
 from sketchfuse.ir.operator import Operator
-from sketchfuse.ir.ops.library.terms import Term
+from sketchfuse.ir.ops.library.terms import Term, real
 from sketchfuse.ir.types import DType
 
 from ..call import Call, Translation
@@ -27,19 +29,73 @@ def _combine(operator: Operator, terms: list[Term]) -> Term:
     return functools.reduce(lambda left, right: left.apply(operator, right), terms)
 
 
+def _wide_sum(terms: list[Term]) -> Term:
+    return _combine(ops.Add(), [term.widened() for term in terms])
+
+
+def _sum(call: Call) -> Term:
+    terms = call.operands
+    return _combine(ops.Add(), terms) if len(terms) <= 2 else _wide_sum(terms).cast(call.x.dtype)
+
+
 def _mean(call: Call) -> Term:
-    return (_combine(ops.Add(), [each.widened() for each in call.operands]) / len(call.operands)).cast(call.x.dtype)
+    return (_wide_sum(call.operands) / len(call.operands)).cast(call.x.dtype)
 
 
 def _power(call: Call) -> Term:
     base, exponent = call.operands
     if base.dtype == exponent.dtype:
-        common = base.dtype
-    elif base.dtype.is_float:
-        common = base.dtype.arithmetic
-    else:
-        common = DType.F64 if exponent.dtype.is_float else DType.I64
-    return base.cast(common).apply(ops.Pow(), exponent.cast(common)).cast(base.dtype)
+        return base.apply(ops.Pow(), exponent)
+    if not base.dtype.is_float:
+        return _power_in(DType.F64 if exponent.dtype.is_float else DType.I64, base, exponent).cast(base.dtype)
+    if _keeps_parity(exponent, base.dtype.arithmetic):
+        return _power_in(base.dtype.arithmetic, base, exponent).cast(base.dtype)
+    if exponent.dtype.is_float:
+        return _power_in(exponent.dtype, base, exponent).cast(base.dtype)
+    # A large odd exponent rounds to an even float, so the sign comes from the integer. The reciprocal shows -0.
+    wide = base.widened()
+    size = _power_in(wide.dtype, wide.apply(ops.Abs()), exponent)
+    is_negative = ((wide < 0) | (1 / wide < 0)) & exponent.apply(ops.And(), 1).equals(1)
+    return is_negative.select(-size, size).cast(base.dtype)
+
+
+def _power_in(dtype: DType, base: Term, exponent: Term) -> Term:
+    return base.cast(dtype).apply(ops.Pow(), exponent.cast(dtype))
+
+
+def _keeps_parity(exponent: Term, dtype: DType) -> bool:
+    """Whether each exponent is sure to stay odd, even or fractional in a float type. A power's sign follows that."""
+    data = exponent.value.data
+    if data is None:
+        return exponent.dtype.size < dtype.size or exponent.dtype == dtype
+    with np.errstate(all="ignore"):
+        before, after = data % 2, data.astype(dtype.numpy) % 2
+    return np.array_equal(before == 0, after == 0) and np.array_equal(before == 1, after == 1)
+
+
+def _shrink(call: Call) -> Term:
+    x, margin, bias = call.x, call["lambd"], call["bias"]
+    if not x.dtype.is_integer:
+        wide = real(call.builder, x.value)
+        shrunk: Term = (wide < -margin).select(wide + bias, (wide > margin).select(wide - bias, 0))
+        return shrunk.cast(x.dtype)
+    # The attributes are floats, which the integer type may not hold, and no float type holds every integer.
+    require(math.isfinite(margin) and math.isfinite(bias), "lambd and bias must be finite for integers")
+    upper = _is_below(x, math.floor(margin) + 1).select(0, _truncated_sum(x, -bias))
+    return _is_below(x, -margin).select(_truncated_sum(x, bias), upper)
+
+
+def _is_below(integers: Term, bound: float) -> Term:
+    limits = np.iinfo(integers.dtype.numpy)
+    if limits.min < bound <= limits.max:
+        return integers.apply(ops.Less(), math.ceil(bound))
+    return Term.of(integers.builder, bound > limits.max, DType.BOOL)
+
+
+def _truncated_sum(integers: Term, addend: float) -> Term:
+    """Rounded towards zero, and then wrapped into the type."""
+    floored = integers + np.array(math.floor(addend) % 2**64, np.uint64)
+    return floored if addend.is_integer() else floored + _is_below(integers, -addend).cast(integers.dtype)
 
 
 def _erf(call: Call) -> Term:
@@ -115,7 +171,8 @@ TRANSLATIONS: dict[str, Translation] = {
     "Pow": _power,
     "Reciprocal": lambda call: 1 / call.x,
     "Selu": direct(ops.Selu, "alpha", "gamma"),
-    "Sum": lambda call: _combine(ops.Add(), call.operands),
+    "Shrink": _shrink,
+    "Sum": _sum,
     "Swish": direct(ops.Swish, "alpha"),
     "ThresholdedRelu": direct(ops.ThresholdedRelu, "alpha"),
 }

@@ -3,6 +3,7 @@
 from sketchfuse.ir import index, ops
 from sketchfuse.ir.errors import require
 from sketchfuse.ir.index import Dimension
+from sketchfuse.ir.ops.index_maps import PadMode
 from sketchfuse.ir.ops.library.terms import Term
 from sketchfuse.ir.types import DType, normalise_axis, static
 
@@ -23,7 +24,9 @@ def _slice(call: Call) -> Term:
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         extent = result.shape[axis]
         low, high = (0, extent) if step > 0 else (-1, extent - 1)
-        first, stop = index.clamp(_from_start(start, extent), 0, high), index.clamp(_from_start(end, extent), low, high)
+        # Backwards along an empty axis, `high` is below 0 and must win.
+        first = index.minimum(index.clamp(_from_start(start, extent), 0, high), high)
+        stop = index.clamp(_from_start(end, extent), low, high)
         stride = min(abs(step), _BEYOND_ANY_AXIS)
         count = index.maximum(index.ceiling_divide(stop - first if step > 0 else first - stop, stride), 0)
         result = result.slice(axis, 0 if count == 0 else first, count, 1 if count in (0, 1) else step)
@@ -31,11 +34,8 @@ def _slice(call: Call) -> Term:
 
 
 def _from_start(position: Dimension, extent: Dimension) -> Dimension:
-    if index.at_most(0, position):
-        return position
-    if index.at_most(position, -1):
-        return position + extent
-    raise Unsupported(f"whether {position} counts from the end {NEEDS_FIXED_SIZES}")
+    """A negative position counts from the end. With a range of sizes, it may be negative in some runs only."""
+    return position + extent * index.clamp(-position, 0, 1)
 
 
 def _split(call: Call) -> list[Term]:
@@ -44,7 +44,9 @@ def _split(call: Call) -> list[Term]:
     require(call["num_outputs"] in (None, parts), f"num_outputs is not the {parts} outputs that the node has")
     if not sizes:
         each = index.ceiling_divide(extent, parts)
-        require(call.version >= 18 or each * parts == extent, f"{extent} elements do not make {parts} equal parts")
+        if call.version < 18 and each * parts != extent:
+            require(not isinstance(extent, int), f"{extent} elements do not make {parts} equal parts")
+            raise Unsupported(f"whether {extent} elements make {parts} equal parts {NEEDS_FIXED_SIZES}")
         sizes = (*(each,) * (parts - 1), extent - each * (parts - 1))
     require(len(sizes) == parts and sum(sizes) == extent, f"the sizes do not cut {extent} elements into {parts} parts")
     results: list[Term] = []
@@ -62,7 +64,7 @@ def _concat(call: Call) -> Term:
 
 def _pad(call: Call) -> Term:
     x, pads = call.x, call.dimensions("pads")
-    axes = [normalise_axis(axis, x.rank) for axis in call.integers("axes") or range(x.rank)]
+    axes = [normalise_axis(axis, x.rank) for axis in (call.integers("axes") if call.operand("axes") else range(x.rank))]
     require(len(pads) == 2 * len(axes), f"needs {2 * len(axes)} pads, not {len(pads)}")
     before: list[Dimension] = [0] * x.rank
     after = before.copy()
@@ -71,7 +73,9 @@ def _pad(call: Call) -> Term:
 
     def grow(x: Term, *operands: Term | None) -> Term:
         starts, ends = (tuple(index.maximum(count, 0) for count in side) for side in (before, after))
-        return x.apply(ops.Pad(starts, ends, call["mode"]), *operands) if set(starts + ends) - {0} else x
+        # A result that stays empty needs nothing to copy from.
+        mode: PadMode = "constant" if (0, 0, 0) in zip(starts, x.shape, ends, strict=True) else call["mode"]
+        return x.apply(ops.Pad(starts, ends, mode), *operands) if set(starts + ends) - {0} else x
 
     def cut(x: Term) -> Term:
         for axis in axes:

@@ -9,9 +9,9 @@ import numpy as np
 
 from sketchfuse.ir import index, ops
 from sketchfuse.ir.errors import require
-from sketchfuse.ir.ops.library.terms import Term
+from sketchfuse.ir.ops.library.terms import Term, real
 from sketchfuse.ir.ops.reductions import Sliding
-from sketchfuse.ir.types import DType, normalise_axis, static
+from sketchfuse.ir.types import DType, normalise_axis, shape_text, static
 
 from ....limits import checked_type
 from ..call import Call, Translation
@@ -36,14 +36,20 @@ def _gemm(call: Call) -> Term:
     left, right, *addend = call.operands
     require(right.rank == 2 and (left.rank == 2 or call.version >= 29), "A and B must be matrices")
     left, right = (swap_last_axes(each) if call[flag] else each for each, flag in ((left, "transA"), (right, "transB")))
+    alpha, beta = call["alpha"], call["beta"] if addend else 0.0
+    if left.dtype != left.dtype.arithmetic and (alpha, beta) != (1, 0):
+        # A 16-bit product may overflow where the result does not. A linear layer is one operator, so one kernel
+        # adds its bias before rounding, and its weights can stay in 16 bits.
+        if (alpha, beta, left.rank) == (1, 1, 2) and addend[0].shape in (right.shape[1:], (1, right.shape[1])):
+            return left.apply(ops.InnerProduct(), swap_last_axes(right), addend[0].reshape(right.shape[1:]))
+        left, right = left.widened(), right.widened()
     product = matrix_product(left, right)
-    is_whole = call["alpha"].is_integer() and call["beta"].is_integer()
-    dtype = left.dtype if left.dtype.is_float or is_whole else DType.F64
-    result: Term = product.cast(dtype) * call["alpha"]
-    if addend and call["beta"] != 0:
-        result += addend[0].cast(dtype) * call["beta"]
+    dtype = product.dtype if product.dtype.is_float or (alpha.is_integer() and beta.is_integer()) else DType.F64
+    result: Term = product.cast(dtype) * alpha
+    if beta != 0:
+        result += addend[0].cast(dtype) * beta
         require(result.shape == product.shape, "C must broadcast to the product's shape")
-    return result.cast(left.dtype)
+    return result.cast(call.x.dtype)
 
 
 def _setting(call: Call, name: str, count: int, default: int) -> tuple[int, ...]:
@@ -111,7 +117,9 @@ def _conv_transpose(call: Call) -> Term:
         pads = _shared_out(call, [max(total, 0) for total in totals])
         extra = tuple(more - min(total, 0) for more, total in zip(extra, totals, strict=True))
     stride, pad, dilation, output_pad = map(_brief, (window.stride, pads, window.dilation, extra))
-    return call.x.apply(ops.ConvTranspose(stride, pad, dilation, output_pad, call["group"]), *call.operands[1:])
+    # The operator has a faster form for weights that it can see to be finite.
+    x, weights, *bias = call.operands
+    return x.apply(ops.ConvTranspose(stride, pad, dilation, output_pad, call["group"]), call.folded(weights), *bias)
 
 
 def _pool(kind: Literal["max", "average"], call: Call) -> list[Term]:
@@ -173,24 +181,31 @@ def _resize(call: Call) -> Term:
         or (scales and scales[at] != 1)
         or region[at :: len(axes)] not in ((), (0, 1))
     ]
-    if not changed:
-        return x
-    # Before opset 11 the rounding was unwritten. This is what runtimes settled on.
-    rounding = call["nearest_mode"] or ("ceil" if min(scales, default=1) < 1 else "floor")
-    settings: dict[str, Any] = {
-        "antialias": bool(call["antialias"]),
-        "exclude_outside": bool(call["exclude_outside"]),
-        "cubic_coefficient": call["cubic_coeff_a"],
-        "fill": call["extrapolation_value"],
-        "size": static([sizes[at] for at in changed], "a resized axis") if sizes else None,
-        "scale": tuple(scales[at] for at in changed) if scales else None,
-        "region": tuple(region[side + at] for side in (0, len(axes)) for at in changed) if region else None,
-        "axes": tuple(axes[at] for at in changed),
-        "mode": "linear" if call["mode"] == "bilinear" else call["mode"],
-        "coordinates": coordinates,
-        "rounding": rounding,
-    }
-    return x.apply(ops.Resize(**{name: value for name, value in settings.items() if value is not None}))
+    by_rounding = {call["nearest_mode"] or "floor": changed}
+    if call["nearest_mode"] is None and call["mode"] == "nearest":
+        # Before opset 11 the rounding was unwritten. Runtimes settled on rounding up along each axis that shrinks.
+        by_rounding = {
+            "ceil": [at for at in changed if scales[at] < 1],
+            "floor": [at for at in changed if not scales[at] < 1],
+        }
+    for rounding, places in by_rounding.items():
+        if not places:
+            continue
+        settings: dict[str, Any] = {
+            "antialias": bool(call["antialias"]),
+            "exclude_outside": bool(call["exclude_outside"]),
+            "cubic_coefficient": call["cubic_coeff_a"],
+            "fill": call["extrapolation_value"],
+            "size": static([sizes[at] for at in places], "a resized axis") if sizes else None,
+            "scale": tuple(scales[at] for at in places) if scales else None,
+            "region": tuple(region[side + at] for side in (0, len(axes)) for at in places) if region else None,
+            "axes": tuple(axes[at] for at in places),
+            "mode": "linear" if call["mode"] == "bilinear" else call["mode"],
+            "coordinates": coordinates,
+            "rounding": rounding,
+        }
+        x = x.apply(ops.Resize(**{name: value for name, value in settings.items() if value is not None}))
+    return x
 
 
 def _keeping_aspect(
@@ -207,7 +222,24 @@ def _keeping_aspect(
     return (scale,) * len(old), tuple(int(scale * extent + 0.5) for extent in old)
 
 
+def _affine_grid(call: Call) -> Term:
+    theta, size = call.x, call.dimensions("size")
+    require(len(size) in (4, 5), f"size needs 4 or 5 values, not {len(size)}")
+    batch, _, *space = size
+    rank = len(space)
+    require(theta.shape == (batch, rank, rank + 1), f"theta must be {shape_text((batch, rank, rank + 1))}")
+    matrices = real(call.builder, theta.value).reshape((batch, *(1,) * rank, rank, rank + 1))
+    grid = matrices.slice(-1, rank, 1).squeeze([-1])
+    # The columns of theta go with x, y and z, and x runs along the last axis.
+    for column, extent in enumerate(reversed(space)):
+        steps = Term.positions(call.builder, extent, column + 1).cast(grid.dtype) * 2
+        places = steps / index.maximum(extent - 1, 1) if call["align_corners"] else (steps + 1) / extent
+        grid += matrices.slice(-1, column, 1).squeeze([-1]) * (places - 1)
+    return grid.cast(theta.dtype)
+
+
 TRANSLATIONS: dict[str, Translation] = {
+    "AffineGrid": _affine_grid,
     "AveragePool": partial(_pool, "average"),
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,

@@ -9,7 +9,7 @@ from sketchfuse.ir.errors import require
 from sketchfuse.ir.operator import Operator
 from sketchfuse.ir.ops.index_maps import replace_at
 from sketchfuse.ir.ops.library.normalisations import inverse_rms
-from sketchfuse.ir.ops.library.terms import Term
+from sketchfuse.ir.ops.library.terms import Term, real
 from sketchfuse.ir.ops.reductions import Kind
 from sketchfuse.ir.types import DType, normalise_axis
 
@@ -78,6 +78,8 @@ def _along_axis(apply: Callable[[Term, int], Term], call: Call) -> Term:
 
 
 def _hardmax(x: Term, axis: int) -> Term:
+    if x.shape[axis] == 0:
+        return x
     return Term.positions(x.builder, x.shape[axis], x.rank - axis - 1).equals(x.apply(ops.ArgMax(axis))).cast(x.dtype)
 
 
@@ -98,6 +100,13 @@ def _layer_norm(call: Call) -> list[Term]:
     x, axes = call.x.widened(), range(call["axis"] % call.x.rank, call.x.rank)
     mean, stash = x.mean(axes), element_type(call["stash_type"])
     return [result, mean.cast(stash), inverse_rms(x - mean, axes, call["epsilon"]).cast(stash)]
+
+
+def _mean_variance_norm(call: Call) -> Term:
+    x, axes = real(call.builder, call.x.value), call["axes"] or range(call.x.rank)
+    centred = x - x.mean(axes)
+    epsilon = 1e-9 if call["epsilon"] is None else call["epsilon"]
+    return (centred / ((centred * centred).mean(axes).apply(ops.Sqrt()) + epsilon)).cast(call.x.dtype)
 
 
 def _rms_norm(call: Call) -> Term:
@@ -126,6 +135,7 @@ TRANSLATIONS: dict[str, Translation] = {
     "LayerNormalization": _layer_norm,
     "LogSoftmax": partial(_along_axis, lambda x, axis: x.apply(ops.LogSoftmax(axis))),
     "LpNormalization": direct(ops.LpNorm, "axis", "p"),
+    "MeanVarianceNormalization": _mean_variance_norm,
     "RMSNormalization": _rms_norm,
     "ReduceL1": _reduction(lambda x, axes: x.apply(ops.Abs()).reduce("sum", axes)),
     "ReduceL2": _reduction(lambda x, axes: _sum_of_squares(_real(x), axes).apply(ops.Sqrt())),

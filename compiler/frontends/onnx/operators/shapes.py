@@ -62,10 +62,18 @@ def _range(call: Call) -> Term:
 
 def _reshape(call: Call) -> Term:
     shape = list(call.dimensions("shape"))
-    for axis, extent in enumerate(shape):
-        if extent == 0 and not call["allowzero"]:
-            require(axis < call.x.rank, f"the source has no axis {axis} whose size a 0 could stand for")
-            shape[axis] = call.x.shape[axis]
+    kept = [axis for axis, extent in enumerate(shape) if extent == 0 and not call["allowzero"]]
+    for axis in kept:
+        require(axis < call.x.rank, f"the source has no axis {axis} whose size a 0 could stand for")
+        shape[axis] = call.x.shape[axis]
+    if 0 in shape and shape.count(-1) == 1:
+        # In an empty tensor -1 could be any size. It takes the one that it has when the kept axes are not empty.
+        elements, others = (
+            index.product(extent for axis, extent in enumerate(extents) if axis not in kept and extent != -1)
+            for extents in (call.x.shape, shape)
+        )
+        require(others != 0 and elements % others == 0, "no size for -1 follows from an empty tensor")
+        shape[shape.index(-1)] = elements // others
     return call.x.reshape(shape)
 
 
