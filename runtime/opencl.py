@@ -3,11 +3,13 @@
 import contextlib
 import ctypes
 import functools
+import itertools
 import os
 import re
+from collections.abc import Iterator
 from ctypes import byref, c_size_t, c_uint, c_uint64, c_void_p
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from .errors import PackageError
 
@@ -16,6 +18,7 @@ C_SOURCES = Path(__file__).parent / "c"
 _ALL_DEVICES = c_uint64(0xFFFFFFFF)
 _PLATFORM_NAME = 0x0902
 _DEVICE_TYPE = 0x1000
+_HOST_UNIFIED_MEMORY = 0x1035
 _TYPE_NAMES = {4: "gpu", 2: "cpu", 8: "accelerator"}
 
 
@@ -43,7 +46,7 @@ def check_process() -> None:
 @functools.cache
 def _table(name: str) -> list[list[str]]:
     """The rows of a list that the C runtime includes too."""
-    return [row.split(", ") for row in re.findall(r"^X\((.*)\)$", (C_SOURCES / name).read_text("utf-8"), re.M)]
+    return [row.split(", ") for row in re.findall(r"^X\((.*?)\)", (C_SOURCES / name).read_text("utf-8"), re.M)]
 
 
 def check(code: int, action: str) -> None:
@@ -76,23 +79,41 @@ def query(function: Any, handle: c_void_p, parameter: int, kind: str) -> Any:
     return bool(number) if kind == "FLAG" else number
 
 
-def devices() -> list[dict[str, Any]]:
-    """Every OpenCL device, with its limits as plain data; none if OpenCL is not installed."""
+class _Device(NamedTuple):
+    properties: dict[str, Any]
+    type_bits: int
+    has_own_memory: bool
+
+
+def _devices() -> Iterator[_Device]:
     library = driver()
     if library is None:
-        return []
+        return
     _first_process()
-    found: list[dict[str, Any]] = []
+    indices = itertools.count()
     for platform in _handles(library.clGetPlatformIDs):
         for device in _handles(library.clGetDeviceIDs, platform, _ALL_DEVICES):
             ask = functools.partial(query, library.clGetDeviceInfo, device)
             bits = ask(_DEVICE_TYPE, "NUMBER")
-            found.append(
-                {
-                    "index": len(found),
-                    "platform": query(library.clGetPlatformInfo, platform, _PLATFORM_NAME, "TEXT"),
-                    "type": next((name for bit, name in _TYPE_NAMES.items() if bits & bit), "other"),
-                    **{name: ask(int(parameter, 16), kind) for name, parameter, kind in _table("opencl_properties.h")},
-                }
-            )
-    return found
+            properties = {
+                "index": next(indices),
+                "platform": query(library.clGetPlatformInfo, platform, _PLATFORM_NAME, "TEXT"),
+                "type": next((name for bit, name in _TYPE_NAMES.items() if bits & bit), "other"),
+                **{name: ask(int(parameter, 16), kind) for name, parameter, kind in _table("opencl_properties.h")},
+            }
+            yield _Device(properties, bits, not ask(_HOST_UNIFIED_MEMORY, "FLAG"))
+
+
+def devices() -> list[dict[str, Any]]:
+    """Every OpenCL device, with its limits as plain data; none if OpenCL is not installed."""
+    return [device.properties for device in _devices()]
+
+
+def default_device() -> dict[str, Any] | None:
+    """The entry of `devices` on which a package runs unless it is told otherwise."""
+    found = list(_devices())
+    for types, needs_own_memory in _table("opencl_preference.h"):
+        for device in found:
+            if device.type_bits & int(types, 16) and (device.has_own_memory or needs_own_memory == "false"):
+                return device.properties
+    return None

@@ -89,6 +89,14 @@ def expected(given, seed=0):
     return (given["x"] * weights(seed))[:, given["order"]] + 2 * weights(seed)
 
 
+def runner_arguments(folder, rows):
+    """Saves inputs and the expected output, for the runner to check."""
+    given = inputs(rows)
+    for name, array in (given | {"y": np.asfortranarray(expected(given))}).items():
+        np.save(folder / name, array)
+    return ["--input", f"x={folder}/x.npy", "--input", f"order={folder}/order.npy", "--expect", f"y={folder}/y.npy"]
+
+
 @functools.cache
 def c_object(source, *command):
     with tempfile.TemporaryDirectory() as folder:

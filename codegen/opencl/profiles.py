@@ -9,7 +9,7 @@ from typing import Any
 
 from sketchfuse.ir.device import ADRENO, CPU, DESKTOP, INTEL, MALI, PROFILES, DeviceProfile
 from sketchfuse.ir.errors import UserError
-from sketchfuse.runtime import devices
+from sketchfuse.runtime.opencl import default_device
 
 FORMAT = 1
 NATIVE = "native"
@@ -26,10 +26,10 @@ def device_profile(name_or_file: str | os.PathLike[str] | None = None) -> Device
     if isinstance(name_or_file, str) and name_or_file in PROFILES:
         return PROFILES[name_or_file]
     if name_or_file == NATIVE:
-        found = devices()
-        if not found:
+        found = default_device()
+        if found is None:
             raise UserError(f"--device-profile native: this machine has no OpenCL device; name {', '.join(PROFILES)}")
-        return profile_of(next((each for each in found if each["type"] == "gpu"), found[0]))
+        return profile_of(found)
     place, remedy = f"--device-profile {name_or_file}", "a file that `sketchfuse devices` wrote"
     try:
         device = json.loads(Path(name_or_file).read_text(encoding="utf-8-sig"))

@@ -14,7 +14,7 @@ typedef struct {
     Weights host_weights; /* only while loading */
     Handle timed_queue, arena, status;
     Handle *programs, *weights, *images, *events;
-    Handle *transfers; /* a buffer for each input and output, for callers that pass host memory */
+    Handle *transfers; /* a buffer for each input and output, in place of host memory or an unaligned buffer */
     bool must_read_status;
     Bound variants[];
 } State;
@@ -169,12 +169,17 @@ static sketchfuse_status enqueue_stage(State *state, Handle queue, const Call *c
 
 static const int32_t zero;
 
+static sketchfuse_status clear_status(State *state, Handle queue, sketchfuse_error *error) {
+    int32_t code = state->cl.EnqueueWriteBuffer(queue, state->status, 1, 0, 4, &zero, 0, NULL, NULL);
+    return opencl_check(&state->cl, code, "running the kernels", "", error);
+}
+
 static sketchfuse_status wait_for(State *state, Handle queue, sketchfuse_error *error) {
     const OpenCl *cl = &state->cl;
     int32_t status = 0, code = 0;
     if (state->must_read_status) code = cl->EnqueueReadBuffer(queue, state->status, 1, 0, 4, &status, 0, NULL, NULL);
     state->must_read_status = false;
-    if (status) code = cl->EnqueueWriteBuffer(queue, state->status, 1, 0, 4, &zero, 0, NULL, NULL);
+    if (status) TRY(clear_status(state, queue, error));
     TRY(opencl_check(cl, code ? code : cl->Finish(queue), "running the kernels", "", error));
     if (status) return fail(error, SKETCHFUSE_BAD_INDEX, "an index is out of range; check the values of the inputs");
     return SKETCHFUSE_OK;
@@ -191,7 +196,12 @@ static sketchfuse_status load_variant(State *state, size_t number, sketchfuse_er
 
     SELECTION(selection);
     select_largest(number, &selection);
-    TRY(enqueue_stage(state, state->cl.queue, &(Call){.selection = selection}, true, error));
+    Call call = {.selection = selection};
+    TRY(rebind(state, &call, error));
+    for (size_t at = 0; at < variant->launch_count; at++)
+        TRY(check_kernel(&state->cl, &variant->launches[at], bound->kernels[at], error));
+    TRY(clear_status(state, state->cl.queue, error)); /* the checks may have run kernels on undefined inputs */
+    TRY(enqueue_stage(state, state->cl.queue, &call, true, error));
     /* What the prepare stage wrote as a buffer, later kernels may read as an image. */
     for (size_t at = 0; at < tables.image_count; at++) {
         const Image *image = &tables.images[at];
@@ -201,7 +211,7 @@ static sketchfuse_status load_variant(State *state, size_t number, sketchfuse_er
                                                           state->images[at], 0, origin, region, 0, NULL, NULL);
         TRY(opencl_check(&state->cl, code, "filling an image", "", error));
     }
-    return SKETCHFUSE_OK;
+    return wait_for(state, state->cl.queue, error);
 }
 
 static size_t most_launches(void) {
@@ -235,12 +245,11 @@ static sketchfuse_status create(package_instance *instance, const sketchfuse_opt
     TRY(check_limits(cl, error));
     for (size_t at = 0; at < tables.source_count; at++)
         TRY(build_program(cl, &tables.sources[at], options, &state->programs[at], error));
-    TRY(need_buffer(cl, &state->status, CL_MEM_READ_WRITE, sizeof zero, &zero, error));
+    TRY(need_buffer(cl, &state->status, CL_MEM_READ_WRITE, sizeof zero, NULL, error));
     for (size_t at = 0; at < tensor_count(); at++)
         TRY(need_buffer(cl, &state->transfers[at], CL_MEM_READ_WRITE, tensor_at(at)->largest_bytes, NULL, error));
     for (size_t at = 0; at < tables.variant_count; at++)
         if (instance->usable[at]) TRY(load_variant(state, at, error));
-    TRY(wait_for(state, cl->queue, error));
     unmap(&state->host_weights.owned);
     return SKETCHFUSE_OK;
 }
@@ -274,9 +283,7 @@ static void destroy(package_instance *instance) {
 }
 
 static sketchfuse_status acquire(State *state, sketchfuse_error *error) {
-    if (state->process != getpid())
-        return fail(error, SKETCHFUSE_UNSUPPORTED,
-                    "OpenCL does not survive fork(); load the package in a new process, or fork before any is loaded");
+    if (state->process != getpid()) return fail(error, SKETCHFUSE_UNSUPPORTED, AFTER_FORK);
     pthread_mutex_lock(&state->lock);
     return SKETCHFUSE_OK;
 }
@@ -286,9 +293,23 @@ static sketchfuse_status released(State *state, sketchfuse_status status) {
     return status;
 }
 
+/* Kernels move vectors of four elements through pointers. The driver aligns its own memory for that, but a buffer
+ * made with CL_MEM_USE_HOST_PTR may be the caller's memory itself. */
+static bool is_aligned(const OpenCl *cl, Handle buffer, const sketchfuse_tensor *tensor) {
+    return query_number(cl->GetMemObjectInfo, buffer, CL_MEM_HOST_PTR) % (4 * tensor->element_bytes) == 0;
+}
+
+static sketchfuse_status copy_tensor(const OpenCl *cl, const Call *call, size_t number, Handle from, Handle to,
+                                     sketchfuse_error *error) {
+    size_t bytes = tensor_bytes(&call->selection, number);
+    int32_t code = from != to && bytes ? cl->EnqueueCopyBuffer(cl->queue, from, to, 0, 0, bytes, 0, NULL, NULL) : 0;
+    return opencl_check(cl, code, "copying", tensor_at(number)->name, error);
+}
+
 static sketchfuse_status run_on_device(State *state, const Call *call, sketchfuse_error *error) {
     const OpenCl *cl = &state->cl;
     size_t inputs = tables.description.input_count;
+    Handle aligned[tensor_count() + 1]; /* the caller's buffers, or ours in their place */
     for (size_t at = 0; at < tensor_count(); at++) {
         Handle buffer = at < inputs ? (Handle)call->inputs[at] : call->outputs[at - inputs];
         size_t bytes = tensor_bytes(&call->selection, at);
@@ -297,8 +318,14 @@ static sketchfuse_status run_on_device(State *state, const Call *call, sketchfus
             return fail(error, SKETCHFUSE_BAD_ARGUMENT,
                         "the buffer for '%s' must have %zu bytes, and share the model's OpenCL context",
                         tensor_at(at)->name, bytes);
+        aligned[at] = !buffer || is_aligned(cl, buffer, tensor_at(at)) ? buffer : state->transfers[at];
     }
-    TRY(enqueue_stage(state, cl->queue, call, false, error));
+    for (size_t at = 0; at < inputs; at++) TRY(copy_tensor(cl, call, at, (Handle)call->inputs[at], aligned[at], error));
+    Call staged = *call;
+    staged.inputs = (const void *const *)aligned, staged.outputs = aligned + inputs;
+    TRY(enqueue_stage(state, cl->queue, &staged, false, error));
+    for (size_t at = inputs; at < tensor_count(); at++)
+        TRY(copy_tensor(cl, call, at, aligned[at], call->outputs[at - inputs], error));
     return opencl_check(cl, cl->Flush(cl->queue), "running the kernels", "", error);
 }
 

@@ -6,22 +6,27 @@
 
 typedef void *Handle; /* to any OpenCL object */
 
+#define AFTER_FORK "OpenCL does not survive fork(); load the package in a new process, or fork before any is loaded"
+
 enum {
     CL_DEVICE_TYPE_CPU = 2, CL_DEVICE_TYPE_GPU = 4, CL_DEVICE_TYPE_ACCELERATOR = 8,
     CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE = 1, CL_QUEUE_PROFILING_ENABLE = 2,
     CL_MEM_READ_WRITE = 1, CL_MEM_READ_ONLY = 4, CL_MEM_COPY_HOST_PTR = 32,
+    CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT = 128,
     CL_PLATFORM_VERSION = 0x0901, CL_PLATFORM_NAME = 0x0902,
     CL_DEVICE_TYPE = 0x1000, CL_DEVICE_MAX_WORK_GROUP_SIZE = 0x1004,
     CL_DEVICE_MAX_WORK_ITEM_SIZES = 0x1005, CL_DEVICE_ADDRESS_BITS = 0x100D, CL_DEVICE_MAX_MEM_ALLOC_SIZE = 0x1010,
     CL_DEVICE_IMAGE2D_MAX_WIDTH = 0x1011, CL_DEVICE_IMAGE2D_MAX_HEIGHT = 0x1012, CL_DEVICE_IMAGE_SUPPORT = 0x1016,
-    CL_DEVICE_MAX_PARAMETER_SIZE = 0x1017, CL_DEVICE_LOCAL_MEM_SIZE = 0x1023, CL_DEVICE_NAME = 0x102B,
+    CL_DEVICE_MAX_PARAMETER_SIZE = 0x1017, CL_DEVICE_SINGLE_FP_CONFIG = 0x101B,
+    CL_DEVICE_LOCAL_MEM_SIZE = 0x1023, CL_DEVICE_NAME = 0x102B,
     CL_DRIVER_VERSION = 0x102D, CL_DEVICE_VERSION = 0x102F, CL_DEVICE_EXTENSIONS = 0x1030,
     CL_DEVICE_PLATFORM = 0x1031, CL_DEVICE_HOST_UNIFIED_MEMORY = 0x1035,
     CL_CONTEXT_PLATFORM = 0x1084, CL_QUEUE_CONTEXT = 0x1090, CL_QUEUE_DEVICE = 0x1091, CL_QUEUE_PROPERTIES = 0x1093,
     CL_RGBA = 0x10B5, CL_HALF_FLOAT = 0x10DD, CL_FLOAT = 0x10DE, CL_MEM_OBJECT_IMAGE2D_ARRAY = 0x10F3,
-    CL_MEM_SIZE = 0x1102, CL_MEM_CONTEXT = 0x1106,
+    CL_MEM_SIZE = 0x1102, CL_MEM_HOST_PTR = 0x1103, CL_MEM_CONTEXT = 0x1106,
     CL_PROGRAM_NUM_DEVICES = 0x1162, CL_PROGRAM_DEVICES = 0x1163, CL_PROGRAM_BINARY_SIZES = 0x1165,
     CL_PROGRAM_BINARIES = 0x1166, CL_PROGRAM_BUILD_LOG = 0x1183,
+    CL_KERNEL_WORK_GROUP_SIZE = 0x11B0, CL_KERNEL_LOCAL_MEM_SIZE = 0x11B2,
     CL_PROFILING_COMMAND_START = 0x1282, CL_PROFILING_COMMAND_END = 0x1283
 };
 
@@ -50,6 +55,7 @@ typedef int32_t Query(Handle object, uint32_t parameter, size_t room, void *valu
     X(int32_t, GetProgramInfo, QUERY)                                                                                \
     X(int32_t, GetEventProfilingInfo, QUERY)                                                                         \
     X(int32_t, GetProgramBuildInfo, (Handle, Handle, uint32_t, size_t, void *, size_t *))                            \
+    X(int32_t, GetKernelWorkGroupInfo, (Handle, Handle, uint32_t, size_t, void *, size_t *))                         \
     X(Handle, CreateContext, (const intptr_t *, uint32_t, const Handle *, void *, void *, int32_t *))                \
     X(Handle, CreateCommandQueue, (Handle, Handle, uint64_t, int32_t *))                                             \
     X(Handle, CreateBuffer, (Handle, uint64_t, size_t, void *, int32_t *))                                           \
@@ -64,6 +70,7 @@ typedef int32_t Query(Handle object, uint32_t parameter, size_t room, void *valu
       (Handle, Handle, uint32_t, const size_t *, const size_t *, const size_t *, EVENTS))                            \
     X(int32_t, EnqueueWriteBuffer, (Handle, Handle, uint32_t, size_t, size_t, const void *, EVENTS))                 \
     X(int32_t, EnqueueReadBuffer, (Handle, Handle, uint32_t, size_t, size_t, void *, EVENTS))                        \
+    X(int32_t, EnqueueCopyBuffer, (Handle, Handle, Handle, size_t, size_t, size_t, EVENTS))                          \
     X(int32_t, EnqueueCopyBufferToImage, (Handle, Handle, Handle, size_t, const size_t *, const size_t *, EVENTS))   \
     X(int32_t, Flush, (Handle))                                                                                      \
     X(int32_t, Finish, (Handle))                                                                                     \
@@ -104,6 +111,8 @@ char *query_text(Query *query, Handle object, uint32_t parameter);
 /* opencl_limits.c */
 
 sketchfuse_status check_limits(const OpenCl *cl, sketchfuse_error *error);
+/* A built kernel has limits of its own. This may run it, so its arguments must be set. */
+sketchfuse_status check_kernel(const OpenCl *cl, const Launch *launch, Handle kernel, sketchfuse_error *error);
 
 /* opencl_programs.c */
 

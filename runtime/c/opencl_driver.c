@@ -2,10 +2,12 @@
 #include "opencl.h"
 
 #include <dlfcn.h>
+#include <sys/mman.h>
 
 #define MOST_PLATFORMS 32
 #define MOST_DEVICES 128
 #define ALL_DEVICE_TYPES 0xffffffffu
+#define MARK "sketchfuse-opencl-"
 
 static const char *error_name(int32_t code) {
     switch (code) {
@@ -42,6 +44,27 @@ char *query_text(Query *query, Handle object, uint32_t parameter) {
     return text;
 }
 
+/* A driver that started in the parent has no threads in a child of fork(), and would hang there. Packages share no
+ * variables, so the first to start it maps a page named after its process. Every package can see that mark, which
+ * lasts as the driver does: through dlclose and fork(), but not through exec. */
+static sketchfuse_status check_process(sketchfuse_error *error) {
+    int starter = 0;
+    FILE *maps = fopen("/proc/self/maps", "re");
+    for (char line[256]; maps && !starter && fgets(line, sizeof line, maps);)
+        sscanf(line, "%*[^/]/memfd:" MARK "%d", &starter);
+    if (maps) fclose(maps);
+    if (starter) return starter == getpid() ? SKETCHFUSE_OK : fail(error, SKETCHFUSE_UNSUPPORTED, AFTER_FORK);
+
+    char name[sizeof MARK + 12];
+    snprintf(name, sizeof name, MARK "%d", (int)getpid());
+    int file = memfd_create(name, MFD_CLOEXEC);
+    if (file >= 0) {
+        mmap(NULL, 1, PROT_NONE, MAP_PRIVATE, file, 0);
+        close(file);
+    }
+    return SKETCHFUSE_OK;
+}
+
 sketchfuse_status opencl_open(OpenCl *cl, sketchfuse_error *error) {
     /* A program that already has OpenCL keeps its own. The library stays open: drivers do not survive dlclose. */
     void *library = RTLD_DEFAULT;
@@ -55,7 +78,7 @@ sketchfuse_status opencl_open(OpenCl *cl, sketchfuse_error *error) {
         return fail(error, SKETCHFUSE_NO_DEVICE, "this OpenCL library lacks cl%s; install OpenCL 1.2 or later", #name);
     OPENCL_FUNCTIONS(X)
 #undef X
-    return SKETCHFUSE_OK;
+    return check_process(error);
 }
 
 static size_t list_devices(const OpenCl *cl, Handle *devices) {
@@ -78,21 +101,28 @@ static void read_name(OpenCl *cl, Handle device) {
     free(name);
 }
 
-/* 0 for a device that is not wanted. Otherwise GPUs come first, and among them those with their own memory. */
-static int merit(OpenCl *cl, Handle device, size_t number, const char *wanted) {
-    uint64_t type = query_number(cl->GetDeviceInfo, device, CL_DEVICE_TYPE);
-    read_name(cl, device);
-    bool matches;
-    if (!*wanted) matches = true;
-    else if (!wanted[strspn(wanted, "0123456789")] && strlen(wanted) < 3) matches = (size_t)atoi(wanted) == number;
-    else if (strcasecmp(wanted, "gpu") == 0) matches = type & CL_DEVICE_TYPE_GPU;
-    else if (strcasecmp(wanted, "cpu") == 0) matches = type & CL_DEVICE_TYPE_CPU;
-    else matches = strcasestr(cl->device_name, wanted);
-    if (!matches) return 0;
-    if (type & CL_DEVICE_TYPE_GPU)
-        return query_number(cl->GetDeviceInfo, device, CL_DEVICE_HOST_UNIFIED_MEMORY) ? 3 : 4;
-    return type & CL_DEVICE_TYPE_ACCELERATOR ? 2 : 1;
+static bool is_of_kind(const OpenCl *cl, Handle device, uint64_t types, bool needs_own_memory) {
+    return (query_number(cl->GetDeviceInfo, device, CL_DEVICE_TYPE) & types) &&
+           !(needs_own_memory && query_number(cl->GetDeviceInfo, device, CL_DEVICE_HOST_UNIFIED_MEMORY));
 }
+
+static bool is_wanted(OpenCl *cl, Handle device, size_t number, const char *wanted) {
+    if (!wanted || !*wanted) return true;
+    if (!wanted[strspn(wanted, "0123456789")] && strlen(wanted) < 3) return (size_t)atoi(wanted) == number;
+    if (strcasecmp(wanted, "gpu") == 0) return is_of_kind(cl, device, CL_DEVICE_TYPE_GPU, false);
+    if (strcasecmp(wanted, "cpu") == 0) return is_of_kind(cl, device, CL_DEVICE_TYPE_CPU, false);
+    read_name(cl, device);
+    return strcasestr(cl->device_name, wanted);
+}
+
+static const struct {
+    uint64_t types;
+    bool needs_own_memory;
+} KINDS[] = {
+#define X(types, needs_own_memory) {types, needs_own_memory},
+#include "opencl_preference.h"
+#undef X
+};
 
 sketchfuse_status opencl_choose(OpenCl *cl, const char *wanted, size_t *number, sketchfuse_error *error) {
     Handle devices[MOST_DEVICES];
@@ -101,15 +131,13 @@ sketchfuse_status opencl_choose(OpenCl *cl, const char *wanted, size_t *number, 
         return fail(error, SKETCHFUSE_NO_DEVICE,
                     "no OpenCL device was found; install your GPU's driver, "
                     "or PoCL with `apt-get install pocl-opencl-icd`");
-    int best = 0;
-    for (size_t at = 0; at < count; at++) {
-        int score = merit(cl, devices[at], at, wanted ? wanted : "");
-        if (score > best) best = score, *number = at;
-    }
-    if (best) {
-        read_name(cl, cl->device = devices[*number]);
-        return SKETCHFUSE_OK;
-    }
+    for (size_t kind = 0; kind < sizeof KINDS / sizeof *KINDS; kind++)
+        for (size_t at = 0; at < count; at++)
+            if (is_of_kind(cl, devices[at], KINDS[kind].types, KINDS[kind].needs_own_memory) &&
+                is_wanted(cl, devices[at], at, wanted)) {
+                read_name(cl, cl->device = devices[*number = at]);
+                return SKETCHFUSE_OK;
+            }
     fail(error, SKETCHFUSE_NO_DEVICE, "no OpenCL device matches '%s'; choose by number or name from", wanted);
     for (size_t at = 0; at < count; at++) {
         read_name(cl, devices[at]);

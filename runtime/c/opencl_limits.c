@@ -14,15 +14,20 @@ static uint64_t limit(const OpenCl *cl, uint32_t parameter) {
     return query_number(cl->GetDeviceInfo, cl->device, parameter);
 }
 
+static uint64_t work_items(const Launch *launch) {
+    uint64_t items = 1;
+    for (uint32_t axis = 0; axis < launch->rank; axis++) items *= launch->group_size[axis];
+    return items;
+}
+
 static sketchfuse_status check_launches(const OpenCl *cl, const Variant *variant, sketchfuse_error *error) {
     size_t item_sizes[16] = {0};
     cl->GetDeviceInfo(cl->device, CL_DEVICE_MAX_WORK_ITEM_SIZES, sizeof item_sizes, item_sizes, NULL);
     uint64_t group_size = limit(cl, CL_DEVICE_MAX_WORK_GROUP_SIZE), local_bytes = limit(cl, CL_DEVICE_LOCAL_MEM_SIZE);
     uint64_t parameter_bytes = limit(cl, CL_DEVICE_MAX_PARAMETER_SIZE), pointer = limit(cl, CL_DEVICE_ADDRESS_BITS) / 8;
     for (const Launch *launch = variant->launches; launch != variant->launches + variant->launch_count; launch++) {
-        uint64_t items = 1, bytes = 4 * variant->symbol_count + pointer;
-        for (uint32_t axis = 0; axis < launch->rank; axis++) items *= launch->group_size[axis];
-        TRY(within(cl, launch->name, items, "work-items in a group", group_size, error));
+        uint64_t bytes = 4 * variant->symbol_count + pointer;
+        TRY(within(cl, launch->name, work_items(launch), "work-items in a group", group_size, error));
         for (uint32_t axis = 0; axis < launch->rank; axis++)
             TRY(within(cl, launch->name, launch->group_size[axis], "work-items on an axis", item_sizes[axis], error));
         TRY(within(cl, launch->name, launch->local_bytes, "bytes of local memory", local_bytes, error));
@@ -86,4 +91,32 @@ sketchfuse_status check_limits(const OpenCl *cl, sketchfuse_error *error) {
     sketchfuse_status status = offered ? check_extensions(cl, offered, error) : out_of_memory(error);
     free(offered);
     return status;
+}
+
+static bool runs_one_group(const OpenCl *cl, const Launch *launch, Handle kernel) {
+    size_t group[] = {launch->group_size[0], launch->group_size[1], launch->group_size[2]};
+    return !cl->EnqueueNDRangeKernel(cl->queue, kernel, launch->rank, NULL, group, group, 0, NULL, NULL) &&
+           !cl->Finish(cl->queue);
+}
+
+sketchfuse_status check_kernel(const OpenCl *cl, const Launch *launch, Handle kernel, sketchfuse_error *error) {
+    size_t most_items = 0;
+    uint64_t local_bytes = 0, most_local_bytes = limit(cl, CL_DEVICE_LOCAL_MEM_SIZE);
+    int32_t code =
+        cl->GetKernelWorkGroupInfo(kernel, cl->device, CL_KERNEL_WORK_GROUP_SIZE, sizeof most_items, &most_items, NULL);
+    if (!code)
+        code = cl->GetKernelWorkGroupInfo(kernel, cl->device, CL_KERNEL_LOCAL_MEM_SIZE, sizeof local_bytes,
+                                          &local_bytes, NULL);
+    TRY(opencl_check(cl, code, "reading the limits of", launch->name, error));
+    bool group_fits = work_items(launch) <= most_items;
+    /* Some drivers run more than they report, so a launch has the last word. */
+    if ((group_fits && local_bytes <= most_local_bytes) || runs_one_group(cl, launch, kernel)) return SKETCHFUSE_OK;
+    if (group_fits) {
+        within(cl, launch->name, local_bytes, "bytes of local memory once built", most_local_bytes, error);
+        add_to_message(error, ", and lower its local_memory_bytes");
+    } else {
+        within(cl, launch->name, work_items(launch), "work-items in a group", most_items, error);
+        add_to_message(error, ", and lower its max_work_group_size to this kernel's limit of %zu", most_items);
+    }
+    return SKETCHFUSE_UNSUPPORTED;
 }

@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 
 #define MAGIC "SFCLBIN1"
+#define EXACT_DIVISION "-cl-fp32-correctly-rounded-divide-sqrt"
 
 /* The binary follows. */
 typedef struct {
@@ -39,6 +40,15 @@ static uint64_t key_of(const OpenCl *cl, const Source *source) {
     return hash_property(key, cl->GetPlatformInfo, platform, CL_PLATFORM_VERSION);
 }
 
+/* Asking for exact division is an error on a device that lacks it, so that option is blanked out there. */
+static int32_t build(const OpenCl *cl, const Source *source, Handle program) {
+    char options[strlen(source->options) + 1];
+    char *exact = strstr(strcpy(options, source->options), EXACT_DIVISION);
+    uint64_t offered = query_number(cl->GetDeviceInfo, cl->device, CL_DEVICE_SINGLE_FP_CONFIG);
+    if (exact && !(offered & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT)) memset(exact, ' ', strlen(EXACT_DIVISION));
+    return cl->BuildProgram(program, 1, &cl->device, options + strspn(options, " "), NULL, NULL);
+}
+
 /* NULL unless one of the entries has this key, is intact, and builds. Drivers crash on damaged binaries. */
 static Handle from_entries(const OpenCl *cl, const Source *source, uint64_t key, const unsigned char *rest,
                            size_t bytes) {
@@ -53,7 +63,7 @@ static Handle from_entries(const OpenCl *cl, const Source *source, uint64_t key,
         if (!binary) break;
         const unsigned char *copy = memcpy(binary, rest, size);
         Handle program = cl->CreateProgramWithBinary(cl->context, 1, &cl->device, &size, &copy, NULL, NULL);
-        bool built = program && !cl->BuildProgram(program, 1, &cl->device, source->options, NULL, NULL);
+        bool built = program && !build(cl, source, program);
         free(binary);
         if (built) return program;
         if (program) cl->ReleaseProgram(program);
@@ -78,7 +88,7 @@ static sketchfuse_status from_source(const OpenCl *cl, const Source *source, Han
     int32_t code;
     *program = cl->CreateProgramWithSource(cl->context, 1, &source->text, NULL, &code);
     TRY(opencl_check(cl, code, "creating a program", "", error));
-    code = cl->BuildProgram(*program, 1, &cl->device, source->options, NULL, NULL);
+    code = build(cl, source, *program);
     if (!code) return SKETCHFUSE_OK;
     size_t bytes = 0;
     cl->GetProgramBuildInfo(*program, cl->device, CL_PROGRAM_BUILD_LOG, 0, NULL, &bytes);

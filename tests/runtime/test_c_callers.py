@@ -8,9 +8,12 @@ import numpy as np
 import pytest
 import toy_programs as toy
 from c_tools import LIBRARIES, need, run
+from command_line import written
+from kernels import model
 
 from sketchfuse.codegen.package import write_package
 from sketchfuse.codegen.program import Program
+from sketchfuse.compiler import compile
 from sketchfuse.ir import index
 from sketchfuse.runtime.opencl import C_SOURCES
 
@@ -68,6 +71,25 @@ def test_a_caller_brings_its_own_opencl_objects(tmp_path):
     run("setarch", platform.machine(), "-R", "./a.out", cwd=tmp_path, ASAN_OPTIONS="detect_leaks=0:use_sigaltstack=0")
 
 
+@pytest.mark.usefixtures("opencl")
+@pytest.mark.parametrize(("dtype", "element"), [("f32", "float"), ("i64", "int64_t")])
+def test_a_callers_opencl_buffers_need_only_their_elements_alignment(tmp_path, dtype, element):
+    source = written(tmp_path / "m.sf", model(f"x: {dtype}[256]", "y = x + x"))
+    package = compile(source, tmp_path / "package", target="opencl")
+    sources = (CALLERS / "unaligned.c", "libmodel.a", "-l:libOpenCL.so.1")
+    run("gcc", *STRICT, f"-DELEMENT={element}", "-I.", *sources, *LIBRARIES, cwd=package)
+    run("./a.out", cwd=package)
+
+
+@pytest.mark.usefixtures("opencl")
+def test_no_opencl_package_hangs_in_a_child_of_fork(tmp_path):
+    for name in ("first", "second"):
+        write_package(replace(toy.opencl_program(3), name=name), tmp_path / name, embed_weights=True)
+    sources = (CALLERS / "forking.c", "first/libfirst.a", "second/libsecond.a")
+    run("gcc", *STRICT, WEIGHTS, "-Ifirst", "-Isecond", *sources, *LIBRARIES, cwd=tmp_path)
+    run("./a.out", cwd=tmp_path)
+
+
 def test_two_packages_in_one_cpp_program_through_cmake(tmp_path):
     need("cmake", "g++")
     write_package(toy.cpu_program(3, name="first"), tmp_path / "first")
@@ -99,17 +121,9 @@ def test_every_symbol_carries_the_name(tmp_path):
         assert [symbol for symbol in symbols if not symbol.startswith("net_")] == []
 
 
-def arrays(folder, rows):
-    """The runner's arguments for checking the toy model."""
-    given = toy.inputs(rows)
-    for name, array in (given | {"y": np.asfortranarray(toy.expected(given))}).items():
-        np.save(folder / name, array)
-    return ["--input", f"x={folder}/x.npy", "--input", f"order={folder}/order.npy", "--expect", f"y={folder}/y.npy"]
-
-
 def test_the_runner(tmp_path):
     write_package(toy.cpu_program(ROWS), tmp_path / "package", runner=True)
-    runner, arguments = tmp_path / "package" / "model-runner", arrays(tmp_path, 11)
+    runner, arguments = tmp_path / "package" / "model-runner", toy.runner_arguments(tmp_path, 11)
     output = run(runner, *arguments, "--threads", "2", "--runs", "3", "--profile")
     assert all(text in output for text in ("2 thread", "y: relative error 0, ok", "median of 3 runs", "gather"))
     np.save(tmp_path / "y", np.load(tmp_path / "y.npy") * np.float32(1.01))
@@ -134,7 +148,7 @@ def test_the_best_x86_level_is_picked_and_a_lacking_cpu_gets_an_error(tmp_path):
             toy.cpu_variant(3, target=replace(toy.BASELINE, name=name, features=features), seed=(seed - 1) % 3)
         )
     write_package(Program("model", {}, tuple(variants)), tmp_path / "package", runner=True)
-    command = (tmp_path / "package" / "model-runner", *arrays(tmp_path, 3))
+    command = (tmp_path / "package" / "model-runner", *toy.runner_arguments(tmp_path, 3))
     run("qemu-x86_64", "-cpu", "Haswell", *command)
     run("qemu-x86_64", "-cpu", "Nehalem", *command, status=1)
     assert "lacks sse4.2, which a package compiled for v2" in run("qemu-x86_64", "-cpu", "core2duo", *command, status=2)
