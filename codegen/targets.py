@@ -1,5 +1,6 @@
 """Describes the CPU that `--arch` names."""
 
+import functools
 import platform
 from dataclasses import replace
 from pathlib import Path
@@ -7,7 +8,9 @@ from pathlib import Path
 from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.target import CpuTarget
 
-_V2 = ("sse4.2", "popcnt")
+from .package.features import checked_features
+
+_V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt")
 _V3 = (*_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 
@@ -17,12 +20,33 @@ LEVELS = {
     "x86-64-v4": CpuTarget("x86-64-v4", "x86_64", "x86-64-v4", _V4, 64, 32, level2_bytes=1 << 20),
     "aarch64": CpuTarget("aarch64", "aarch64", "generic", ("neon",), 16, 32),
 }
+_BASELINE_CPUS = {"x86_64": "x86-64", "aarch64": "generic"}
+"""LLVM's names for what every CPU of an architecture has."""
+_TUNING_PREFIXES = ("fast-", "slow-", "false-deps-", "prefer-", "no-bypass-delay", "allow-light-", "idiv", "fuse-")
+"""Of LLVM's features that only choose among instructions."""
 
 
 def cpu_target(arch: str = "native") -> CpuTarget:
     if arch == "native":
         return _this_cpu()
     return LEVELS[arch] if arch in LEVELS else _llvm_cpu(arch)
+
+
+def llvm_attributes(target: CpuTarget) -> list[str]:
+    """What leaves LLVM only the instructions that loading checks. The CPU's name would bring in all that it has."""
+    baseline = _llvm_features(target.triple, _BASELINE_CPUS[target.architecture])
+    others = _llvm_features(target.triple, target.llvm_cpu) - baseline - set(target.features)
+    unchecked = sorted(feature for feature in others if not feature.startswith(_TUNING_PREFIXES))
+    # Turning a feature off also turns off those that need it, so the wanted ones come last.
+    return [*(f"-{feature}" for feature in unchecked), *(f"+{feature}" for feature in target.features)]
+
+
+@functools.cache
+def _llvm_features(triple: str, cpu: str) -> frozenset[str]:
+    from tvm.target import Target, codegen
+
+    described = Target({"kind": "llvm", "mtriple": triple, "mcpu": cpu})
+    return frozenset(map(str, codegen.llvm_get_cpu_features(described)))
 
 
 def _best_level(features: set[str]) -> CpuTarget | None:
@@ -34,7 +58,7 @@ def _this_cpu() -> CpuTarget:
     if platform.machine() == "aarch64":
         level: CpuTarget | None = LEVELS["aarch64"]
     else:
-        spellings = {"sse4_2": "sse4.2", "bmi1": "bmi"}
+        spellings = {"pni": "sse3", "sse4_1": "sse4.1", "sse4_2": "sse4.2", "bmi1": "bmi"}
         flags = {spellings.get(flag, flag) for flag in Path("/proc/cpuinfo").read_text().split()}
         level = _best_level(flags)
         if level is LEVELS["x86-64-v4"] and "avx512_bf16" in flags:
@@ -50,13 +74,12 @@ def _this_cpu() -> CpuTarget:
 
 
 def _llvm_cpu(name: str) -> CpuTarget:
-    """A CPU by LLVM's name: the tiles of its level, and any instruction that it has."""
+    """A CPU by LLVM's name: the tiles of its level, and those of its instruction sets that loading can check."""
     from tvm.target import Target, codegen
 
     for level in (LEVELS["x86-64-v2"], LEVELS["aarch64"]):
         if name in codegen.llvm_get_cpu_archlist(Target({"kind": "llvm", "mtriple": level.triple})):
-            described = Target({"kind": "llvm", "mtriple": level.triple, "mcpu": name})
-            features = set(map(str, codegen.llvm_get_cpu_features(described)))
+            features = checked_features(level.architecture) & _llvm_features(level.triple, name)
             if found := _best_level(features):
                 return replace(found, name=name, llvm_cpu=name, features=tuple(sorted(features)))
     raise UserError(f"--arch: {name!r} is not native, {', '.join(LEVELS)} or LLVM's name for a CPU of those levels")

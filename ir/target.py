@@ -19,6 +19,7 @@ class CpuTarget:
     architecture: str
     """`x86_64` or `aarch64`."""
     llvm_cpu: str
+    """What LLVM tunes for."""
     features: tuple[str, ...]
     """The instruction sets that kernels may use, in LLVM's spelling. Loading checks them against the CPU."""
     vector_bytes: int

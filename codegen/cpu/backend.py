@@ -8,6 +8,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
+from ..targets import llvm_attributes
 from .function import CpuFunction
 
 new_function = CpuFunction
@@ -29,8 +30,7 @@ def _lower(function: CpuFunction) -> Any:
     # Schedules are written out to the vector, so of TVM's pipeline only these passes have work to do.
     # Leaving out MakePackedAPI is what keeps the plain C calling convention.
     settings: dict[str, Any] = {"kind": "llvm", "mtriple": function.target.triple, "mcpu": function.target.llvm_cpu}
-    if function.target.multiplies_bf16:
-        settings["mattr"] = ["+avx512bf16"]
+    settings["mattr"] = llvm_attributes(function.target)
     if function.code.fast_math:
         # Infinities stay meaningful: a maximum starts from one, and masks hold them.
         # With `arcp`, LLVM estimates 1 / sqrt(x) in a way that gives NaN for 0.

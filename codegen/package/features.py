@@ -40,21 +40,25 @@ _FEATURES = {
         *_word(7, 1, _EDX, _YMM, {"avxvnniint8": 4, "avxneconvert": 5, "avxvnniint16": 10}),
         *_word(7, 1, _EDX, _EXTENDED, {"egpr": 21}),
         *_word(1, 0, _ECX, _YMM, {"fma": 12, "avx": 28, "f16c": 29}),
-        *_word(1, 0, _ECX, 0, {"sse3": 0, "ssse3": 9, "sse4.1": 19, "sse4.2": 20, "movbe": 22, "popcnt": 23}),
+        *_word(1, 0, _ECX, 0, {"sse4.2": 20, "sse4.1": 19, "ssse3": 9, "sse3": 0, "movbe": 22, "popcnt": 23}),
         *_word(7, 0, _EBX, 0, {"bmi": 3, "bmi2": 8, "adx": 19}),
         *_word(7, 0, _ECX, 0, {"gfni": 8}),
         *_word(0x80000001, 0, _ECX, 0, {"lzcnt": 5, "sse4a": 6, "xop": 11, "fma4": 16, "tbm": 21}),
     ),
     "aarch64": (
-        *_word(0, 0, _HWCAP, 0, {"neon": 1, "lse": 8, "fullfp16": 10, "rdm": 12, "complxnum": 14, "sha3": 17}),
+        *_word(0, 0, _HWCAP, 0, {"neon": 1, "lse": 8, "fullfp16": 10, "rdm": 12, "complxnum": 14}),
         *_word(0, 0, _HWCAP, 0, {"dotprod": 20, "sve": 22, "fp16fml": 23}),
         *_word(0, 0, _HWCAP2, 0, {"sve2": 1, "i8mm": 13, "bf16": 14}),
     ),
 }
 
 
+def checked_features(architecture: str) -> set[str]:
+    """Leaves out sets that loops gain little from, such as those for cryptography, which virtual machines may hide."""
+    return {feature.name for feature in _FEATURES[architecture]}
+
+
 def required_features(target: Target) -> list[Feature]:
-    """Leaves out sets that no loop compiles to, such as those for cryptography, which virtual machines may hide."""
     if not isinstance(target, CpuTarget):
         return []
     return [feature for feature in _FEATURES[target.architecture] if feature.name in target.features]
