@@ -64,15 +64,15 @@ static sketchfuse_status run_stage(package_instance *instance, const Call *call,
         /* Storing only what changed leaves the steps in the workers' caches. */
         if (step->tasks != tasks) step->tasks = tasks;
         if (step->status) step->status = 0;
+        if (call->timings) step->started_at = step->finished_at = 0;
     }
-    int64_t before = call->timings ? nanoseconds() : 0;
     pool_run(instance->pool, &(Job){steps, count, call->selection.sizes, state->scratch.start, state->scratch_stride,
                                     call->timings != NULL});
-    for (Step *step = steps; step < steps + count; before = step++->finished_at) {
+    for (Step *step = steps; step < steps + count; step++) {
         if (step->status)
             return fail(error, SKETCHFUSE_BAD_INDEX, "an index is out of range in %s; check the values of the inputs",
                         prepare ? "a constant" : variant->kernels[step->launch->kernel].name);
-        if (call->timings) call->timings[step->launch->kernel].seconds += 1e-9 * (step->finished_at - before);
+        if (call->timings) call->timings[step->launch->kernel].seconds += 1e-9 * (step->finished_at - step->started_at);
     }
     return SKETCHFUSE_OK;
 }

@@ -38,6 +38,10 @@ int usable_processors(void);
 /* The first of a variant's instruction sets that this CPU lacks, or NULL. */
 const char *missing_feature(const Variant *variant);
 
+/* Gives this thread IEEE 754's defaults: rounding to nearest, denormals and no traps. Returns the mode that it had. */
+uint64_t enter_default_float_mode(void);
+void set_float_mode(uint64_t mode);
+
 typedef struct {
     unsigned char *start;
     size_t bytes;
@@ -55,7 +59,7 @@ typedef struct {
     void *const *tensors;
     int64_t tasks;
     int32_t status;
-    int64_t finished_at;
+    _Atomic int64_t started_at, finished_at; /* in a timed job, of its first and last tasks; 0 until one has run */
 } Step;
 
 typedef struct {
@@ -74,7 +78,8 @@ int pool_threads(const sketchfuse_pool *pool);
 /* Between these two, the caller alone uses the pool, which starts out settled. */
 void pool_acquire(sketchfuse_pool *pool);
 void pool_release(sketchfuse_pool *pool);
-/* Returns when the tasks have finished, though a late worker may still be looking at the steps. */
+/* Runs the tasks in the default floating-point mode, on whichever thread.
+ * Returns when they have finished, though a late worker may still be looking at the steps. */
 void pool_run(sketchfuse_pool *pool, const Job *job);
 /* Waits for such workers. Call it before changing or freeing steps, or running again. */
 void pool_settle(sketchfuse_pool *pool);

@@ -34,7 +34,7 @@ typedef struct {
 
 /* Packages from different releases may be handed one pool. Raise this with any change to how they would use it:
  * to the code here, or to Job, Step or Launch. */
-#define LAYOUT 1
+#define LAYOUT 2
 
 struct sketchfuse_pool {
     int layout;
@@ -134,25 +134,34 @@ static int64_t run_step(sketchfuse_pool *pool, size_t number, int thread) {
     return ran;
 }
 
+/* Each thread times its own tasks, since any other may be asleep or preempted when a step begins or ends. */
+static void record_times(Step *step, int64_t start) {
+    int64_t end = nanoseconds(), first = atomic_load(&step->started_at), last = atomic_load(&step->finished_at);
+    while ((!first || start < first) && !atomic_compare_exchange_weak(&step->started_at, &first, start)) continue;
+    while (end > last && !atomic_compare_exchange_weak(&step->finished_at, &last, end)) continue;
+}
+
 static void work(sketchfuse_pool *pool, int thread) {
     uint64_t target = 0, finished = 0;
     for (size_t number = 0; number < pool->job.step_count; number++) {
         Step *step = &pool->job.steps[number];
         target += step->tasks;
         if (finished < target) {
+            int64_t start = pool->job.timed ? nanoseconds() : 0;
             uint64_t ran = run_step(pool, number, thread);
+            if (ran && pool->job.timed) record_times(step, start);
             if (ran) finished = atomic_fetch_add(&pool->finished.value, ran) + ran;
             if (finished == target) wake_sleepers(&pool->finished);
             else if (thread == 0 || number + 1 < pool->job.step_count)
                 finished = wait_until(pool, &pool->finished, target);
         }
-        if (thread == 0 && pool->job.timed) step->finished_at = nanoseconds();
     }
 }
 
 static void *serve(void *argument) {
     Member *member = argument;
     sketchfuse_pool *pool = member->pool;
+    enter_default_float_mode();
     for (uint64_t next = 1;;) {
         uint64_t gate = wait_until(pool, &pool->gate, next);
         if (atomic_load(&pool->stopping)) return NULL;
@@ -234,18 +243,15 @@ void pool_settle(sketchfuse_pool *pool) {
 
 void pool_release(sketchfuse_pool *pool) { pthread_mutex_unlock(&pool->lock); }
 
-void pool_run(sketchfuse_pool *pool, const Job *job) {
-    bool shared = false;
-    for (size_t number = 0; number < job->step_count && !shared && pool->threads > 1; number++)
-        shared = job->steps[number].tasks > 1;
-    if (!shared) {
-        for (Step *step = job->steps; step < job->steps + job->step_count; step++) {
-            int64_t previous = -1;
-            run_tasks(job, step, 0, 0, step->tasks, &previous);
-            if (job->timed) step->finished_at = nanoseconds();
-        }
-        return;
+static void run_alone(const Job *job) {
+    for (Step *step = job->steps; step < job->steps + job->step_count; step++) {
+        int64_t previous = -1, start = job->timed ? nanoseconds() : 0;
+        run_tasks(job, step, 0, 0, step->tasks, &previous);
+        if (job->timed) record_times(step, start);
     }
+}
+
+static void run_together(sketchfuse_pool *pool, const Job *job) {
     pool->job = *job;
     atomic_store_explicit(&pool->finished.value, 0, memory_order_relaxed);
     for (int thread = 0; thread < pool->threads; thread++)
@@ -254,4 +260,14 @@ void pool_run(sketchfuse_pool *pool, const Job *job) {
     wake_sleepers(&pool->gate);
     work(pool, 0);
     atomic_fetch_add(&pool->gate.value, 1);
+}
+
+void pool_run(sketchfuse_pool *pool, const Job *job) {
+    bool shared = false;
+    for (size_t number = 0; number < job->step_count && !shared && pool->threads > 1; number++)
+        shared = job->steps[number].tasks > 1;
+    uint64_t callers_mode = enter_default_float_mode();
+    if (shared) run_together(pool, job);
+    else run_alone(job);
+    set_float_mode(callers_mode);
 }

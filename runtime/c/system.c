@@ -7,6 +7,7 @@
 #include <time.h>
 #ifdef __x86_64__
 #include <cpuid.h>
+#include <xmmintrin.h>
 #else
 #include <sys/auxv.h>
 #endif
@@ -102,6 +103,26 @@ int usable_processors(void) {
     }
     if (groups) fclose(groups);
     return processors > 1 ? processors : 1;
+}
+
+#ifdef __x86_64__
+#define DEFAULT_FLOAT_MODE _MM_MASK_MASK
+static uint64_t float_mode(void) { return _mm_getcsr(); }
+void set_float_mode(uint64_t mode) { _mm_setcsr(mode); }
+#else
+#define DEFAULT_FLOAT_MODE 0
+static uint64_t float_mode(void) {
+    uint64_t mode;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+}
+void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
+#endif
+
+uint64_t enter_default_float_mode(void) {
+    uint64_t mode = float_mode();
+    set_float_mode(DEFAULT_FLOAT_MODE);
+    return mode;
 }
 
 #ifdef __x86_64__

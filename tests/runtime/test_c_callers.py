@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import toy_programs as toy
-from c_tools import LIBRARIES, need, run
+from c_tools import LIBRARIES, need, qemu_aarch64, run
 from command_line import written
 from kernels import model
 
@@ -38,6 +38,15 @@ def test_the_c_api(tmp_path, sanitizer):
         assert all(check.encode() in (tmp_path / "libmodel.a").read_bytes() for check in checks)
     # Sanitizers can fail to start among the randomised addresses of recent kernels.
     assert run("setarch", platform.machine(), "-R", "./a.out", cwd=tmp_path) == ""
+
+
+@pytest.mark.parametrize("arch", ["native", "aarch64"])
+def test_results_do_not_depend_on_any_threads_floating_point_mode(tmp_path, arch):
+    cc, emulator = ("gcc", ()) if arch == "native" else ("aarch64-linux-gnu-gcc", qemu_aarch64())
+    source = written(tmp_path / "m.sf", model("x: f32[200000]", "y = x * x"))
+    package = compile(source, tmp_path / "package", arch=arch)
+    run(cc, *STRICT, "-I.", CALLERS / "float_mode.c", "libmodel.a", *LIBRARIES, cwd=package)
+    run(*emulator, "./a.out", cwd=package)
 
 
 def test_cgroup_quotas_bound_the_thread_count(tmp_path):

@@ -143,6 +143,16 @@ def test_profile_names_each_kernel(package):
     assert all(each.seconds > 0 for each in times)
 
 
+def test_profile_keeps_kernels_apart_when_the_caller_is_preempted(tmp_path):
+    tasks = {"opening": 1, "first": 2, "second": 2, "skipped": 0, "closing": 1}
+    functions = {name: f"model_{name}" for name in tasks} | {"skipped": "model_closing"}
+    kernels = tuple(Kernel(name, (), "toy", (CpuLaunch(functions[name], (), tasks[name], 0),)) for name in tasks)
+    code = toy.c_object((Path(__file__).parent / "callers" / "stalling.c").read_text(), "gcc")
+    variant = replace(toy.cpu_variant(1), inputs={}, prepare=(), kernels=kernels, objects=(code,))
+    write_package(Program("model", {}, (variant,)), tmp_path)
+    assert [kernel.seconds for kernel in load(tmp_path, threads=2).profile({})] == pytest.approx([1, 2, 8, 0, 16])
+
+
 def flip(content, at):
     return content[:at] + bytes([content[at] ^ 0x80]) + content[at + 1 :]
 
