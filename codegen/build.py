@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from sketchfuse.ir.target import CpuTarget, Target
 
+from .lookups import checked_lookups
 from .plan import Plan, Step
 from .program import Argument, Kernel, OpenClSource, Space, Variant
 from .view import Storage
@@ -155,6 +156,6 @@ def _kernel(plan: Plan, step: Step, built: _Built, numbers: dict[Space, dict[Sto
                 argument = replace(argument, number=known.setdefault(storage, len(known)))
             arguments.append(replace(argument, offset=argument.offset + plan.arena.get(storage, 0)))
         launches.append(function.launch(tuple(arguments)))
-    checks_indices = any(function.checks_indices for function in built.functions)
+    lookups = tuple((*node.origins, node.output.name)[0] for node in checked_lookups(step.sketch))
     figures = step.estimate.flops, step.estimate.bytes, step.estimate.seconds
-    return Kernel(step.name, step.origins, str(step.schedule), tuple(launches), checks_indices, *figures)
+    return Kernel(step.name, step.origins, str(step.schedule), tuple(launches), lookups, *figures)

@@ -20,6 +20,7 @@ from sketchfuse.ir.sketch import Sketch, is_literal
 from sketchfuse.ir.types import DType
 
 from .code import Code, Expr, convert, lanes_of, widen
+from .lookups import checks_indices
 from .memory import Registers, Tensor
 from .scalar import functions, storage
 from .scalar.vector import Vector
@@ -32,7 +33,8 @@ class Elements:
     sketch: Sketch
     stored: Callable[[Value], Tensor]
     """The memory of the kernel's inputs and outputs."""
-    report_bad_index: Callable[[], None]
+    report_bad_index: Callable[[Node, Index], None]
+    """Given a lookup, and the extent of its axis."""
     held: Mapping[Value, Tensor] = field(default_factory=dict)
     """Virtual tensors of which the schedule keeps a piece in memory of its own."""
 
@@ -159,11 +161,14 @@ class Elements:
         count = lanes_of(given)
         zero, size = (widen(convert(code.index(each), "int64"), count) for each in (0, extent))
         position = code.bind(code.select(given < zero, given + size, given))
-        if not positions.is_constant or not isinstance(extent, int):
+        if checks_indices(node):
             safe = code.bind(tirx.Max(tirx.Min(position, size - 1), zero))
             moved = code.fold_lanes(tirx.BitwiseXor(safe, position), tirx.BitwiseOr)
             with code.when(tirx.NE(moved, tirx.IntImm("int64", 0))):
-                self.report_bad_index()
+                self.report_bad_index(node, extent)
+            # In a run where a bounded axis is empty, even the clamped index is out of range.
+            with code.when(code.at_most((extent, 0))):
+                self.report_bad_index(node, extent)
             position = safe
         subscript = code.name(convert(position, code.index_type), extent)
         return self.read(table, operator.source(at, table.rank, subscript))

@@ -6,12 +6,13 @@ from typing import Any, ClassVar
 
 from tvm import tirx
 
-from sketchfuse.ir.graph import Value
+from sketchfuse.ir.graph import Node, Value
 from sketchfuse.ir.index import Dimension, Index, Symbol
 from sketchfuse.ir.types import DType
 
 from .code import Code, Expr
 from .elements import Elements
+from .lookups import checked_lookups
 from .memory import Registers, Tensor
 from .plan import Step
 from .program import Argument, CpuLaunch, OpenClLaunch
@@ -28,12 +29,12 @@ class Function(ABC):
         self.views = views
         self.code = self.code_class(step.job.target, step.job.relaxed)
         self.elements = Elements(self.code, step.sketch, self.tensor, self._report_bad_index)
-        self.checks_indices = False
         self.used: dict[Value, Tensor] = {}
         """The tensors that the code has touched, which become its arguments in this order."""
         self.tensor_parameters: list[Expr] = []
         self.size_parameters = [self.code.size_parameter(symbol) for symbol in symbols]
-        self.status_parameter, self._status = self.code.pointer("status", "int32")
+        self.status_parameter, self._status = self.code.pointer("status", self.code.index_type)
+        self.status_offset: Expr = self.code.index(0)
 
     def tensor(self, value: Value) -> Tensor:
         if value not in self.used:
@@ -67,6 +68,6 @@ class Function(ABC):
     def prim_func(self) -> Any:
         """The finished function as TIR."""
 
-    def _report_bad_index(self) -> None:
-        self.checks_indices = True
-        self.code.append(tirx.BufferStore(self._status, tirx.IntImm("int32", 1), [self.code.index(0)]))
+    def _report_bad_index(self, lookup: Node, extent: Index) -> None:
+        word = self.status_offset + checked_lookups(self.step.sketch).index(lookup)
+        self.code.append(tirx.BufferStore(self._status, self.code.index(extent + 1), [word]))

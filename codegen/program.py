@@ -38,11 +38,12 @@ class CpuLaunch:
     """Calls, for each task from 0 to `tasks - 1`, on any thread and in any order:
 
         void function(void *tensor..., int64_t size..., int64_t task, int64_t previous,
-                      void *scratch, int32_t *status);
+                      void *scratch, int64_t *status);
 
     There is one size for each of the variant's symbols. `scratch` belongs to the calling thread. `previous` is
     the task that last used it in this launch, or -1, so that a kernel can keep what it packed there. A kernel
-    that meets an index out of range writes 1 to `*status`, and goes on with a clamped one.
+    that meets an index out of range goes on with a clamped one. `status` has a word for each of its `lookups`, and
+    it writes there one more than the extent of the axis, which may differ from run to run.
     """
 
     function: str
@@ -65,9 +66,10 @@ class Image:
 class OpenClLaunch:
     """Enqueues:
 
-        __kernel void function(__global T *buffer, int offset, ..., int size..., __global int *status);
+        __kernel void function(__global T *buffer, int offset, ..., int size..., __global int *status, int offset);
 
-    Each tensor is a buffer and an offset in elements, or else one image. Sizes and status are as on the CPU.
+    Each tensor is a buffer and an offset in elements, or else one image. Sizes are as on the CPU, as is the
+    status from its offset on.
     """
 
     function: str
@@ -87,8 +89,8 @@ class Kernel:
     nodes: tuple[str, ...]
     schedule: str
     launches: tuple[CpuLaunch, ...] | tuple[OpenClLaunch, ...]
-    checks_indices: bool = False
-    """Whether it can write to `*status`."""
+    lookups: tuple[str, ...] = ()
+    """For each word of `status`, the model's node whose indices it is about."""
     flops: int = 0
     bytes: int = 0
     """Read and written. This, the flops and the estimate are the cost model's, for profiles to show."""

@@ -33,7 +33,7 @@ BASELINE = CpuTarget("x86-64", "x86_64", "x86-64", (), 16, 16)
 
 C_KERNELS = """
 #include <stdint.h>
-#define REST SIZES int64_t task, int64_t previous, void *scratch, int32_t *status
+#define REST SIZES int64_t task, int64_t previous, void *scratch, int64_t *status
 void NAME_double(float *w, float *twice, REST) { twice[task] = 2 * w[task]; }
 void NAME_scale(float *x, float *w, float *product, REST) {
     /* Both promises about scratch: it is this thread's alone, and `previous` used it last. */
@@ -43,7 +43,7 @@ void NAME_scale(float *x, float *w, float *product, REST) {
 }
 void NAME_gather(float *product, int32_t *order, float *twice, float *y, REST) {
     int32_t from = order[task];
-    if (from < 0 || from >= 32) *status = 1, from = 0;
+    if (from < 0 || from >= 32) *status = 32 + 1, from = 0;
     for (int64_t row = 0; row < ROWS; row++) y[row * 32 + task] = product[row * 32 + from] + twice[task];
 }
 """
@@ -51,7 +51,7 @@ void NAME_gather(float *product, int32_t *order, float *twice, float *y, REST) {
 
 OPENCL_KERNELS = """
 #define TENSOR(type, name) __global type *name, int name##_offset
-#define REST SIZES __global int *status
+#define REST SIZES TENSOR(int, status)
 #ifdef IMAGES
 #define CONSTANT(name) __read_only image2d_array_t name
 float pick(float4 four, int at) { return at == 0 ? four.x : at == 1 ? four.y : at == 2 ? four.z : four.w; }
@@ -69,7 +69,7 @@ __kernel void scale(TENSOR(float, x), CONSTANT(w), TENSOR(float, product), REST)
 }
 __kernel void gather(TENSOR(float, product), TENSOR(int, order), CONSTANT(doubled), TENSOR(float, y), REST) {
     int at = get_global_id(0), from = order[at];
-    if (from < 0 || from >= 32) *status = 1, from = 0;
+    if (from < 0 || from >= 32) status[status_offset] = 32 + 1, from = 0;
     for (int row = 0; row < ROWS; row++)
         y[row * 32 + at] = product[product_offset + row * 32 + from] + READ(doubled, at);
 }
@@ -128,7 +128,7 @@ def variant(target, rows, launches, seed=0, **code):
         prepare=(Kernel("double", (), "toy", (double,)),),
         kernels=(
             Kernel("scale", ("mul",), "toy", (scale,)),
-            Kernel("gather", ("gather", "add"), f"toy for {target.name}", (gather,), checks_indices=True),
+            Kernel("gather", ("gather", "add"), f"toy for {target.name}", (gather,), lookups=("picked",)),
         ),
         **code,
     )

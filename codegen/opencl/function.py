@@ -49,6 +49,7 @@ class OpenClFunction(Function):
     def __init__(self, name: str, step: Step, views: Mapping[Value, View], symbols: Sequence[Symbol]) -> None:
         super().__init__(name, step, views, symbols)
         self.profile = profile(step.job)
+        self.status_offset = self.code.fresh("offset", "int32")
         self.group_size = 1
         self._groups: Dimension = 1
         self._local_bytes = 0
@@ -150,7 +151,7 @@ class OpenClFunction(Function):
         return replace(launch, images=tuple(self._images))
 
     def prim_func(self) -> Any:
-        parameters = [*self.tensor_parameters, *self.size_parameters, self.status_parameter]
+        parameters = [*self.tensor_parameters, *self.size_parameters, self.status_parameter, self.status_offset]
         return tirx.PrimFunc(parameters, self.code.body()).with_attr(
             {"global_symbol": self.name, "tirx.noalias": True, "calling_conv": int(ir.CallingConv.DEVICE_KERNEL_LAUNCH)}
         )

@@ -52,6 +52,7 @@ class _Tables:
         self.sources: dict[OpenClSource, int] = {}
         self.images: dict[str, int] = {}
         self.shape_sets: dict[str, int] = {}
+        self.lookups: list[str] = []
         self.most_values = 0
 
     def variant(self, position: int, variant: Variant, weight_numbers: Sequence[int]) -> str:
@@ -68,12 +69,13 @@ class _Tables:
                     else:
                         counts, rest = list(launch.groups), self._opencl_fields(launch, sources[launch.function])
                     counted = _braces(*(_number(values, count) for count in counts))
-                    launches.append(_braces(number, len(arguments), len(launch.arguments), counted, rest))
+                    lookups = f"{len(self.lookups)}, {len(kernel.lookups)}"
+                    launches.append(_braces(number, len(arguments), len(launch.arguments), lookups, counted, rest))
                     arguments += self._arguments(launch, position, weight_numbers)
+                self.lookups += kernel.lookups
         self.most_values = max(self.most_values, len(values))
         self._define(_evaluator(f"evaluate_{position}", variant.symbols, values))
         features = (_braces(c_string(name), *place) for name, *place in required_features(variant.target))
-        kernels = (_braces(c_string(kernel.name), int(kernel.checks_indices)) for kernel in variant.kernels)
         return _braces(
             c_string(variant.target.name),
             _counted("Feature", features),
@@ -82,7 +84,7 @@ class _Tables:
             f"evaluate_{position}",
             _array("Value", extents or [0]),
             _counted("uint64_t", variant.prepared_bytes),
-            _counted("Kernel", kernels),
+            _counted("char *const", (c_string(kernel.name) for kernel in variant.kernels)),
             sum(len(kernel.launches) for kernel in variant.prepare),
             _counted("Launch", launches),
             _counted("Argument", arguments),
@@ -94,12 +96,12 @@ class _Tables:
     def _cpu_fields(self, launch: CpuLaunch, sizes: int) -> str:
         tensors = len(launch.arguments)
         caller = f"call_{tensors}_{sizes}"
-        types = ["void *"] * tensors + ["int64_t"] * (sizes + 2) + ["void *", "int32_t *"]
+        types = ["void *"] * tensors + ["int64_t"] * (sizes + 2) + ["void *", "int64_t *"]
         values = [f"tensors[{at}]" for at in range(tensors)] + [f"sizes[{at}]" for at in range(sizes)]
         values += ["task", "previous", "scratch", "status"]
         self._define(
             f"static void {caller}(Function *function, void *const *tensors, const int64_t *sizes, int64_t task,\n"
-            "        int64_t previous, void *scratch, int32_t *status) {\n"
+            "        int64_t previous, void *scratch, int64_t *status) {\n"
             "    (void)tensors, (void)sizes;\n"
             f"    ((void (*)({', '.join(types)}))function)({', '.join(values)});\n}}"
         )
@@ -195,6 +197,7 @@ def tables_source(program: Program, weights: WeightsFile, embed_weights: bool) -
         _counted("Weight", (_braces(*extent) for extent in weights.extents)),
         _counted("Source", map(_source, tables.sources)),
         _counted("Image", tables.images),
+        _counted("char *const", map(c_string, tables.lookups)),
     )
     declarations = ['#include "tables.h"', f"extern const unsigned char {embedded}[];", *tables.definitions]
     return "\n".join([*declarations, f"const Tables tables = {definition};\n"])

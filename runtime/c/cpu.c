@@ -16,6 +16,7 @@ typedef struct {
     Mapping own_arena, scratch;
     unsigned char *arena;
     size_t scratch_stride;
+    int64_t *status; /* a word for each lookup */
     Bound variants[];
 } State;
 
@@ -46,7 +47,9 @@ static sketchfuse_status bind_variant(State *state, size_t number, sketchfuse_er
     }
     for (size_t at = 0; at < variant->launch_count; at++) {
         const Launch *launch = &variant->launches[at];
-        bound->steps[at] = (Step){.launch = launch, .tensors = bound->tensors + launch->first_argument};
+        bound->steps[at] = (Step){.launch = launch,
+                                  .tensors = bound->tensors + launch->first_argument,
+                                  .status = state->status + launch->first_lookup};
     }
     return SKETCHFUSE_OK;
 }
@@ -63,15 +66,14 @@ static sketchfuse_status run_stage(package_instance *instance, const Call *call,
         if (tasks < 0) tasks = 0;
         /* Storing only what changed leaves the steps in the workers' caches. */
         if (step->tasks != tasks) step->tasks = tasks;
-        if (step->status) step->status = 0;
+        for (uint32_t at = 0; at < step->launch->lookup_count; at++) step->status[at] = 0;
         if (call->timings) step->started_at = step->finished_at = 0;
     }
     pool_run(instance->pool, &(Job){steps, count, call->selection.sizes, state->scratch.start, state->scratch_stride,
                                     call->timings != NULL});
     for (Step *step = steps; step < steps + count; step++) {
-        if (step->status)
-            return fail(error, SKETCHFUSE_BAD_INDEX, "an index is out of range in %s; check the values of the inputs",
-                        prepare ? "a constant" : variant->kernels[step->launch->kernel].name);
+        for (uint32_t at = 0; at < step->launch->lookup_count; at++)
+            if (step->status[at]) return bad_index(step->launch->first_lookup + at, step->status[at], error);
         if (call->timings) call->timings[step->launch->kernel].seconds += 1e-9 * (step->finished_at - step->started_at);
     }
     return SKETCHFUSE_OK;
@@ -108,7 +110,8 @@ static sketchfuse_status create(package_instance *instance, const sketchfuse_opt
     /* A page between threads keeps one's prefetches out of the next one's scratch. */
     state->scratch_stride = round_up(tables.scratch_bytes, 4096) + 4096;
     state->scratch = map_memory(state->scratch_stride * instance->threads);
-    if (!state->arena || !state->scratch.start) return out_of_memory(error);
+    state->status = calloc(tables.lookup_count + 1, sizeof *state->status);
+    if (!state->arena || !state->scratch.start || !state->status) return out_of_memory(error);
 
     SELECTION(selection);
     for (size_t number = 0; number < tables.variant_count; number++) {
@@ -139,6 +142,7 @@ static void destroy(package_instance *instance) {
     unmap(&state->weights.owned);
     unmap(&state->own_arena);
     unmap(&state->scratch);
+    free(state->status);
     free(state);
 }
 

@@ -58,7 +58,7 @@ typedef struct {
     const Launch *launch;
     void *const *tensors;
     int64_t tasks;
-    int32_t status;
+    int64_t *status;
     _Atomic int64_t started_at, finished_at; /* in a timed job, of its first and last tasks; 0 until one has run */
 } Step;
 
@@ -139,5 +139,7 @@ void select_largest(size_t variant, Selection *selection);
 /* Tensors are numbered through the inputs and on through the outputs. */
 const sketchfuse_tensor *tensor_at(size_t number);
 size_t tensor_bytes(const Selection *selection, size_t number);
+/* Explains a status word that a kernel has set. */
+sketchfuse_status bad_index(size_t lookup, int64_t status, sketchfuse_error *error);
 
 #endif

@@ -83,6 +83,15 @@ static sketchfuse_status select_variant(const bool *usable, const int64_t *const
     return SKETCHFUSE_BAD_SHAPE;
 }
 
+sketchfuse_status bad_index(size_t lookup, int64_t status, sketchfuse_error *error) {
+    long long extent = status - 1;
+    fail(error, SKETCHFUSE_BAD_INDEX, "an index is out of range in node '%s': the axis has size %lld",
+         tables.lookups[lookup], extent);
+    if (extent) add_to_message(error, ", so it must be from %lld to %lld", -extent, extent - 1);
+    add_to_message(error, "; check the values of the inputs");
+    return SKETCHFUSE_BAD_INDEX;
+}
+
 sketchfuse_status package_output_shapes(const int64_t *const *shapes, int64_t *const *output_shapes,
                                         sketchfuse_error *error) {
     SELECTION(selection);
@@ -172,7 +181,7 @@ static sketchfuse_status start(package_instance *instance, const int64_t *const 
     if (variant) *variant = selection.variant;
     const Variant *chosen = &tables.variants[selection.variant];
     for (size_t at = 0; call.timings && at < tables.description.most_kernels; at++)
-        call.timings[at] = (sketchfuse_timing){at < chosen->kernel_count ? chosen->kernels[at].name : NULL, 0};
+        call.timings[at] = (sketchfuse_timing){at < chosen->kernel_count ? chosen->kernel_names[at] : NULL, 0};
     return tables.backend->run(instance, &call, error);
 }
 

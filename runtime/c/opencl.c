@@ -15,6 +15,7 @@ typedef struct {
     Handle timed_queue, arena, status;
     Handle *programs, *weights, *images, *events;
     Handle *transfers; /* a buffer for each input and output, in place of host memory or an unaligned buffer */
+    int32_t *host_status; /* a word for each lookup, as `status` has on the device */
     bool must_read_status;
     Bound variants[];
 } State;
@@ -106,7 +107,9 @@ static sketchfuse_status bind_launch(State *state, size_t number, size_t at, ske
         TRY(set_argument(cl, launch, kernel, position++, sizeof *memory, memory, error));
         if (!argument->image) TRY(set_argument(cl, launch, kernel, position++, sizeof offset, &offset, error));
     }
-    return set_argument(cl, launch, kernel, position + variant->symbol_count, sizeof(Handle), &state->status, error);
+    position += variant->symbol_count;
+    TRY(set_argument(cl, launch, kernel, position, sizeof(Handle), &state->status, error));
+    return set_argument(cl, launch, kernel, position + 1, sizeof launch->first_lookup, &launch->first_lookup, error);
 }
 
 /* Sets the arguments that can differ between runs, when they do: sizes, and the caller's own buffers. */
@@ -158,7 +161,7 @@ static sketchfuse_status enqueue_stage(State *state, Handle queue, const Call *c
             is_empty |= groups <= 0;
         }
         if (is_empty) continue;
-        state->must_read_status |= prepare || variant->kernels[launch->kernel].checks_indices;
+        state->must_read_status |= launch->lookup_count > 0;
         Handle kernel = state->variants[call->selection.variant].kernels[at];
         Handle *event = call->timings ? &state->events[at] : NULL;
         int32_t code = state->cl.EnqueueNDRangeKernel(queue, kernel, launch->rank, NULL, items, group, 0, NULL, event);
@@ -167,21 +170,27 @@ static sketchfuse_status enqueue_stage(State *state, Handle queue, const Call *c
     return SKETCHFUSE_OK;
 }
 
-static const int32_t zero;
+static size_t status_bytes(void) { return (tables.lookup_count + 1) * sizeof(int32_t); }
 
 static sketchfuse_status clear_status(State *state, Handle queue, sketchfuse_error *error) {
-    int32_t code = state->cl.EnqueueWriteBuffer(queue, state->status, 1, 0, 4, &zero, 0, NULL, NULL);
+    const void *zeros = memset(state->host_status, 0, status_bytes());
+    int32_t code = state->cl.EnqueueWriteBuffer(queue, state->status, 1, 0, status_bytes(), zeros, 0, NULL, NULL);
     return opencl_check(&state->cl, code, "running the kernels", "", error);
 }
 
 static sketchfuse_status wait_for(State *state, Handle queue, sketchfuse_error *error) {
     const OpenCl *cl = &state->cl;
-    int32_t status = 0, code = 0;
-    if (state->must_read_status) code = cl->EnqueueReadBuffer(queue, state->status, 1, 0, 4, &status, 0, NULL, NULL);
+    int32_t code = 0;
+    if (state->must_read_status)
+        code = cl->EnqueueReadBuffer(queue, state->status, 1, 0, status_bytes(), state->host_status, 0, NULL, NULL);
     state->must_read_status = false;
-    if (status) TRY(clear_status(state, queue, error));
     TRY(opencl_check(cl, code ? code : cl->Finish(queue), "running the kernels", "", error));
-    if (status) return fail(error, SKETCHFUSE_BAD_INDEX, "an index is out of range; check the values of the inputs");
+    for (size_t at = 0; at < tables.lookup_count; at++) {
+        int32_t status = state->host_status[at];
+        if (!status) continue;
+        TRY(clear_status(state, queue, error));
+        return bad_index(at, status, error);
+    }
     return SKETCHFUSE_OK;
 }
 
@@ -235,7 +244,7 @@ static sketchfuse_status create(package_instance *instance, const sketchfuse_opt
     state->process = getpid();
     if (!(state->programs = handles(tables.source_count)) || !(state->weights = handles(tables.weight_count)) ||
         !(state->images = handles(tables.image_count)) || !(state->transfers = handles(tensor_count())) ||
-        !(state->events = handles(most_launches())))
+        !(state->events = handles(most_launches())) || !(state->host_status = malloc(status_bytes())))
         return out_of_memory(error);
 
     TRY(weights_open(options, NULL, &state->host_weights, error));
@@ -245,7 +254,7 @@ static sketchfuse_status create(package_instance *instance, const sketchfuse_opt
     TRY(check_limits(cl, error));
     for (size_t at = 0; at < tables.source_count; at++)
         TRY(build_program(cl, &tables.sources[at], options, &state->programs[at], error));
-    TRY(need_buffer(cl, &state->status, CL_MEM_READ_WRITE, sizeof zero, NULL, error));
+    TRY(need_buffer(cl, &state->status, CL_MEM_READ_WRITE, status_bytes(), NULL, error));
     for (size_t at = 0; at < tensor_count(); at++)
         TRY(need_buffer(cl, &state->transfers[at], CL_MEM_READ_WRITE, tensor_at(at)->largest_bytes, NULL, error));
     for (size_t at = 0; at < tables.variant_count; at++)
@@ -278,6 +287,7 @@ static void destroy(package_instance *instance) {
     for (Bound *bound = state->variants; bound < state->variants + tables.variant_count; bound++)
         free(bound->kernels), free(bound->prepared), free(bound->sizes);
     free(state->programs), free(state->weights), free(state->images), free(state->transfers), free(state->events);
+    free(state->host_status);
     unmap(&state->host_weights.owned);
     free(state);
 }

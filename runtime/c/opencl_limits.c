@@ -26,7 +26,7 @@ static sketchfuse_status check_launches(const OpenCl *cl, const Variant *variant
     uint64_t group_size = limit(cl, CL_DEVICE_MAX_WORK_GROUP_SIZE), local_bytes = limit(cl, CL_DEVICE_LOCAL_MEM_SIZE);
     uint64_t parameter_bytes = limit(cl, CL_DEVICE_MAX_PARAMETER_SIZE), pointer = limit(cl, CL_DEVICE_ADDRESS_BITS) / 8;
     for (const Launch *launch = variant->launches; launch != variant->launches + variant->launch_count; launch++) {
-        uint64_t bytes = 4 * variant->symbol_count + pointer;
+        uint64_t bytes = 4 * variant->symbol_count + pointer + 4;
         TRY(within(cl, launch->name, work_items(launch), "work-items in a group", group_size, error));
         for (uint32_t axis = 0; axis < launch->rank; axis++)
             TRY(within(cl, launch->name, launch->group_size[axis], "work-items on an axis", item_sizes[axis], error));

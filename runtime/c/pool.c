@@ -109,7 +109,7 @@ static void run_tasks(const Job *job, Step *step, int thread, int64_t begin, int
     void *scratch = job->scratch + thread * job->scratch_stride;
     for (int64_t task = begin; task < end; *previous = task++)
         step->launch->caller(step->launch->function, step->tensors, job->sizes, task, *previous, scratch,
-                             &step->status);
+                             step->status);
 }
 
 /* Returns how many of the step's tasks this thread ran. */

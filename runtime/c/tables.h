@@ -19,11 +19,12 @@ typedef struct {
 typedef void Function(void);
 /* Spreads the arguments of a CPU function; there is one for each count of tensors and sizes. */
 typedef void Caller(Function *function, void *const *tensors, const int64_t *sizes, int64_t task, int64_t previous,
-                    void *scratch, int32_t *status);
+                    void *scratch, int64_t *status);
 
 typedef struct {
     uint32_t kernel;
     uint32_t first_argument, argument_count;
+    uint32_t first_lookup, lookup_count; /* its status words, numbered across the whole package */
     Value counts[3]; /* of tasks, or of work-groups */
     /* CPU */
     Function *function;
@@ -32,11 +33,6 @@ typedef struct {
     const char *name;
     uint32_t source, rank, group_size[3], local_bytes;
 } Launch;
-
-typedef struct {
-    const char *name;
-    int checks_indices;
-} Kernel;
 
 typedef struct {
     const char *name;
@@ -61,7 +57,7 @@ typedef struct {
     size_t prepared_count;
     const uint64_t *prepared_bytes;
     size_t kernel_count;
-    const Kernel *kernels;
+    const char *const *kernel_names;
     size_t prepare_count, launch_count; /* the first `prepare_count` launches run once, at load */
     const Launch *launches;
     size_t argument_count;
@@ -103,6 +99,8 @@ typedef struct {
     const Source *sources;
     size_t image_count;
     const Image *images;
+    size_t lookup_count;
+    const char *const *lookups; /* for each status word, the model's node that it is about */
 } Tables;
 
 extern const Tables tables;

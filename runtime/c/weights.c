@@ -31,7 +31,7 @@ uint64_t mix(uint64_t value) {
 
 /* A Caller, so that the pool can run it: sums some blocks, copying them first if asked. */
 static void scan_blocks(Function *function, void *const *tensors, const int64_t *sizes, int64_t task,
-                        int64_t previous, void *scratch, int32_t *status) {
+                        int64_t previous, void *scratch, int64_t *status) {
     (void)function, (void)sizes, (void)previous, (void)scratch, (void)status;
     Scan *scan = tensors[0];
     uint64_t checksum = 0;

@@ -99,7 +99,7 @@ def test_a_sketch_stops_at_the_limit_on_arguments():
     assert len(plan_of(text, DESKTOP).steps) == 1
     found = launches(variant_of(text, replace(DESKTOP, max_parameter_bytes=160)))
     assert len(found) > 1
-    assert all(12 * len(launch.arguments) + 8 <= 160 for launch in found)
+    assert all(12 * (len(launch.arguments) + 1) <= 160 for launch in found)
 
 
 @pytest.mark.parametrize(

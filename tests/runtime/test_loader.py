@@ -118,7 +118,7 @@ def test_arrays_of_any_layout(package, disguise):
         (lambda given: given | {"x": given["x"][0]}, r"has shape \[32\], but the package takes \[rows, 32\]"),
         (lambda given: given | {"x": given["x"][:, :8]}, r"got x\[5, 8\]"),
         (lambda given: toy.inputs(301), r"rows in 0\.\.300"),
-        (lambda given: given | {"order": given["order"] + 1}, "index is out of range in gather"),
+        (lambda given: given | {"order": given["order"] + 1}, "index is out of range in node 'picked': the axis has size 32"),
     ],
 )
 def test_bad_inputs_are_refused_and_the_model_goes_on(package, change, message):
