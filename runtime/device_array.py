@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .arrays import as_array
 from .errors import PackageError
 from .library import Instance, when_collected
 from .opencl import check, check_process, driver, query
@@ -50,8 +51,9 @@ class DeviceArray:
         self._transfer(self._driver.clEnqueueReadBuffer, array)
         return array
 
-    def write(self, array: NDArray[Any]) -> None:
+    def write(self, array: Any) -> None:
         """Replaces the contents, after the runs that are already queued."""
+        array = as_array("the array", array)
         if (array.shape, array.dtype) != (self.shape, self.dtype):
             raise PackageError(f"cannot write {array.dtype}{list(array.shape)} to {self.dtype}{list(self.shape)}")
         self._transfer(self._driver.clEnqueueWriteBuffer, np.ascontiguousarray(array))

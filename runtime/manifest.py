@@ -57,12 +57,12 @@ def check_format(found: object, place: str) -> None:
 
 def tensors(entries: list[dict[str, Any]]) -> dict[str, Tensor]:
     return {
-        entry["name"]: Tensor(_numpy_type(entry["dtype"]), tuple(entry["shape"]), tuple(entry["example_shape"]))
+        entry["name"]: Tensor(numpy_type(entry["dtype"]), tuple(entry["shape"]), tuple(entry["example_shape"]))
         for entry in entries
     }
 
 
-def _numpy_type(name: str) -> np.dtype[Any]:
+def numpy_type(name: str) -> np.dtype[Any]:
     if name == "bf16":
         import ml_dtypes  # Slow to import, and seldom needed.
 

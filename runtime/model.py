@@ -3,7 +3,7 @@
 import ctypes
 import os
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from ctypes import c_size_t
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from .arrays import as_array
 from .cache import cache_folder, trim
 from .contents import Bytes, Contents, read_blob, read_folder, write_blob
 from .device_array import DeviceArray
@@ -26,6 +27,7 @@ Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 _OBJECT_HEAD_BYTES = object.__basicsize__
 _MOST_THREADS = 4096
 _REMEMBERED_SHAPES = 1024
+_MOST_LISTED_NAMES = 4
 _PROGRAM_CACHE_BYTES = 512 << 20
 _PROGRAM_CACHE_FILES = 1024
 
@@ -201,12 +203,20 @@ class Model:
         return signature
 
     def _wrong_names(self, inputs: object) -> PackageError:
-        takes = f"the package takes {', '.join(map(repr, self.inputs)) or 'no inputs'}"
+        takes = f"the package takes {_listed(self.inputs) or 'no inputs'}"
         if not isinstance(inputs, Mapping):
             return PackageError(f"pass the inputs as a dict from name to array; {takes}")
-        problems = [f"unknown input {name!r}" for name in inputs if name not in self.inputs]
-        problems += [f"missing input {name!r}" for name in self.inputs if name not in inputs]
-        return PackageError(f"{', '.join(problems)}; {takes}")
+        wrong = {
+            "unknown": [name for name in inputs if name not in self.inputs],
+            "missing": [name for name in self.inputs if name not in inputs],
+        }
+        problems = [f"{kind} input {_listed(names)}" for kind, names in wrong.items() if names]
+        return PackageError("; ".join([*problems, takes]))
+
+
+def _listed(names: Collection[object]) -> str:
+    shown = ", ".join(map(repr, list(names)[:_MOST_LISTED_NAMES]))
+    return f"{shown} and {len(names) - _MOST_LISTED_NAMES} more" if len(names) > _MOST_LISTED_NAMES else shown
 
 
 def _text(shape: Sequence[int | str]) -> str:
@@ -221,12 +231,7 @@ def _address(array: Array) -> int:
 def _as_array(what: str, value: Any) -> Array:
     if isinstance(value, DeviceArray):
         raise PackageError(f"{what} is on the device; pass it to enqueue, or fetch it with numpy()")
-    try:
-        is_foreign = hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
-        array: Array = np.from_dlpack(value) if is_foreign else np.asarray(value)
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise PackageError(f"{what} cannot be read as an array in host memory: {error}") from None
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+    return as_array(what, value)
 
 
 def load(

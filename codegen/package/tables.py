@@ -1,7 +1,7 @@
 """Generates the C definition of `tables`, which runtime/c/tables.h declares and the runtime interprets."""
 
 import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from sketchfuse.codegen.program import Argument, CpuLaunch, OpenClLaunch, OpenClSource, Program, Space, Variant
@@ -75,14 +75,16 @@ class _Tables:
                 self.lookups += kernel.lookups
         self.most_values = max(self.most_values, len(values))
         self._define(_evaluator(f"evaluate_{position}", variant.symbols, values))
+        symbols = (_braces(*_defining_axis(variant, symbol), symbol.low, symbol.high) for symbol in variant.symbols)
         features = (_braces(c_string(name), *place) for name, *place in required_features(variant.target))
         return _braces(
             c_string(variant.target.name),
             _counted("Feature", features),
             _number(self.shape_sets, shapes_taken(variant)),
-            _counted("Symbol", (_symbol(variant, symbol) for symbol in variant.symbols)),
+            _counted("Symbol", symbols),
             f"evaluate_{position}",
             _array("Value", extents or [0]),
+            _array("InputAxis", _input_axes(variant)),
             _counted("uint64_t", variant.prepared_bytes),
             _counted("char *const", (c_string(kernel.name) for kernel in variant.kernels)),
             sum(len(kernel.launches) for kernel in variant.prepare),
@@ -131,13 +133,24 @@ class _Tables:
         return [entry(position, argument) for position, argument in enumerate(launch.arguments)]
 
 
-def _symbol(variant: Variant, symbol: Symbol) -> str:
+def _defining_axis(variant: Variant, symbol: Symbol) -> tuple[int, int]:
+    """The input and the axis from which a run takes the symbol's value."""
     number, shape = next(
         (number, tensor.shape)
         for number, tensor in enumerate(variant.inputs.values())
         if index.of(symbol) in tensor.shape
     )
-    return _braces(number, shape.index(index.of(symbol)), symbol.low, symbol.high)
+    return number, shape.index(index.of(symbol))
+
+
+def _input_axes(variant: Variant) -> Iterator[str]:
+    names = list(variant.inputs)
+    places = {symbol: _defining_axis(variant, symbol) for symbol in variant.symbols}
+    for tensor in variant.inputs.values():
+        for extent in tensor.shape:
+            sources = (place for symbol, place in places.items() if symbol in index.leaves(extent))
+            tied_to = " and ".join(f"axis {axis} of '{names[number]}'" for number, axis in sources)
+            yield _braces(*index.bounds(extent), c_string(tied_to) if tied_to else 0)
 
 
 def _evaluator(name: str, symbols: Sequence[Symbol], values: Iterable[Dimension]) -> str:

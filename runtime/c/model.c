@@ -60,26 +60,114 @@ static bool takes_shapes(size_t number, const int64_t *const *shapes, Selection 
     return true;
 }
 
+/* An axis of an input. `number` counts through those of all inputs. Past the last, `input` is their count. */
+typedef struct {
+    size_t input, axis, number;
+} Axis;
+
+static bool exists(Axis at) { return at.input < tables.description.input_count; }
+
+static Axis skip_ended_inputs(Axis at) {
+    while (exists(at) && at.axis == tensor_at(at.input)->rank) at.input++, at.axis = 0;
+    return at;
+}
+
+static Axis first_axis(void) { return skip_ended_inputs((Axis){0, 0, 0}); }
+static Axis next_axis(Axis at) { return skip_ended_inputs((Axis){at.input, at.axis + 1, at.number + 1}); }
+
+static bool is_within_bounds(size_t variant, const int64_t *const *shapes, Axis at) {
+    const InputAxis *allowed = &tables.variants[variant].input_axes[at.number];
+    return allowed->low <= shapes[at.input][at.axis] && shapes[at.input][at.axis] <= allowed->high;
+}
+
+static Axis first_out_of_bounds(size_t variant, const int64_t *const *shapes) {
+    Axis at = first_axis();
+    while (exists(at) && is_within_bounds(variant, shapes, at)) at = next_axis(at);
+    return at;
+}
+
+static bool any_variant_allows(const int64_t *const *shapes, Axis at) {
+    for (size_t variant = 0; variant < tables.variant_count; variant++)
+        if (is_within_bounds(variant, shapes, at)) return true;
+    return false;
+}
+
+/* The variant that allows the most axes in a row; if `required` is given, among those that allow that axis. */
+static size_t closest_variant(const int64_t *const *shapes, const Axis *required) {
+    size_t closest = 0, longest = 0;
+    for (size_t variant = 0; variant < tables.variant_count; variant++) {
+        size_t length = first_out_of_bounds(variant, shapes).number;
+        if (length >= longest && (!required || is_within_bounds(variant, shapes, *required)))
+            closest = variant, longest = length;
+    }
+    return closest;
+}
+
+static void blame(const int64_t *const *shapes, Axis at, sketchfuse_error *error) {
+    fail(error, SKETCHFUSE_BAD_SHAPE, "input '%s' has shape [", tensor_at(at.input)->name);
+    for (size_t axis = 0; axis < tensor_at(at.input)->rank; axis++)
+        add_to_message(error, axis ? ", %lld" : "%lld", (long long)shapes[at.input][axis]);
+    add_to_message(error, "], but axis %zu must be ", at.axis);
+}
+
+/* Lists the sizes that `at` may have in the variants that allow the first `agreed` axes as they are. */
+static void list_sizes(const int64_t *const *shapes, Axis at, size_t agreed, sketchfuse_error *error) {
+    InputAxis sizes[tables.variant_count];
+    size_t count = 0;
+    for (size_t variant = 0; variant < tables.variant_count; variant++) {
+        InputAxis allowed = tables.variants[variant].input_axes[at.number];
+        bool is_new = first_out_of_bounds(variant, shapes).number >= agreed;
+        for (size_t seen = 0; seen < count; seen++)
+            is_new &= sizes[seen].low != allowed.low || sizes[seen].high != allowed.high;
+        if (is_new) sizes[count++] = allowed;
+    }
+    for (size_t number = 0; number < count; number++) {
+        long long low = sizes[number].low, high = sizes[number].high;
+        add_to_message(error, "%s", !number ? "" : number + 1 < count ? ", " : " or ");
+        if (low == high) add_to_message(error, "%lld", low);
+        else add_to_message(error, "from %lld to %lld", low, high);
+    }
+}
+
+/* Blames one axis: one whose size no variant allows, or else one that disagrees with another. */
+static void explain_shapes(const int64_t *const *shapes, Selection *selection, sketchfuse_error *error) {
+    for (Axis at = first_axis(); exists(at); at = next_axis(at)) {
+        if (any_variant_allows(shapes, at)) continue;
+        blame(shapes, at, error);
+        list_sizes(shapes, at, 0, error);
+        add_to_message(error, "; compile with --shape or --dim for other sizes");
+        return;
+    }
+    size_t closest = closest_variant(shapes, NULL);
+    Axis at = first_out_of_bounds(closest, shapes);
+    if (exists(at)) {
+        /* The variants that allow this size were ruled out by an earlier axis. */
+        Axis other = first_out_of_bounds(closest_variant(shapes, &at), shapes);
+        blame(shapes, at, error);
+        list_sizes(shapes, at, at.number, error);
+        add_to_message(error, " to agree with axis %zu of '%s'", other.axis, tensor_at(other.input)->name);
+        return;
+    }
+    const Variant *variant = &tables.variants[closest];
+    takes_shapes(closest, shapes, selection); /* evaluates its extents */
+    at = first_axis();
+    while (shapes[at.input][at.axis] == selection->values[variant->extents[at.number]]) at = next_axis(at);
+    blame(shapes, at, error);
+    add_to_message(error, "%lld to agree with %s", (long long)selection->values[variant->extents[at.number]],
+                   variant->input_axes[at.number].tied_to);
+}
+
 static sketchfuse_status select_variant(const bool *usable, const int64_t *const *shapes, Selection *selection,
                                         sketchfuse_error *error) {
     const sketchfuse_description *model = &tables.description;
-    bool complete = shapes || !tables.shapes_vary;
+    if (!shapes && tables.shapes_vary)
+        return fail(error, SKETCHFUSE_BAD_ARGUMENT, "this package takes several shapes, so pass that of each input");
     for (size_t input = 0; shapes && input < model->input_count; input++)
-        complete &= shapes[input] || !model->inputs[input].rank;
-    if (!complete)
-        return fail(error, SKETCHFUSE_BAD_ARGUMENT, "pass the shape of each input; the package takes %s",
-                    model->shapes);
+        if (!shapes[input] && model->inputs[input].rank)
+            return fail(error, SKETCHFUSE_BAD_ARGUMENT, "the shape of '%s' is NULL", model->inputs[input].name);
     for (size_t number = 0; number < tables.variant_count; number++)
         if ((!usable || usable[number]) && takes_shapes(number, shapes, selection)) return SKETCHFUSE_OK;
-
-    fail(error, SKETCHFUSE_BAD_SHAPE, "got ");
-    for (size_t input = 0; shapes && input < model->input_count; input++) {
-        add_to_message(error, "%s[", model->inputs[input].name);
-        for (size_t axis = 0; axis < model->inputs[input].rank; axis++)
-            add_to_message(error, axis ? ", %lld" : "%lld", (long long)shapes[input][axis]);
-        add_to_message(error, "], ");
-    }
-    add_to_message(error, "but the package takes %s; compile it with --shape or --dim for other sizes", model->shapes);
+    explain_shapes(shapes, selection, error);
     return SKETCHFUSE_BAD_SHAPE;
 }
 

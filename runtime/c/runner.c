@@ -18,6 +18,7 @@ static const char USAGE[] =
     "  --device-profile FILE    only write the OpenCL device's limits, for `sketchfuse compile --device-profile`\n";
 
 #define MOST_AXES 64
+#define MOST_LISTED_NAMES 4
 
 typedef struct {
     const char *path;
@@ -69,7 +70,7 @@ static void from_fortran_order(Array *array, const sketchfuse_tensor *tensor) {
     array->data = rows;
 }
 
-static void read_npy(Array *array, const sketchfuse_tensor *tensor) {
+static void read_npy(Array *array, const sketchfuse_tensor *tensor, bool is_input) {
     static const char *const CODES[] = {"f2", "V2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "b1"};
     const char *path = array->path;
     FILE *file = fopen(path, "rb");
@@ -90,8 +91,12 @@ static void read_npy(Array *array, const sketchfuse_tensor *tensor) {
         bytes *= array->shape[rank] = strtoll(rest, &rest, 10);
         rest += strspn(rest, ", ");
     }
-    if (rank != tensor->rank || bytes > tensor->largest_bytes)
-        quit("%s has the wrong shape for '%s'; the package takes %s", path, tensor->name, tables.description.shapes);
+    if (rank != tensor->rank) quit("%s has rank %zu, but '%s' has rank %zu", path, rank, tensor->name, tensor->rank);
+    if (bytes > tensor->largest_bytes) {
+        if (!is_input) quit("%s is larger than '%s' can be", path, tensor->name);
+        fclose(file);
+        return; /* the package will refuse its shape, and name the axis */
+    }
     array->data = allocate(bytes);
     if (fread(array->data, 1, bytes, file) != (size_t)bytes) quit("%s is truncated", path);
     fclose(file);
@@ -192,7 +197,9 @@ static void name_file(Array *arrays, size_t first, size_t count, const char *opt
         return;
     }
     sketchfuse_error names = {""};
-    for (size_t at = first; at < first + count; at++) add_to_message(&names, " '%s'", tensor_at(at)->name);
+    for (size_t at = 0; at < count && at < MOST_LISTED_NAMES; at++)
+        add_to_message(&names, " '%s'", tensor_at(first + at)->name);
+    if (count > MOST_LISTED_NAMES) add_to_message(&names, " and %zu more", count - MOST_LISTED_NAMES);
     quit("%s %s: write NAME=FILE.npy, where NAME is one of%s", option, value, names.message);
 }
 
@@ -237,7 +244,7 @@ static void read_arrays(Array *arrays) {
     if (!given && inputs) puts("no --input was given, so the inputs are zeros");
     for (size_t at = 0; at < inputs + tables.description.output_count; at++) {
         const sketchfuse_tensor *tensor = tensor_at(at);
-        if (arrays[at].path) read_npy(&arrays[at], tensor);
+        if (arrays[at].path) read_npy(&arrays[at], tensor, at < inputs);
         if (arrays[at].path || at >= inputs) continue;
         if (given) quit("the input '%s' is missing; give it with --input", tensor->name);
         for (size_t axis = 0; axis < tensor->rank; axis++) arrays[at].shape[axis] = tensor->example_shape[axis];

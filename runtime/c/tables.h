@@ -45,6 +45,12 @@ typedef struct {
     int64_t low, high;
 } Symbol;
 
+/* What an axis of an input may be, for explaining why shapes are refused. */
+typedef struct {
+    int64_t low, high;
+    const char *tied_to; /* the axes from which its size follows, in words; NULL if it is fixed */
+} InputAxis;
+
 typedef struct {
     const char *target;
     size_t feature_count;
@@ -54,6 +60,7 @@ typedef struct {
     const Symbol *symbols;
     void (*evaluate)(const int64_t *sizes, int64_t *values);
     const Value *extents; /* of every input, then of every output */
+    const InputAxis *input_axes;
     size_t prepared_count;
     const uint64_t *prepared_bytes;
     size_t kernel_count;

@@ -144,7 +144,7 @@ def test_the_runner(tmp_path):
     np.save(tmp_path / "x", np.zeros((11, 32)))
     assert "holds '<f8', but 'x' is '<f4'" in run(runner, *arguments, status=2)
     np.save(tmp_path / "x", np.zeros((11, 31), "f4"))
-    assert "the package takes x[rows, 32]" in run(runner, *arguments, status=2)
+    assert "input 'x' has shape [11, 31], but axis 1 must be 32" in run(runner, *arguments, status=2)
 
 
 def test_the_best_x86_level_is_picked_and_a_lacking_cpu_gets_an_error(tmp_path):

@@ -59,7 +59,7 @@ def test_listed_and_ranged_sizes_from_python_and_c(network, target, tmp_path):
             outputs, expected = model.run(given), reference(network, given)
             assert relative_error(outputs, {"scores": expected["scores"]}) < 1e-5
             np.testing.assert_allclose(outputs["pooled"], expected["pooled"], rtol=2**-10)
-        with pytest.raises(PackageError, match=r"got image\[2, 5, 9, 7\].*T in 1\.\.40"):
+        with pytest.raises(PackageError, match=r"'image' has shape \[2, 5, 9, 7\], but axis 0 must be 1 or 3"):
             model.run(inputs(2, 5))
         with pytest.raises(PackageError, match="index is out of range"):
             model.run(given | {"ids": given["ids"] + 50})

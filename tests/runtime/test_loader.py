@@ -81,7 +81,7 @@ def test_listed_sizes_share_weights_and_others_are_refused(tmp_path):
         assert model.inputs["x"].shape == ("1|4|16", 32)
         for rows in (16, 1, 4):
             check(model, rows)
-        with pytest.raises(PackageError, match=r"got x\[5, 32\].*takes x\[1, 32\].*or x\[4, 32\].*or x\[16, 32\]"):
+        with pytest.raises(PackageError, match=r"'x' has shape \[5, 32\], but axis 0 must be 1, 4 or 16"):
             check(model, 5)
 
 
@@ -116,9 +116,12 @@ def test_arrays_of_any_layout(package, disguise):
         (lambda given: given["x"], "as a dict"),
         (lambda given: given | {"x": given["x"].astype("f8")}, "'x' is float64, but the package takes float32"),
         (lambda given: given | {"x": given["x"][0]}, r"has shape \[32\], but the package takes \[rows, 32\]"),
-        (lambda given: given | {"x": given["x"][:, :8]}, r"got x\[5, 8\]"),
-        (lambda given: toy.inputs(301), r"rows in 0\.\.300"),
-        (lambda given: given | {"order": given["order"] + 1}, "index is out of range in node 'picked': the axis has size 32"),
+        (lambda given: given | {"x": given["x"][:, :8]}, r"'x' has shape \[5, 8\], but axis 1 must be 32"),
+        (lambda given: toy.inputs(301), "axis 0 must be from 0 to 300"),
+        (
+            lambda given: given | {"order": given["order"] + 1},
+            "index is out of range in node 'picked': the axis has size 32",
+        ),
     ],
 )
 def test_bad_inputs_are_refused_and_the_model_goes_on(package, change, message):

@@ -43,7 +43,7 @@ static void check_errors(model_instance *instance) {
     REQUIRE(strstr(error.message, "'x' must be aligned"));
     toy.x_shape[0] = MOST_ROWS + 1;
     REQUIRE(model_run(instance, toy.shapes, toy.inputs, toy.outputs, &error) == SKETCHFUSE_BAD_SHAPE);
-    REQUIRE(strstr(error.message, "rows in 1..40") && strstr(model_status_text(SKETCHFUSE_BAD_SHAPE), "shapes"));
+    REQUIRE(strstr(error.message, "from 1 to 40") && strstr(model_status_text(SKETCHFUSE_BAD_SHAPE), "shapes"));
 
     _Alignas(64) char small[64];
     REQUIRE(model_create(&(sketchfuse_options){.workspace = small, .workspace_bytes = 64}, &instance, NULL) ==
