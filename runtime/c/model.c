@@ -103,11 +103,15 @@ static size_t closest_variant(const int64_t *const *shapes, const Axis *required
     return closest;
 }
 
+static void add_shape(const int64_t *shape, size_t rank, sketchfuse_error *error) {
+    for (size_t axis = 0; axis < rank; axis++) add_to_message(error, axis ? ", %lld" : "[%lld", (long long)shape[axis]);
+    add_to_message(error, "]");
+}
+
 static void blame(const int64_t *const *shapes, Axis at, sketchfuse_error *error) {
-    fail(error, SKETCHFUSE_BAD_SHAPE, "input '%s' has shape [", tensor_at(at.input)->name);
-    for (size_t axis = 0; axis < tensor_at(at.input)->rank; axis++)
-        add_to_message(error, axis ? ", %lld" : "%lld", (long long)shapes[at.input][axis]);
-    add_to_message(error, "], but axis %zu must be ", at.axis);
+    fail(error, SKETCHFUSE_BAD_SHAPE, "input '%s' has shape ", tensor_at(at.input)->name);
+    add_shape(shapes[at.input], tensor_at(at.input)->rank, error);
+    add_to_message(error, ", but axis %zu must be ", at.axis);
 }
 
 /* Lists the sizes that `at` may have in the variants that allow the first `agreed` axes as they are. */
@@ -135,6 +139,8 @@ static void explain_shapes(const int64_t *const *shapes, Selection *selection, s
         if (any_variant_allows(shapes, at)) continue;
         blame(shapes, at, error);
         list_sizes(shapes, at, 0, error);
+        add_to_message(error, ", as in ");
+        add_shape(tensor_at(at.input)->example_shape, tensor_at(at.input)->rank, error);
         add_to_message(error, "; compile with --shape or --dim for other sizes");
         return;
     }

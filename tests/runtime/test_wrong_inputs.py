@@ -13,6 +13,7 @@ from sketchfuse.runtime import PackageError, load
 
 NAMES = [f"past_key_values.{number}.key" for number in range(60)]
 REMEDY = "; compile with --shape or --dim for other sizes"
+EXAMPLE = f", as in [1, 3, 1, 4]{REMEDY}"
 
 
 @pytest.fixture(scope="module")
@@ -42,11 +43,11 @@ def refusal(package, inputs):
 @pytest.mark.parametrize(
     ("name", "shape", "problem"),
     [
-        (NAMES[41], [2, 6, 5, 7], f"axis 3 must be 4{REMEDY}"),
-        (NAMES[41], [2, 6, 5, 7000], f"axis 3 must be 4{REMEDY}"),
-        (NAMES[59], [5, 6, 5, 4], f"axis 0 must be 1, 2 or 8{REMEDY}"),
-        (NAMES[0], [2, 6, 10, 4], f"axis 2 must be from 1 to 9{REMEDY}"),
-        ("ids", [2, 0], f"axis 1 must be from 1 to 9{REMEDY}"),
+        (NAMES[41], [2, 6, 5, 7], f"axis 3 must be 4{EXAMPLE}"),
+        (NAMES[41], [2, 6, 5, 7000], f"axis 3 must be 4{EXAMPLE}"),
+        (NAMES[59], [5, 6, 5, 4], f"axis 0 must be 1, 2 or 8{EXAMPLE}"),
+        (NAMES[0], [2, 6, 10, 4], f"axis 2 must be from 1 to 9{EXAMPLE}"),
+        ("ids", [2, 0], f"axis 1 must be from 1 to 9, as in [1, 1]{REMEDY}"),
         (NAMES[7], [8, 6, 5, 4], "axis 0 must be 2 to agree with axis 0 of 'ids'"),
         (NAMES[0], [2, 3, 5, 4], "axis 1 must be 6 to agree with axis 0 of 'heads'"),
         (NAMES[7], [2, 6, 4, 4], "axis 2 must be 5 to agree with axis 1 of 'ids'"),
