@@ -13,7 +13,7 @@ from random_graphs import check_cases, make_case
 CASES_IN_A_MODEL = 16
 
 CPU = [{}, {"fusion": "none"}, {"fusion": "acl"}, {"arch": "x86-64-v2", "pack_at_load": True}]
-OPENCL = [{"target": "opencl"}, {"target": "opencl", "device_profile": "mali", "fusion": "acl"}]
+OPENCL = [{"target": "opencl"}, {"target": "opencl", "device_profile": "cpu", "fusion": "acl"}]
 
 
 def check_seeds(first, options):
@@ -28,7 +28,7 @@ def test_seeded_graphs(request, batch, options):
 
 
 def test_fresh_graphs(explore_minutes, target):
-    choices = [CPU[0]] * 3 + CPU if target == "cpu" else [OPENCL[0], *OPENCL, {**OPENCL[0], "device_profile": "cpu"}]
+    choices = [CPU[0]] * 3 + CPU if target == "cpu" else [OPENCL[0]] * 2 + OPENCL
     deadline, models = time.monotonic() + 60 * explore_minutes, 0
     while time.monotonic() < deadline:
         check_seeds(random.randrange(1 << 32), random.choice(choices))

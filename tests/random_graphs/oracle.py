@@ -24,9 +24,10 @@ from sketchfuse.runtime import load
 from .maker import RANGES, RUNS, dimensions_in, model_of
 
 ROUNDING = 2.0**-23
-ROUNDINGS_IN_A_SUM = 8
+ROUNDINGS_IN_A_PRODUCT = 4
+"""At the scale of its largest sum, since Winograd mixes the errors of neighbouring pixels."""
 SAFETY = 16
-"""The tolerance, in multiples of what the noise did. It is met at the level of Winograd's largest tiles."""
+"""The tolerance, in multiples of what the noise did."""
 PEER_SLACK = 2e-3
 """ONNX Runtime's own long sums drift, and its activations are short polynomials."""
 
@@ -72,6 +73,7 @@ def _judge(case, run, results, options):
         np.testing.assert_allclose(peer, truth[name], 0, slack, err_msg=f"ONNX Runtime's {place}")
 
 
+@np.errstate(all="ignore")  # An activation may overflow on the side that it does not take.
 def _in_float64(graph, inputs, noise=None):
     def widened(array):
         return np.asarray(array, np.float64 if np.asarray(array).dtype.kind == "f" else None)
@@ -80,8 +82,7 @@ def _in_float64(graph, inputs, noise=None):
     arrays |= {value: widened(value.data) for value in graph.constants}
     for node in graph.nodes:
         operands = [arrays[value] for value in node.inputs]
-        with np.errstate(all="ignore"):
-            result = np.asarray(node.operator.evaluate(*operands))
+        result = np.asarray(node.operator.evaluate(*operands))
         if isinstance(node.operator, ops.Cast) or not node.output.dtype.is_float:
             result = result.astype(node.output.dtype.numpy)
         result = widened(result)
@@ -96,8 +97,8 @@ def _rounding(node, operands, result):
     if is_root(node) and getattr(node.operator, "kind", "sum") == "sum":
         magnitudes = node.operator.evaluate(*map(np.abs, operands))
         if isinstance(node.operator, Contraction):
-            magnitudes = magnitudes.max(initial=0)  # Winograd mixes the errors of neighbouring pixels.
-        return ROUNDINGS_IN_A_SUM * ROUNDING * magnitudes
+            return ROUNDINGS_IN_A_PRODUCT * ROUNDING * magnitudes.max(initial=0)
+        return ROUNDING * magnitudes
     if isinstance(node.operator, Elementwise):
         return ROUNDING * np.abs(result) * (result.astype(np.float32) != result)
     return 0

@@ -24,11 +24,12 @@ def _slice(call: Call) -> Term:
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         extent = result.shape[axis]
         low, high = (0, extent) if step > 0 else (-1, extent - 1)
-        # Backwards along an empty axis, `high` is below 0 and must win.
-        first = index.minimum(index.clamp(_from_start(start, extent), 0, high), high)
-        stop = index.clamp(_from_start(end, extent), low, high)
-        stride = min(abs(step), _BEYOND_ANY_AXIS)
-        count = index.maximum(index.ceiling_divide(stop - first if step > 0 else first - stop, stride), 0)
+        start, end = _from_start(start, extent), _from_start(end, extent)
+        first = index.clamp(start, 0, high)
+        # An end that overshoots the other one gives a count of 0 unclamped. Each clamp would repeat the extent, and
+        # so double the size of its expression at every slice of a range.
+        distance = index.minimum(end, high) - index.maximum(start, 0) if step > 0 else first - index.maximum(end, low)
+        count = index.maximum(index.ceiling_divide(distance, min(abs(step), _BEYOND_ANY_AXIS)), 0)
         result = result.slice(axis, 0 if count == 0 else first, count, 1 if count in (0, 1) else step)
     return result
 
