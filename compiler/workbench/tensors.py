@@ -1,6 +1,5 @@
 """A model's inputs and outputs: seeded, or in the `.npy` and `.npz` files that users have."""
 
-import zipfile
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from sketchfuse.ir.types import Array, DType, TensorType, shape_text, static
 from sketchfuse.runtime import Model
 
 from ..files import replacing
-from ..frontends.array_files import opened_arrays
+from ..frontends.array_files import StoredArrays, read_numpy, write_npz
 from ..frontends.bindings import Bindings
 from ..limits import require_memory
 
@@ -78,42 +77,31 @@ def read_arrays(arguments: Iterable[str], names: Collection[str], kind: str) -> 
         path = Path(argument if name is None else argument[len(name) + 1 :]).expanduser()
         if name is None and "=" in argument and not path.exists():
             raise UserError(f"there is no {kind} {argument.rpartition('=')[0]!r}; {known}")
-        loaded = _load(path)
-        arrays = loaded if isinstance(loaded, dict) else {"": loaded}
-        if name is not None:
-            if name not in arrays and len(arrays) != 1:
-                raise UserError(f"{path} has no array {name!r}; it has {', '.join(map(repr, arrays)) or 'none'}")
-            arrays = {name: arrays[name] if name in arrays else next(iter(arrays.values()))}
-        elif list(arrays) in ([""], ["arr_0"]):
+        stored = read_numpy(path)
+        # numpy.savez calls an array "arr_0" if it is given no name.
+        is_unnamed = not isinstance(stored, StoredArrays) or (list(stored) == ["arr_0"] and "arr_0" not in names)
+        if name is None and is_unnamed:
             if len(names) != 1:
                 raise UserError(f"say which {kind} {path} is, as in NAME={path}; {known}")
-            arrays = dict(zip(names, arrays.values(), strict=True))
-        for each, array in arrays.items():
-            if each not in names:
-                raise UserError(f"{path} holds {each!r}, but {known}")
-            if found.setdefault(each, array) is not array:
-                raise UserError(f"{kind} {each!r} is given twice")
+            (name,) = names
+        arrays = stored if name is None else {name: _one_array(stored, name, path)}
+        assert isinstance(arrays, Mapping)
+        for key, array in arrays.items():
+            if key not in names:
+                raise UserError(f"{path} holds {key!r}, but {known}")
+            if key in found:
+                raise UserError(f"{kind} {key!r} is given twice")
+            found[key] = array
     return found
 
 
-def _load(path: Path) -> Array | dict[str, Array]:
-    with opened_arrays(path) as file:
-        if not file.peek(6).startswith((b"\x93NUMPY", b"PK")):
-            raise UserError(f"{path} is not a .npy or .npz file; write one with numpy.save or numpy.savez")
-        loaded = np.load(file, allow_pickle=False)
-        if isinstance(loaded, np.ndarray):
-            return _native(loaded, path)
-        return {name: _native(loaded[name], path) for name in loaded}
-
-
-def _native(array: Any, path: Path) -> Array:
-    if not isinstance(array, np.ndarray):
-        raise UserError(f"{path} is an archive of something else, such as PyTorch's; write one with numpy.savez")
-    if array.dtype == np.dtype("V2"):
-        return array.view(DType.BF16.numpy)  # As NumPy saves it.
-    if array.dtype.kind not in "fiub":
-        raise UserError(f"{path} holds elements of type {array.dtype}, not real numbers")
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
+def _one_array(stored: Array | StoredArrays, name: str, path: Path) -> Array:
+    """The array of that name, or else the file's only one."""
+    if not isinstance(stored, StoredArrays):
+        return stored
+    if name not in stored and len(stored) != 1:
+        raise UserError(f"{path} has no array {name!r}; it has {', '.join(map(repr, stored)) or 'none'}")
+    return stored[name if name in stored else next(iter(stored))]
 
 
 def conform(
@@ -159,9 +147,5 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     with replacing(path) as draft, draft.open("wb") as file:
         if is_single:
             np.save(file, next(iter(arrays.values())))
-            return
-        # numpy.savez takes names as keywords, so it cannot save an array called "file".
-        with zipfile.ZipFile(file, "w") as archive:
-            for name, array in arrays.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.save(member, array)
+        else:
+            write_npz(file, arrays)

@@ -144,7 +144,7 @@ def test_wrong_weights(stored, words):
 
 
 def test_unreadable_files(tmp_path):
-    (tmp_path / "m.sf").write_text(model("y = x"))
+    (tmp_path / "m.sf").write_text(model("w = weight f32[1]; y = w"))
     (tmp_path / "wide.sf").write_text(model("y = x"), "utf-16")
     np.savez(tmp_path / "pickled.npz", w=np.array([print], object))
     for name in ("cut.npz", "cut.safetensors"):

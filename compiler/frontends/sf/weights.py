@@ -6,27 +6,24 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 
 from sketchfuse.ir.errors import UserError, require
 from sketchfuse.ir.types import Array, DType, TensorType, shape_text
 
 from ..arguments import suggestion
-from ..array_files import opened_arrays
+from ..array_files import read_numpy, read_safetensors
 
 _CHUNK = 1 << 18
 
 
-def read_weights(path: Path) -> dict[str, Array]:
+def read_weights(path: Path) -> Mapping[str, Array]:
     kind = path.suffix.lower()
     if kind not in (".safetensors", ".npz"):
         raise UserError(f"{path}: weights must be a .safetensors or .npz file; pickles, such as .pt, are never opened")
-    with opened_arrays(path, safetensors.SafetensorError, TypeError, AttributeError) as file:
-        if kind == ".safetensors":
-            return safetensors.numpy.load_file(path)
-        with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-            return {name: np.asarray(archive[name]) for name in archive}
+    weights = read_safetensors(path) if kind == ".safetensors" else read_numpy(path)
+    if not isinstance(weights, Mapping):
+        raise UserError(f"{path} holds one array with no name; write the weights with numpy.savez")
+    return weights
 
 
 def stored_weight(weights: Mapping[str, Array], name: str, type: TensorType) -> Array:
