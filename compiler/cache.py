@@ -21,15 +21,17 @@ import numpy as np
 from sketchfuse import codegen, ir, runtime
 from sketchfuse.codegen.package.folder import staged
 from sketchfuse.ir.graph import Graph
-from sketchfuse.ir.printer import to_text
+from sketchfuse.ir.printer import call_text, to_text
 from sketchfuse.runtime.cache import cache_folder, trim
+
+from .passes.decompose import decompose
 
 MOST_BYTES = 2 << 30
 MOST_ENTRIES = 512
 
 _HUGE_PAGE = 2 << 20
 """Linux keeps a file in huge pages only if it was written in pieces this large, and weights then stream faster."""
-_TOOLS = ("apache-tvm", "ziglang", "numpy")
+_TOOLS = ("apache-tvm", "apache-tvm-ffi", "ziglang", "numpy", "ml_dtypes")
 _DAMAGE = (OSError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError)
 
 
@@ -40,11 +42,26 @@ def fingerprint(graphs: Iterable[Graph], settings: object, sources: Iterable[Pat
     other files or folders that have a say, such as plug-ins.
     """
     digest = hashlib.sha256(repr((_compiler_digest(), settings, [_digest_of(path) for path in sources])).encode())
-    for graph in graphs:
-        digest.update(repr((to_text(graph), [node.origins for node in graph.nodes])).encode())
+    # A composite's name says nothing of what it does today: it may have been defined again, or read a global.
+    for graph in map(decompose, graphs):
+        digest.update(repr((to_text(graph), _provenance(graph))).encode())
         for value in graph.constants:
             digest.update(np.ascontiguousarray(value.data).reshape(-1).view(np.uint8).data)
     return digest.hexdigest()
+
+
+def is_covered(graph: Graph) -> bool:
+    """Whether a fingerprint holds all that the graph means. It holds the code of our own components only."""
+    return all(type(node.operator).__module__.startswith(f"{ir.__name__}.") for node in decompose(graph).nodes)
+
+
+def _provenance(graph: Graph) -> list[object]:
+    """What fusion and the manifest know of the operators that the components came from."""
+    numbers = {source: number for number, source in enumerate(dict.fromkeys(node.source for node in graph.nodes))}
+    operators = [
+        (call_text(source.operator), source.operator.acl_class, source.operands) for source in numbers if source
+    ]
+    return [operators, [(node.origins, numbers[node.source]) for node in graph.nodes]]
 
 
 def provide(key: str, folder: str | os.PathLike[str], write: Callable[[Path], None]) -> bool:

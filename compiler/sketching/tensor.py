@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeAlias
+from numbers import Number
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -20,6 +21,25 @@ if TYPE_CHECKING:
     from .sketch import Sketch
 
 Operand: TypeAlias = "Tensor | float"
+
+_HOW_TO_COMPARE = "to compare elements, use sketch.add(ops.Equal(), a, b), with ops.Not() for !="
+
+
+class _NoElementsYet(UserError, TypeError):
+    """Python was asked about elements that exist only when a workload runs."""
+
+
+@dataclass(frozen=True)
+class _Identity:
+    """Whether two tensors are one object, as lists and dicts ask. A bool could slip into a sketch as a number."""
+
+    holds: bool
+
+    def __bool__(self) -> bool:
+        return self.holds
+
+    def __repr__(self) -> str:
+        return repr(self.holds)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +75,20 @@ class Tensor:
 
     def __repr__(self) -> str:
         return f"<{'virtual' if self.is_virtual else 'user'} tensor {self.name!r}: {self.type}>"
+
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> Any:
+        if isinstance(other, Number | np.bool_ | np.ndarray):
+            raise _NoElementsYet(f"== and != do not compare {self!r} with numbers; {_HOW_TO_COMPARE}")
+        return _Identity(self is other) if isinstance(other, Tensor) else NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        same = self.__eq__(other)
+        return same if same is NotImplemented else _Identity(not same)
+
+    def __bool__(self) -> NoReturn:
+        raise _NoElementsYet(f"{self!r} is neither true nor false; test it with `is None`, or select with ops.Where()")
 
     def __add__(self, other: Operand) -> Tensor:
         return _apply(ops.Add(), self, other)
@@ -97,6 +131,8 @@ def as_tensors(operands: tuple[Operand, ...]) -> tuple[Tensor, ...]:
     def convert(operand: object) -> Tensor:
         if isinstance(operand, Tensor):
             return operand
+        if isinstance(operand, _Identity):
+            raise UserError(f"== and != only tell whether two tensors are the same object; {_HOW_TO_COMPARE}")
         number = operand.item() if isinstance(operand, np.generic) else operand
         if not isinstance(number, int | float):
             kind = type(operand).__name__

@@ -21,6 +21,7 @@ from sketchfuse.runtime import Model, devices, load
 from .. import cache
 from ..building import build, write
 from ..options import Options
+from ..passes.decompose import decompose
 from ..pipeline import plan_graph
 from .draft import AS_SKETCHED
 
@@ -76,8 +77,9 @@ class Workload:
     """Comes from `Sketch.configure`."""
 
     def __init__(self, graph: Graph, workshop: Workshop, blob: bytes | None) -> None:
-        self._graph, self._workshop = graph, workshop
-        self.id = workshop.identify(graph)
+        # Decomposed once, so that the id and all that is built later agree even if a composite changes meanwhile.
+        self._graph, self._workshop = decompose(graph), workshop
+        self.id = workshop.identify(self._graph)
         if blob is not None:
             self._model = workshop.load(blob, self.id)
             return
@@ -91,7 +93,7 @@ class Workload:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write an ordinary package, as `compile` does."""
-        if self._workshop.options.no_cache:
+        if self._workshop.options.no_cache or not cache.is_covered(self._graph):
             self._write(Path(folder))
         else:
             cache.provide(self.id, folder, self._write)

@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from operator_cases import assert_agrees, floats, onnx_runtime
 from sketchfuse.compiler import Context, FusionError
 from sketchfuse.compiler.frontends.sf import parse_sf
 from sketchfuse.ir import UserError, ops
+from sketchfuse.ir.operator import Composite
 from sketchfuse.runtime import PackageError, blob_id, load
 
 RANDOM = np.random.default_rng(0)
@@ -120,6 +122,81 @@ def test_another_process_finds_the_workload_in_the_cache():
     for _ in range(2):
         printed = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout
     assert printed == "[-2 -5] False\n"
+
+
+def applied(operator):
+    context = Context()
+    sketch = context.sketch()
+    sketch.output("y", sketch.add(operator, context.tensor("x", "f32", [20])))
+    return sketch
+
+
+def test_a_composite_that_changes_is_built_again():
+    """As in a notebook: the class has no source file, and reads the notebook's variables."""
+    cell = """
+@dataclass(frozen=True)
+class Mine(Composite):
+    def decompose(self, builder, x):
+        return builder.add(ops.%s(), x, builder.constant(table))
+"""
+    x = floats(RANDOM, 20)
+    notebook = {"__name__": __name__, "dataclass": dataclass, "Composite": Composite, "ops": ops}
+    for name, function, number in (("Add", np.add, 2), ("Mul", np.multiply, 2), (None, np.multiply, 3)):
+        notebook["table"] = np.full(20, number, np.float32)
+        exec(cell % name if name else "", notebook)
+        sketch = applied(notebook["Mine"]())
+        workload = sketch.configure()
+        assert workload.id == sketch.id
+        assert_agrees(workload.run({"x": x})["y"], function(x, np.float32(number)))
+
+
+def test_a_workload_keeps_the_meaning_that_it_was_configured_with(tmp_path, monkeypatch):
+    @dataclass(frozen=True)
+    class Mine(Composite):
+        def decompose(self, builder, x):
+            return builder.add(ops.Neg(), x)
+
+    _, from_cache = applied(Mine()).configure(), applied(Mine()).configure()
+    monkeypatch.setattr(Mine, "decompose", lambda self, builder, x: builder.add(ops.Abs(), x))
+    monkeypatch.setattr("sketchfuse.compiler.cache.cache_folder", lambda part: None)
+    from_cache.save(tmp_path / "package")
+    x = floats(RANDOM, 20)
+    assert_agrees(load(tmp_path / "package").run({"x": x})["y"], -x)
+
+
+def test_a_component_that_changes_is_built_again():
+    context = Context()
+    for function in (np.square, np.exp2):
+        sketch = context.sketch()
+        mine = type("Mine", (ops.Neg,), {"function": function, "__module__": __name__})
+
+        @dataclass(frozen=True)
+        class Folded(Composite):
+            def decompose(self, builder, x, mine=mine):
+                return builder.add(ops.Add(), x, builder.add(mine(), builder.constant(np.float32([3]))))
+
+        sketch.output("y", sketch.add(Folded(), context.tensor("x", "f32", [1])))
+        assert sketch.configure().run({"x": np.float32([1])})["y"] == 1 + function(3)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["x == 0", "0.5 != x", "np.float32(0) == x", "x == np.zeros(2)", "x == True", "not x", "x or y", "(x == y) * x"],
+)
+def test_python_cannot_look_at_elements(text):
+    context = Context()
+    with pytest.raises(UserError, match=r"ops\.(Equal|Where)"):
+        eval(text, {"np": np, "x": context.tensor("x", "f32", [2]), "y": context.tensor("y", "f32", [2])})
+
+
+def test_tensors_compare_as_objects_but_never_into_a_sketch():
+    context = Context()
+    x, y = context.tensor("x", "f32", [2]), context.tensor("y", "f32", [2])
+    assert {x: 1, y: 2}[y] == [None, "x", x, y].index(x) == 2
+    assert (bool(x == x), bool(x != x), bool(x == y), bool(x != y)) == (True, False, False, True)
+    for condition in (x == y, x != y):
+        with pytest.raises(FusionError, match=r"ops\.Equal"):
+            context.sketch().add(ops.Where(), condition, x, y)
 
 
 def test_checks_and_refusals_change_nothing():
