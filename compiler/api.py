@@ -18,6 +18,7 @@ from . import building, cache
 from .files import write_text
 from .frontends.bindings import Bindings
 from .fusion.policies import POLICIES
+from .limits import memory_blamed
 from .options import Options, PathName
 from .pipeline import Observer, plan_graph
 from .tuning.applying import TuningWarning, tuned, unused_choices
@@ -39,7 +40,8 @@ def compile(model: PathName, output: PathName, *, progress: Progress = silent, *
     chosen = Options(**options)
     check_name(chosen.name)
     check_destination(output)
-    compile_graphs(read_graphs(model, chosen, progress), output, chosen, progress)
+    with memory_blamed():
+        compile_graphs(read_graphs(model, chosen, progress), output, chosen, progress)
     return Path(output)
 
 
@@ -85,14 +87,17 @@ def compile_graphs(graphs: Sequence[Graph], output: PathName, options: Options, 
 
 def _write(graphs: Sequence[Graph], options: Options, progress: Progress, output: PathName) -> None:
     pairs = list(itertools.product(graphs, options.targets))
-    plans, variants = [], []
-    for number, (graph, target) in enumerate(pairs, 1):
-        which = f" (variant {number} of {len(pairs)})" if len(pairs) > 1 else ""
-        progress(f"Fusing{which}", 0, 1)
-        plan = make_plan(graph, target, options, f"variant{number}" if len(pairs) > 1 else "")
-        plans.append(plan)
-        variants.append(building.build(plan, options, partial(progress, f"Building kernels{which}")))
+    labels = [f" (variant {number} of {len(pairs)})" if len(pairs) > 1 else "" for number in range(1, len(pairs) + 1)]
+    plans = []
+    for number, ((graph, target), label) in enumerate(zip(pairs, labels, strict=True), 1):
+        progress(f"Fusing{label}", 0, 1)
+        plans.append(make_plan(graph, target, options, f"variant{number}" if label else ""))
     warn_of_unused_tuning(plans, options)
+    building.check_package(plans, options)
+    variants = [
+        building.build(plan, options, partial(progress, f"Building kernels{label}"))
+        for plan, label in zip(plans, labels, strict=True)
+    ]
     progress("Packing weights and linking", 0, 1)
     building.write(variants, options, output, graphs[0].metadata)
 

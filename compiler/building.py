@@ -3,21 +3,53 @@
 import signal
 import tempfile
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from sketchfuse.codegen.build import Progress, build_variant
-from sketchfuse.codegen.package import write_package
+from sketchfuse.codegen.package import check_name, write_package
+from sketchfuse.codegen.package.toolchain import compiler_command
+from sketchfuse.codegen.package.writer import check_embeddable
 from sketchfuse.codegen.plan import Plan, Step
-from sketchfuse.codegen.program import Program, Variant
+from sketchfuse.codegen.program import Program, Variant, Weight
+from sketchfuse.codegen.view import Storage
+from sketchfuse.ir.builder import Builder
 from sketchfuse.ir.errors import CompilerBug, UserError
+from sketchfuse.ir.sketch import Sketch
 
 from .forking import ChildEnded, Report, in_child
 from .limits import require_memory
+from .memory import tightest_limit
 from .options import Options, PathName
 from .workbench.reproducer import write_reproducer
 
 _SCRATCH_BYTES = 1 << 20
+
+
+def check_package(plans: Sequence[Plan], options: Options) -> None:
+    """Refuse now what `write` would refuse once the kernels were built."""
+    check_name(options.name)
+    compiler_command(options.cc)
+    weights = [weight for plan in plans for weight in _weights_read(plan)]
+    _require_memory_for(weights)
+    if options.embed_weights:
+        check_embeddable(weights)
+
+
+def _weights_read(plan: Plan) -> list[Weight]:
+    """Without those that a schedule packs, since a kernel that has the packed form may not read them."""
+    storages: set[Storage] = set()
+    for step in (*plan.prepare, *plan.steps):
+        builder = Builder()
+        packed = step.schedule.pack(step.job, builder) if step.packed else ()
+        sources = {*packed, *Sketch((*step.sketch.nodes, *builder.nodes), ()).part(packed).inputs}
+        storages |= {plan.views[value].storage for value in step.tensors if value not in sources}
+    return [weight for storage, weight in plan.weights.items() if storage in storages]
+
+
+def _require_memory_for(weights: Iterable[Weight]) -> None:
+    if largest := max((weight.type for weight in weights), key=lambda type: type.largest_bytes, default=None):
+        require_memory(largest.largest_bytes, f"storing a constant of {largest}")
 
 
 def build(plan: Plan, options: Options, progress: Progress | None = None) -> Variant:
@@ -27,6 +59,8 @@ def build(plan: Plan, options: Options, progress: Progress | None = None) -> Var
     if isinstance(outcome, Variant):
         return outcome
     _check_scratch_space()
+    if (limit := tightest_limit()) and limit.is_near():
+        raise UserError(limit.blame(outcome.rpartition("\n")[2]))
     step = _culprit(plan, options)
     if step is None:
         raise CompilerBug(f"building the kernels failed, though none was found that fails alone\n{outcome}")
@@ -37,8 +71,7 @@ def build(plan: Plan, options: Options, progress: Progress | None = None) -> Var
 def write(
     variants: Sequence[Variant], options: Options, folder: PathName, metadata: Mapping[str, str] | None = None
 ) -> None:
-    for weight in (each for variant in variants for each in variant.weights):
-        require_memory(weight.type.largest_bytes, f"storing a constant of {weight.type}")
+    _require_memory_for(weight for variant in variants for weight in variant.weights)
     program = Program(options.name, metadata or {}, tuple(variants))
     write_package(program, folder, options.cc, options.embed_weights, options.runner, options.host_architecture)
 

@@ -2,11 +2,14 @@
 
 import math
 import os
-import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from sketchfuse.ir import index
 from sketchfuse.ir.errors import UserError, require
 from sketchfuse.ir.types import TensorType
+
+from .memory import shortage, tightest_limit
 
 RANK = 16
 TENSOR_BYTES = 1 << 40
@@ -25,7 +28,20 @@ def checked_type(type: TensorType) -> TensorType:
 def require_memory(needed: int, what: str, remedy: str = "use smaller shapes") -> None:
     """Refuse work that cannot fit. Linux would promise the memory, and kill a process once it was touched."""
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    allowed = resource.getrlimit(resource.RLIMIT_AS)[0]
-    most = installed if allowed == resource.RLIM_INFINITY else min(installed, allowed)
+    limit = tightest_limit()
+    most = min(installed, limit.bytes) if limit else installed
     if needed > most:
         raise UserError(f"{what} needs {needed / 2**30:.1f} GiB of memory, but there are {most / 2**30:.1f}; {remedy}")
+
+
+@contextmanager
+def memory_blamed() -> Iterator[None]:
+    """An error that a lack of memory explains is the environment's fault, and no bug of the compiler."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        if message := shortage(error):
+            raise UserError(message) from error
+        raise

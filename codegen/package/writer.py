@@ -4,9 +4,10 @@ import hashlib
 import json
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
-from sketchfuse.codegen.program import Program
+from sketchfuse.codegen.program import Program, Weight
 from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.target import CpuTarget
 from sketchfuse.runtime.manifest import MANIFEST, digest
@@ -49,8 +50,8 @@ def write_package(
         toolchain = Toolchain.find(cc, architecture, work)
         weights_path = work / "weights" if embed_weights else package / f"{name}.weights"
         weights = write_weights(program.variants, weights_path)
-        if embed_weights and weights.size > _MOST_EMBEDDED_BYTES:
-            raise UserError(f"a library can embed {_MOST_EMBEDDED_BYTES >> 20} MiB of weights at most; use a file")
+        if embed_weights:
+            _check_embedded_size(weights.size)
 
         tables = toolchain.compile("tables", tables_source(program, weights, embed_weights))
         _link(program, toolchain, tables, weights_path if embed_weights else None, runner, package)
@@ -104,6 +105,29 @@ def check_name(name: str) -> None:
     if name in _RESERVED_NAMES or name == "sketchfuse":
         other = "the C library" if name in _RESERVED_NAMES else "the types in its own header"
         raise UserError(f"a package called '{name}' would clash with {other}; give --name another")
+
+
+def check_embeddable(weights: Sequence[Weight]) -> None:
+    """Refuse weights that a library cannot hold. Callers may ask before they spend time compiling."""
+    if sum(weight.type.largest_bytes for weight in weights) <= _MOST_EMBEDDED_BYTES:
+        return
+    # Equal weights are stored once. Only those of equal size need computing to find out.
+    by_size: dict[int, list[Weight]] = {}
+    for weight in weights:
+        by_size.setdefault(weight.type.largest_bytes, []).append(weight)
+    distinct = (
+        size * (len({hashlib.sha256(weight.compute().tobytes()).digest() for weight in alike}) if alike[1:] else 1)
+        for size, alike in by_size.items()
+    )
+    _check_embedded_size(sum(distinct))
+
+
+def _check_embedded_size(size: int) -> None:
+    if size > _MOST_EMBEDDED_BYTES:
+        raise UserError(
+            f"--embed-weights: a library can embed {_MOST_EMBEDDED_BYTES >> 20} MiB of weights at most, and these take "
+            f"{size / 2**20:.0f} MiB or more; leave the option out, to keep them in a file"
+        )
 
 
 def _architecture(program: Program, host: str | None) -> str:

@@ -10,6 +10,7 @@ from sketchfuse.ir.errors import UserError
 
 from ..workbench.ablation import ablate, write_csv
 from . import flags
+from .process import notify
 from .terminal import duration, progress_bar, say_table, size
 
 
@@ -50,7 +51,14 @@ def ablate_command(
 ) -> None:
     """Time models under variants of the options."""
     common = flags.given_options(given)
-    options = {text or "baseline": flags.options_of(variant_options(common, text)) for text in ("", *variants)}
+    chosen = {text or "baseline": variant_options(common, text) for text in ("", *variants)}
+    options = {name: flags.options_of(fields) for name, fields in chosen.items()}
+    flags.warn_of_unkept_package({name: True for fields in chosen.values() for name in fields})
+    if any(len(variant.bindings) > 1 for variant in options.values()):
+        notify("warning: of a list of sizes in --dim, only the first is timed; give each size its own --variant")
+    dumps = [variant.dump_ir for variant in options.values() if variant.dump_ir] * len(models)
+    if len(set(dumps)) < len(dumps):
+        notify("warning: each compilation writes over the last one's --dump-ir; give each --variant its own folder")
     rows: list[dict[str, Any]] = []
     with progress_bar() as progress:
         for model in models:

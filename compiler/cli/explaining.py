@@ -14,8 +14,9 @@ from ..workbench.report import describe, generated_sources
 from ..workbench.tensors import example_of_graph
 from ..workbench.timing import profile_kernels
 from . import flags
+from .process import notify
 from .subject import compiled, inputs_of
-from .terminal import counted, duration, notify, progress_bar, say, say_json, say_table, size
+from .terminal import counted, duration, progress_bar, say, say_json, say_table, size
 
 _PROFILE_ROUNDS = 3
 
@@ -34,6 +35,10 @@ def explain(model: Path, as_json: bool, html: Path | None, plan_path: Path | Non
     options, placement = flags.options_of(given), flags.placement_of(given)
     if not profile and (given["input_files"] or set(placement.values()) != {None}):
         raise UserError("--input, --threads and --device are for timing the kernels; add --profile")
+    if profile:
+        flags.warn_of_unkept_package(given)
+    else:
+        flags.warn_of_no_package(given, "without --profile, `explain`")
     if len(options.bindings) * len(options.targets) > 1:
         notify("These options make several variants; this is the first.")
         options = options.first_variant()
@@ -62,7 +67,7 @@ def explain(model: Path, as_json: bool, html: Path | None, plan_path: Path | Non
     if as_json:
         say_json(report)
         return
-    if not (html or plan_path):
+    if not html and (profile or not plan_path):
         _say_tables(report, profile)
     kernels, estimate = counted(len(report["sketches"]), "kernel"), duration(report["estimated_seconds"])
     workspace = size(report["workspace_bytes"])

@@ -1,7 +1,7 @@
 """The options that several commands share."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,6 +10,7 @@ import click
 
 from ..options import PRECISIONS, TARGETS, Options
 from ..pipeline import KINDS
+from .process import notify
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path, readable=False)
@@ -32,6 +33,17 @@ def _not_a_model(context: click.Context, option: click.Parameter, path: Path | N
     if path is not None and path.suffix.lower() in (".onnx", ".sf", ".safetensors"):
         raise click.BadParameter(f"{path} is the name of a model's file; choose another")
     return path
+
+
+def _unless_empty(context: click.Context, option: click.Parameter, text: str | None) -> str | None:
+    """An unset variable in a script gives the likes of `--cc ""`."""
+    if text == "":
+        notify(f"warning: {option.opts[0]} is empty, so its default applies")
+    return text
+
+
+def _word(name: str, metavar: str, help: str) -> Callable[[Command], Command]:
+    return click.option(name, metavar=metavar, help=help, callback=_unless_empty)
 
 
 def _all_of(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
@@ -61,12 +73,12 @@ compiling = _all_of(
         metavar="CPU",
         help="native (the default), x86-64-v3, x86-64-v4, aarch64 or LLVM's name. Of several, loading picks the best.",
     ),
-    click.option("--device-profile", metavar="NAME|FILE", help="The OpenCL device to schedule for; see `devices`."),
+    _word("--device-profile", metavar="NAME|FILE", help="The OpenCL device to schedule for; see `devices`."),
     binding,
-    click.option("--name", metavar="NAME", help="Starts the package's files and C symbols. By default model."),
+    _word("--name", metavar="NAME", help="Starts the package's files and C symbols. By default model."),
     click.option("--precision", type=click.Choice(PRECISIONS, case_sensitive=False), help="By default f32."),
     click.option("--fast-math", is_flag=True, help="Let kernels bend IEEE arithmetic."),
-    click.option("--fusion", metavar="cost|acl|none|PLAN_FILE|POLICY", help="Who decides what fuses. By default cost."),
+    _word("--fusion", metavar="cost|acl|none|PLAN_FILE|POLICY", help="Who decides what fuses. By default cost."),
     click.option("--tuning", type=PATH, metavar="FILE", help="Follow a log that `tune` wrote."),
     click.option("--disable", multiple=True, metavar="KIND", help=f"Turn off one of: {', '.join(KINDS)}."),
     click.option("--plugin", "plugins", multiple=True, metavar="MODULE", help="Load policies, rules or templates."),
@@ -74,7 +86,7 @@ compiling = _all_of(
     click.option("--pack-at-load", is_flag=True, help="Keep the weights file small, and pack the weights at load."),
     click.option("--embed-weights", is_flag=True, help="Put the weights in the library."),
     click.option("--runner", is_flag=True, help="Add an executable that checks and times the package."),
-    click.option("--cc", metavar="COMMAND", help="The C compiler. By default the one that pip installed."),
+    _word("--cc", metavar="COMMAND", help="The C compiler. By default the one that pip installed."),
     click.option("--no-cache", is_flag=True, help="Build even if the cache has the package."),
 )
 
@@ -111,3 +123,26 @@ def options_of(flags: Mapping[str, Any]) -> Options:
 
 def placement_of(flags: Mapping[str, Any]) -> dict[str, Any]:
     return {"threads": flags["threads"], "device": flags["device"]}
+
+
+def flag_of(name: str) -> str:
+    """How the running command spells an option."""
+    return next(option.opts[0] for option in click.get_current_context().command.params if option.name == name)
+
+
+def warn_of_idle(flags: Mapping[str, Any], names: Iterable[str], reason: str) -> None:
+    """Say which of these options were given in vain. They are not refused, so that one list suits every command."""
+    for name in names:
+        if flags.get(name):
+            notify(f"warning: {flag_of(name)} has no effect: {reason}")
+
+
+def warn_of_unkept_package(flags: Mapping[str, Any]) -> None:
+    warn_of_idle(flags, ("name", "runner"), "this command keeps no package; give it to `compile`")
+
+
+def warn_of_no_package(flags: Mapping[str, Any], command: str) -> None:
+    names = ["name", "runner", "embed_weights", "cc", "no_cache"]
+    # For OpenCL it names only the host.
+    names += ["arch"] if flags.get("target") == "opencl" else []
+    warn_of_idle(flags, names, f"{command} builds no package")

@@ -8,8 +8,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import click
-
 from sketchfuse.codegen.opencl.profiles import NATIVE
 from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.graph import Graph
@@ -21,7 +19,8 @@ from ..limits import require_memory
 from ..options import Options
 from ..workbench import tensors
 from . import flags
-from .terminal import notify, progress_bar
+from .process import notify
+from .terminal import progress_bar
 
 
 def graphs_of(subject: Path, options: Options) -> list[Graph]:
@@ -61,8 +60,9 @@ def _loaded(folder: Path, placement: Mapping[str, Any]) -> Model:
 def package(folder: Path, given: Mapping[str, Any]) -> Model:
     # Sizes still have a use: they choose among the shapes that the package takes, for seeded inputs.
     for name in flags.given_options(given).keys() - (() if given["input_files"] else ("shapes", "dims")):
-        (flag,) = (each.opts[0] for each in click.get_current_context().command.params if each.name == name)
-        raise UserError(f"{flag} is for compiling, but {folder} is a package already; give the model's file instead")
+        raise UserError(
+            f"{flags.flag_of(name)} is for compiling, but {folder} is a package already; give the model's file instead"
+        )
     return _loaded(folder, flags.placement_of(given))
 
 
@@ -73,6 +73,7 @@ def opened(subject: Path, given: Mapping[str, Any]) -> Iterator[tuple[Model, dic
         with package(subject, given) as model:
             yield model, package_inputs(model, given)
     else:
+        flags.warn_of_unkept_package(given)
         options = _for_this_device(flags.options_of(given), given)
         graphs = graphs_of(subject, options)
         inputs = inputs_of(given["input_files"], tensors.example_of_graph(graphs[0]))

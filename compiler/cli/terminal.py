@@ -14,23 +14,14 @@ from rich.table import Table
 from rich.text import Text
 
 from .. import api
+from .process import notify, printable
 
 _WIDTH_OFF_SCREEN = 160
 _SECONDS_BETWEEN_LINES = 3
 
 
-def printable(text: str) -> str:
-    """With control characters, which a terminal would obey, spelled out."""
-    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
-
-
 def say(text: str) -> None:
     click.echo(printable(text))
-
-
-def notify(text: str) -> None:
-    # A progress bar replaces sys.stderr, so as to keep lines above itself; `err=True` would go around it.
-    click.echo(printable(text), file=sys.stderr)
 
 
 def say_json(data: object) -> None:

@@ -20,8 +20,9 @@ from ..tuning.search import Search
 from ..tuning.session import Limits, Session
 from ..workbench import tensors
 from . import flags
+from .process import notify
 from .subject import check_placement, inputs_of
-from .terminal import counted, duration, notify, progress_bar, say, say_table
+from .terminal import counted, duration, progress_bar, say, say_table
 
 _BUDGET_SECONDS = 300
 _EXPORTED_TRIALS = 8
@@ -66,6 +67,12 @@ def tune(
         raise UserError("--dump-ir is for one compilation; give it to `compile`, with --tuning")
     if budget is not None and not math.isfinite(budget):
         raise UserError("--budget must be a number of seconds")
+    if is_local or export:
+        flags.warn_of_idle(given, ["no_cache"], "trials are never cached")
+    else:
+        flags.warn_of_no_package(given, "with --import or --report, `tune`")
+    if is_local:
+        flags.warn_of_unkept_package(given)
     # The log is read before anything is written, so that a file of another kind is never overwritten.
     is_resumed = output.is_file() and output.stat().st_size > 0
     log = read_log(output) if is_resumed or (report and not (export or results)) else Log()

@@ -48,6 +48,7 @@ def verify(subject: Path, expect: Sequence[str], tolerance: float | None, reprod
         raise UserError(f"--reproducer: name a .sf file that does not exist yet, not {reproducer}")
     if subject.is_dir():
         return _verify_package(subject, expect, tolerance, reproducer, given)
+    flags.warn_of_unkept_package(given)
     options, placement = flags.options_of(given), flags.placement_of(given)
     graphs = graphs_of(subject, options)
     # Seeded inputs try every variant; files hold the data for one.

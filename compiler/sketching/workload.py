@@ -20,6 +20,7 @@ from sketchfuse.runtime import Model, devices, load
 
 from .. import cache
 from ..building import build, write
+from ..limits import memory_blamed
 from ..options import Options
 from ..passes.decompose import decompose
 from ..pipeline import plan_graph
@@ -138,7 +139,8 @@ class Workload:
 
     def _write(self, folder: Path) -> None:
         options = self._workshop.options
-        write([build(self._plan, options)], options, folder)
+        with memory_blamed():
+            write([build(self._plan, options)], options, folder)
 
     def _per_kernel(self, show: Callable[[Plan, Step], str]) -> str:
         return "\n\n".join(show(self._plan, step) for step in (*self._plan.prepare, *self._plan.steps))

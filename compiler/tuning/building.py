@@ -10,7 +10,7 @@ from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.types import Array
 from sketchfuse.runtime import measuring
 
-from ..building import build, write
+from ..building import build, check_package, write
 from ..forking import ChildEnded, Report, in_child
 from ..options import Options
 from ..workbench.verify import tolerance_for
@@ -26,6 +26,7 @@ class TrialBuilder:
 
     def __init__(self, search: Search, options: Options, inputs: Mapping[str, Array], folder: Path, name: str) -> None:
         self.search, self._options, self.folder, self._name = search, options, folder, name
+        check_package([search.space.untuned], options)
         start = time.monotonic()
         write([build(search.space.untuned, options)], options, folder / f"{name}-untuned")
         self.build_seconds = time.monotonic() - start

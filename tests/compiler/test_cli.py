@@ -142,6 +142,68 @@ def test_wrong_compile_options_are_refused_and_write_nothing(here, arguments, me
     assert sorted(here.iterdir()) == before
 
 
+PACKAGING = ("--cc=cc", "--runner", "--embed-weights", "--name=net", "--no-cache")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "idle"),
+    [
+        (["explain", *PACKAGING], ["--cc", "--embed-weights", "--name", "--no-cache", "--runner"]),
+        (["explain", "--target=opencl", "--arch=aarch64"], ["--arch"]),
+        (["explain", "--profile", "--embed-weights", "--runner"], ["--runner"]),
+        (["explain", "--fusion=", "--name="], ["--fusion", "--name"]),
+        (["run", "--name=net"], ["--name"]),
+        (["verify", "--name=net"], ["--name"]),
+        (["ablate", "--rounds=1", "--variant=--name=net"], ["--name"]),
+        (["tune", "-o", "log", "--report", "--embed-weights"], ["--embed-weights"]),
+        (["compile", "-o", "package", "--runner", "--embed-weights", "--name=net"], []),
+    ],
+)
+def test_an_option_with_no_effect_is_named_and_the_command_goes_on(here, arguments, idle):
+    written(here / "log", "format = 1")
+    lines = sketchfuse(*arguments, "open.sf", "--dim", "N=1").err.splitlines()
+    assert sorted(line.split()[1] for line in lines if line.startswith("warning:")) == idle
+
+
+def test_ablate_says_what_it_leaves_out(here):
+    said = sketchfuse(
+        "ablate", "open.sf", "--dim", "N=1,4", "--dump-ir", "ir", "--rounds=1", "--variant=--no-cache"
+    ).err
+    assert "only the first is timed" in said
+    assert "writes over the last one's --dump-ir" in said
+
+
+def test_a_profile_is_shown_beside_a_plan(here):
+    assert "Measured" in sketchfuse("explain", "open.sf", "--dim", "N=1", "--profile", "--plan", "plan.toml").out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["compile", "-o", "package", "--embed-weights"], "--embed-weights: a library can embed 1 MiB"),
+        (["compile", "-o", "package", "--embed-weights", "--pack-at-load"], "a library can embed"),
+        (["tune", "-o", "log", "--embed-weights"], "a library can embed"),
+        (["run", "--cc", "no-such-cc"], "no C compiler 'no-such-cc'"),
+        (["run", "--cc", "cc 'open"], "not a command as a shell reads it"),
+        (["run", "--name", "my-net"], "cannot name a package"),
+    ],
+)
+def test_what_no_package_can_hold_is_refused_before_a_kernel_is_built(here, monkeypatch, arguments, message):
+    monkeypatch.setattr("sketchfuse.codegen.package.writer._MOST_EMBEDDED_BYTES", 1 << 20)
+    monkeypatch.setattr("sketchfuse.compiler.building.build_variant", None)
+    # Each of the weights fits alone: one is packed, and the other is read as it is.
+    body = "w = weight f32[400, 400] seeded; b = weight f32[400, 400] seeded; y = x @ w + b"
+    assert message in refusal(*arguments, written(here / "m.sf", f"model m(x: f32[400, 400]) -> (y) {{ {body} }}"))
+
+
+def test_a_weight_counts_once_against_what_a_library_can_embed(here, monkeypatch):
+    """Though each variant has it, both as the model holds it and packed."""
+    monkeypatch.setattr("sketchfuse.codegen.package.writer._MOST_EMBEDDED_BYTES", 1 << 20)
+    written(here / "m.sf", "model m(x: f32[N, 400]) -> (y) { w = weight f32[400, 512] seeded; y = x @ w }")
+    sketchfuse("compile", "m.sf", "-o", "package", "--embed-weights", "--dim", "N=48,96", "--no-cache")
+    assert (here / "package/libmodel.so").stat().st_size > 400 * 512 * 4
+
+
 def test_lists_of_sizes_and_of_levels_make_a_variant_each(here):
     sketchfuse("compile", "open.sf", "-o", "package", "--dim", "N=1,4", "--arch", "x86-64-v2", "--arch", "x86-64-v4")
     variants = json.loads((here / "package/manifest.json").read_text())["variants"]
