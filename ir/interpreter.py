@@ -1,7 +1,7 @@
 """Runs a graph in NumPy: the meaning that compiled code is held to, and the engine of constant folding."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,25 +11,65 @@ from .builder import Builder
 from .errors import UserError
 from .graph import Graph, Value
 from .operator import Component, Composite, Operator
+from .ops.elementwise import Cast
 from .types import Array, DType, TensorType
 
 Sizes = Mapping[index.Symbol | index.Variable, index.Index]
+Arithmetic = Callable[[Component, Sequence[TensorType], Sequence[Array]], Array]
+"""Gives a component's result, from the types that the graph declares for its operands, and from their values."""
 
 
-def interpret(graph: Graph, inputs: Mapping[str, Array]) -> dict[str, Array]:
+def as_declared(component: Component, types: Sequence[TensorType], operands: Sequence[Array]) -> Array:
+    """Each result is rounded to its element type."""
+    (result_type,) = component.result_types(*types)
+    widened = [np.asarray(operand, DType.of(operand.dtype).arithmetic.numpy) for operand in operands]
+    return np.asarray(component.evaluate(*widened)).astype(result_type.dtype.numpy, copy=False)
+
+
+def in_float64(component: Component, types: Sequence[TensorType], operands: Sequence[Array]) -> Array:
+    """Every float is a float64. Only a cast to another type rounds, since the model asks for that."""
+    (result_type,) = component.result_types(*types)
+    result = np.asarray(component.evaluate(*map(_widened, operands)))
+    if not result_type.dtype.is_float or (isinstance(component, Cast) and component.to != types[0].dtype):
+        return _widened(result.astype(result_type.dtype.numpy, copy=False))
+    return result.astype(np.float64, copy=False)
+
+
+def interpret(graph: Graph, inputs: Mapping[str, Array], arithmetic: Arithmetic = as_declared) -> dict[str, Array]:
     """The graph's outputs by name."""
-    kept = {value: array for value, array in trace(graph, inputs) if value in graph.returned}
-    return {name: kept[value] for name, value in graph.outputs.items()}
+    return _outputs(graph, trace(graph, inputs, arithmetic))
 
 
-def trace(graph: Graph, inputs: Mapping[str, Array]) -> Iterator[tuple[Value, Array]]:
+def interpret_in_float64(graph: Graph, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    """The outputs with next to no rounding error, to judge others by. The inputs have the graph's own types.
+
+    Casts still round, and so do those with which a composite returns to 16 bits.
+    """
+    return {name: _widened(array) for name, array in interpret(graph, inputs, in_float64).items()}
+
+
+def trace(
+    graph: Graph, inputs: Mapping[str, Array], arithmetic: Arithmetic = as_declared
+) -> Iterator[tuple[Value, Array]]:
     """Every value of the graph as it is computed. Each is held only until its last reader has run."""
     sizes = _sizes_of_symbols(graph, inputs)
-    live = {value: np.asarray(inputs[value.name]) for value in graph.inputs}
+    return _trace(graph, [np.asarray(inputs[value.name]) for value in graph.inputs], sizes, arithmetic)
+
+
+def evaluate(operator: Operator, operands: Sequence[Array]) -> tuple[Array, ...]:
+    """One operator's results. They may share memory with the operands."""
+    return _evaluate(operator, [TensorType.of(operand) for operand in operands], operands, as_declared)
+
+
+def _trace(
+    graph: Graph, inputs: Sequence[Array], sizes: Sizes, arithmetic: Arithmetic
+) -> Iterator[tuple[Value, Array]]:
+    live = dict(zip(graph.inputs, inputs, strict=True))
     live |= {value: np.asarray(value.data) for value in graph.constants}
     yield from live.items()
     for node in graph.nodes:
-        results = evaluate(_bind(node.operator, sizes), [live[value] for value in node.inputs])
+        types = [value.type.with_shape(live[value].shape) for value in node.inputs]
+        results = _evaluate(_bind(node.operator, sizes), types, [live[value] for value in node.inputs], arithmetic)
         for value, array in zip(node.outputs, results, strict=True):
             live[value] = array
             yield value, array
@@ -38,20 +78,26 @@ def trace(graph: Graph, inputs: Mapping[str, Array]) -> Iterator[tuple[Value, Ar
                 del live[value]
 
 
-def evaluate(operator: Operator, operands: Sequence[Array]) -> tuple[Array, ...]:
-    """One operator's results. They may share memory with the operands."""
-    types = [TensorType.of(operand) for operand in operands]
+def _evaluate(
+    operator: Operator, types: Sequence[TensorType], operands: Sequence[Array], arithmetic: Arithmetic
+) -> tuple[Array, ...]:
     if isinstance(operator, Composite):
         builder = Builder()
         results = builder.expand(operator, *(builder.input("operand", type) for type in types))
         graph = builder.finish({str(position): result for position, result in enumerate(results)})
-        named = {value.name: operand for value, operand in zip(graph.inputs, operands, strict=True)}
-        return tuple(interpret(graph, named).values())
+        return tuple(_outputs(graph, _trace(graph, list(map(np.asarray, operands)), {}, arithmetic)).values())
     assert isinstance(operator, Component)
-    (result_type,) = operator.result_types(*types)
-    widened = [np.asarray(each, DType.of(each.dtype).arithmetic.numpy) for each in operands]
     with np.errstate(all="ignore"):
-        return (np.asarray(operator.evaluate(*widened)).astype(result_type.dtype.numpy, copy=False),)
+        return (arithmetic(operator, types, operands),)
+
+
+def _outputs(graph: Graph, computed: Iterable[tuple[Value, Array]]) -> dict[str, Array]:
+    kept = {value: array for value, array in computed if value in graph.returned}
+    return {name: kept[value] for name, value in graph.outputs.items()}
+
+
+def _widened(array: Array) -> Array:
+    return np.asarray(array, np.float64) if DType.of(array.dtype).is_float else array
 
 
 def _sizes_of_symbols(graph: Graph, inputs: Mapping[str, Array]) -> Sizes:

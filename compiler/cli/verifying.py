@@ -3,26 +3,30 @@
 import math
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import click
+import numpy as np
 
 from sketchfuse.ir.errors import UserError
-from sketchfuse.ir.interpreter import interpret
 from sketchfuse.ir.types import Array, DType, TensorType
-from sketchfuse.runtime import Model
+from sketchfuse.runtime import Model, PackageError
 from sketchfuse.runtime.observing import difference
 
+from ..options import Options
 from ..workbench import tensors
+from ..workbench.reference import Reference
 from ..workbench.reproducer import write_reproducer
 from ..workbench.verify import (
+    NO_SINGLE_FAULT,
     Culprit,
     check_interpretable,
     default_tolerance,
     find_cause,
-    largest_difference,
     tolerance_for,
+    without_winograd,
 )
 from . import flags
 from .subject import compiled, graphs_of, inputs_of, package, package_inputs
@@ -57,19 +61,93 @@ def verify(subject: Path, expect: Sequence[str], tolerance: float | None, reprod
     expected = _expected(expect, list(graphs[0].outputs))
     for graph in () if expected else tried:
         check_interpretable(graph)
-    if tolerance is None:
-        tolerance = tolerance_for(graphs[0], options)
+    ordinary = tolerance_for(graphs[0], options)
+    tolerance = ordinary if tolerance is None else tolerance
     with compiled(graphs, options, placement) as model:
+        inquiry = _Inquiry(model, options, placement, tolerance, reproducer)
         for inputs in cases:
             outputs = model.run(inputs)
-            graph = next(each for each in graphs if tensors.takes(each, inputs))
-            if not _agree(outputs, expected or interpret(graph, inputs), tolerance, bool(expected)):
-                if expected and largest_difference(outputs, interpret(graph, inputs)) <= tolerance:
-                    say("The interpreter agrees with the compiled model, so look at the inputs and the expected file.")
-                else:
-                    _say_cause(find_cause(graph, options, inputs, outputs, tolerance, placement), reproducer)
+            reference = Reference(next(graph for graph in graphs if tensors.takes(graph, inputs)), inputs, ordinary)
+            if _agree(outputs, expected or reference.plain, tolerance, bool(expected)):
+                continue
+            if expected:
+                inquiry.explain_expected(reference, outputs, expected)
+            if expected or not inquiry.is_only_rounding(reference, outputs):
                 return MISMATCH
     return 0
+
+
+@dataclass(frozen=True)
+class _Inquiry:
+    """Finds and says why a compiled model's outputs differ."""
+
+    model: Model
+    options: Options
+    placement: Mapping[str, Any]
+    tolerance: float
+    reproducer: Path | None
+
+    def explain_expected(
+        self, reference: Reference, outputs: Mapping[str, Array], expected: Mapping[str, Array]
+    ) -> None:
+        if reference.error(outputs) > self.tolerance:
+            if self.is_only_rounding(reference, outputs) and not reference.accepts(expected, self.tolerance):
+                say("Rounding does not explain the expected outputs, so look at the inputs and the expected file.")
+        elif reference.accepts(expected, self.tolerance) and reference.error(expected) > reference.ordinary:
+            self._say_ill_conditioned(reference, outputs, expected)
+        else:
+            say("The interpreter agrees with the compiled model, so look at the inputs and the expected file.")
+
+    def is_only_rounding(self, reference: Reference, outputs: Mapping[str, Array]) -> bool:
+        cause = find_cause(reference, self.options, outputs, self.tolerance, self.placement)
+        if cause is None and (hidden := self._fault_on_seeded_inputs(reference)):
+            say("Rounding could explain that, but not what happens on seeded inputs.")
+            _say_cause(hidden, self.reproducer)
+        elif cause is None:
+            self._say_ill_conditioned(reference, outputs, reference.plain)
+            return True
+        elif not self._is_winograd(reference, cause):
+            _say_cause(cause, self.reproducer)
+        else:
+            if isinstance(cause, Culprit):
+                _say_cause(cause, self.reproducer)
+            say(
+                "Winograd's algorithm is the cause: with `--disable winograd` the outputs agree. It rounds more, and "
+                "spreads a NaN, an infinity or the error of a huge value across its tile."
+            )
+        return False
+
+    def _fault_on_seeded_inputs(self, reference: Reference) -> Culprit | str | None:
+        """The rounding errors of the user's inputs may be large enough to hide a fault."""
+        types = {name: TensorType.of(array) for name, array in reference.inputs.items()}
+        floats = tensors.seeded({name: type for name, type in types.items() if type.dtype.is_float})
+        seeded = replace(reference, inputs={**reference.inputs, **floats})
+        if all(np.array_equal(array, reference.inputs[name]) for name, array in floats.items()):
+            return None
+        try:
+            outputs = self.model.run(seeded.inputs)
+        except PackageError:
+            return None  # The model makes indices of its floats.
+        if seeded.error(outputs) <= self.tolerance:
+            return None
+        cause = find_cause(seeded, self.options, outputs, self.tolerance, self.placement)
+        return None if cause is None or cause is NO_SINGLE_FAULT or self._is_winograd(seeded, cause) else cause
+
+    def _is_winograd(self, reference: Reference, cause: Culprit | str) -> bool:
+        if (options := without_winograd(reference.graph, self.options, cause)) is None:
+            return False
+        with compiled([reference.graph], options, self.placement) as model:
+            return reference.accepts(model.run(reference.inputs), self.tolerance)
+
+    def _say_ill_conditioned(
+        self, reference: Reference, outputs: Mapping[str, Array], others: Mapping[str, Array]
+    ) -> None:
+        whose = "the interpreter" if others is reference.plain else "the expected file"
+        for name, other in others.items():
+            if difference(outputs[name], other) > self.tolerance:
+                ours, theirs = (difference(array, reference.exact[name]) for array in (outputs[name], other))
+                say(f"{name}: against float64, the compiled model errs by {ours:.1e}, and {whose} by {theirs:.1e}")
+        say("The model is ill-conditioned on these inputs: rounding alone explains this, and no kernel is at fault.")
 
 
 def _verify_package(

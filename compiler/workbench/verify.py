@@ -1,6 +1,6 @@
 """Compares a model's outputs with those expected, and finds where a difference starts."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -26,8 +26,13 @@ from ..building import build
 from ..limits import require_memory
 from ..options import Options
 from ..pipeline import run_passes
+from .reference import Reference
 from .reproducer import kernel_graph
 
+WINOGRAD = "winograd"
+NO_SINGLE_FAULT = (
+    "Each kernel and pass agrees with the interpreter on its own. The model may be amplifying rounding errors."
+)
 TOLERANCES = {DType.F32: 1e-4, DType.F64: 1e-4, DType.F16: 1e-2, DType.BF16: 5e-2}
 """The relative L2 error that passes by default, by the narrowest float in use."""
 
@@ -63,29 +68,42 @@ def check_interpretable(graph: Graph) -> None:
 
 
 def find_cause(
-    graph: Graph,
-    options: Options,
-    inputs: Mapping[str, Array],
-    outputs: Mapping[str, Array],
-    tolerance: float,
-    placement: Mapping[str, Any],
-) -> Culprit | str:
-    """Why the compiled graph's `outputs` are not the interpreter's: a kernel, or else a sentence."""
-    for target in filter(_runs_here, options.targets):
-        plan = make_plan(graph, target, replace(options, dump_ir=None))
+    reference: Reference, options: Options, outputs: Mapping[str, Array], tolerance: float, placement: Mapping[str, Any]
+) -> Culprit | str | None:
+    """Why the compiled graph's `outputs` are not the interpreter's: a kernel, a sentence, or None if only rounding."""
+    graph, inputs = reference.graph, reference.inputs
+    for plan in _plans_here(graph, options):
         stored = _stored_tensors(plan, options, inputs, placement)
-        if culprit := _first_wrong_kernel(plan, inputs, stored, tolerance):
+        if culprit := _first_wrong_kernel(plan, reference, stored, tolerance):
             return culprit
         again = {name: stored[value] for name, value in plan.graph.outputs.items()}
-        if not largest_difference(again, outputs) <= tolerance:
+        # The outputs came from one of the targets, and another may round in its own way.
+        if not largest_difference(again, outputs) <= tolerance and not reference.accepts(outputs, tolerance):
             return "The same kernels give other results when no memory is reused. Suspect the memory plan, or a race."
-    expected = interpret(graph, inputs)
+    if reference.accepts(outputs, tolerance):
+        return None
     stages: dict[str, Graph] = {}
     run_passes(graph, options.settings, stages.__setitem__)
     for name, stage in stages.items():
-        if not largest_difference(interpret(stage, inputs), expected) <= tolerance:
+        if not reference.accepts(interpret(stage, inputs), tolerance):
             return f"Each kernel agrees with the interpreter, but the pass {name!r} changes the result."
-    return "Each kernel and pass agrees with the interpreter on its own. The model may be amplifying rounding errors."
+    return NO_SINGLE_FAULT
+
+
+def without_winograd(graph: Graph, options: Options, cause: Culprit | str) -> Options | None:
+    """The options that show whether Winograd's algorithm is behind this cause, if it may be."""
+    steps = [cause.step] if isinstance(cause, Culprit) else []
+    if cause is NO_SINGLE_FAULT:
+        steps = [step for plan in _plans_here(graph, options) for step in plan.steps]
+    if not any(step.schedule.name == WINOGRAD for step in steps):
+        return None
+    # A plan or a tuning log may insist on it.
+    fusion = "cost" if options.settings.schedules else options.fusion
+    return replace(options, disable=(*options.settings.disable, WINOGRAD), fusion=fusion, tuning=None, dump_ir=None)
+
+
+def _plans_here(graph: Graph, options: Options) -> Iterator[Plan]:
+    return (make_plan(graph, target, replace(options, dump_ir=None)) for target in filter(_runs_here, options.targets))
 
 
 def _runs_here(target: Target) -> bool:
@@ -93,7 +111,7 @@ def _runs_here(target: Target) -> bool:
 
 
 def _first_wrong_kernel(
-    plan: Plan, inputs: Mapping[str, Array], stored: Mapping[Value, Array], tolerance: float
+    plan: Plan, reference: Reference, stored: Mapping[Value, Array], tolerance: float
 ) -> Culprit | None:
     for step in plan.steps:
         if not step.job.may_pack:
@@ -102,10 +120,10 @@ def _first_wrong_kernel(
         operands = {value.name: stored[value] for value in kernel.inputs}
         # The model's inputs give the sizes of its bounded dimensions.
         whole = replace(kernel, inputs=tuple(dict.fromkeys((*plan.graph.inputs, *kernel.inputs))))
-        expected = interpret(whole, {**inputs, **operands})
-        error = largest_difference({name: stored[value] for name, value in kernel.outputs.items()}, expected)
-        if not error <= tolerance:
-            return Culprit(step, error, operands)
+        alone = replace(reference, graph=whole, inputs={**reference.inputs, **operands})
+        results = {name: stored[value] for name, value in kernel.outputs.items()}
+        if not alone.accepts(results, tolerance):
+            return Culprit(step, alone.error(results), operands)
     return None
 
 
