@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import random
 import shutil
 
 import pytest
@@ -9,6 +10,8 @@ from command_line import sketchfuse, written
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
+
+from sketchfuse.compiler.workbench.page.layout import lay_out
 
 MARKUP = "</script><img src=x onerror=document.title='changed'><!-- $data &amp;"
 NET = f"""model "{MARKUP}"(x: f32[1, 4, 9, 9]) -> (y) {{
@@ -100,3 +103,26 @@ def test_a_thousand_nodes_are_drawn_apart(browser, show):
     search(browser, "last")
     assert "last = exp(" in details(browser)
     assert browser.execute_script("return document.getElementById('canvas').scrollTop") > 10_000
+
+
+@pytest.mark.parametrize("boxes", [0, 1, 30, 400])
+def test_lines_run_downwards_and_pass_through_no_box(boxes):
+    generator = random.Random(boxes)
+    order = generator.sample(range(boxes), boxes)
+    edges = {(generator.choice(order[:at]), order[at]) for at in range(1, boxes) for _ in range(generator.randrange(3))}
+    places, routes = lay_out(boxes, edges)
+    assert (len(places), set(routes)) == (boxes, edges)
+    for (column, row), (other_column, other_row) in itertools.combinations(places, 2):
+        assert row != other_row or abs(column - other_column) > 0.99
+    for (source, reader), bends in routes.items():
+        top, bottom = places[source][1], places[reader][1]
+        assert top < bottom
+        assert {row for _, row in bends} == {top + 1, bottom - 1} - {top, bottom}
+        for lane, _ in bends:
+            assert all(abs(column - lane) > 0.5 for column, row in places if top < row < bottom)
+
+
+def test_names_that_packing_reuses_make_no_loop(browser, show):
+    body = "reshape = exp(w); transpose = tanh(reshape); packed = -transpose; y = (x @ packed) @ reshape"
+    report = show(f"model m(x: f32[64, 64], w: f32[64, 64]) -> (y) {{ {body} }}", "--fusion", "none")
+    assert len(select(browser, ".box")) == 2 + sum(len(sketch["components"]) for sketch in report["sketches"])
