@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 import safetensors
@@ -68,7 +68,7 @@ def read_numpy(path: Path) -> Array | StoredArrays:
 def read_safetensors(path: Path) -> StoredArrays:
     with _reading(path):
         _first_bytes(path)
-        file: Any = safetensors.safe_open(path, "numpy")
+        file = safetensors.safe_open(path, "numpy")
 
     def read(name: str) -> Array:
         dtype = file.get_slice(name).get_dtype().lower()
