@@ -109,6 +109,8 @@ def watched(work: Callable[[], int]) -> int:
         end_with_parent(parent)
         try:
             return work()
+        except MemoryError:
+            os._exit(1)  # Even the report of an error found no memory.
         finally:
             has_finished[0] = True
     was_interrupted = False
