@@ -25,7 +25,7 @@ _ECHO_SECONDS = 0.5
 
 def printable(text: str) -> str:
     """With control characters, which a terminal would obey, spelled out."""
-    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
+    return "".join(letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text)
 
 
 def notify(text: str) -> None:

@@ -110,7 +110,8 @@ def compile_small(folder, **options):
 def command(*arguments, before="", **settings):
     """The console script, in a process of its own."""
     script = f"{before}\nfrom sketchfuse.compiler.cli import main\nmain()"
-    return subprocess.run([sys.executable, "-c", script, *arguments], text=True, timeout=300, check=False, **settings)
+    words = [sys.executable, "-c", script, *arguments]
+    return subprocess.run(words, text=True, timeout=300, check=False, start_new_session=True, **settings)
 
 
 @pytest.fixture
@@ -246,7 +247,7 @@ def test_a_cap_on_memory_is_named_at_any_stage(here, kind, mebibytes):
     [
         (500, "os.abort()", 2),
         (1 << 20, "1 / 0", 70),
-        (500, "(os.kill(os.getppid(), signal.SIGINT), time.sleep(60))", 130),
+        (500, "(os.killpg(0, signal.SIGINT), time.sleep(60))", 130),
     ],
 )
 def test_only_a_cap_that_is_near_takes_the_blame(here, mebibytes, action, status):
