@@ -204,6 +204,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, metavar="N", help="For a CPU. By default every core that is allowed.")
     parser.add_argument("--device", metavar="D", help="For OpenCL: gpu, cpu, a number, or part of a name.")
     given = parser.parse_args()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, no trial's status can be had.
     try:
         measure_folder(given.folder, given.threads, given.device)
     except (PackageError, OSError) as error:

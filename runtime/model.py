@@ -3,7 +3,7 @@
 import ctypes
 import os
 import struct
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from ctypes import c_size_t
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +16,7 @@ from .arrays import as_array
 from .cache import cache_folder, trim
 from .contents import Bytes, Contents, read_blob, read_folder, write_blob
 from .device_array import DeviceArray
-from .errors import PackageError
+from .errors import PackageError, listed
 from .library import Instance, Message, Options, Timing, failure, shape_pointers
 from .manifest import tensors
 from .opencl import check_process
@@ -27,7 +27,6 @@ Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 _OBJECT_HEAD_BYTES = object.__basicsize__
 _MOST_THREADS = 4096
 _REMEMBERED_SHAPES = 1024
-_MOST_LISTED_NAMES = 4
 _PROGRAM_CACHE_BYTES = 512 << 20
 _PROGRAM_CACHE_FILES = 1024
 
@@ -203,20 +202,15 @@ class Model:
         return signature
 
     def _wrong_names(self, inputs: object) -> PackageError:
-        takes = f"the package takes {_listed(self.inputs) or 'no inputs'}"
+        takes = f"the package takes {listed(self.inputs) or 'no inputs'}"
         if not isinstance(inputs, Mapping):
             return PackageError(f"pass the inputs as a dict from name to array; {takes}")
         wrong = {
             "unknown": [name for name in inputs if name not in self.inputs],
             "missing": [name for name in self.inputs if name not in inputs],
         }
-        problems = [f"{kind} input {_listed(names)}" for kind, names in wrong.items() if names]
+        problems = [f"{kind} input {listed(names)}" for kind, names in wrong.items() if names]
         return PackageError("; ".join([*problems, takes]))
-
-
-def _listed(names: Collection[object]) -> str:
-    shown = ", ".join(map(repr, list(names)[:_MOST_LISTED_NAMES]))
-    return f"{shown} and {len(names) - _MOST_LISTED_NAMES} more" if len(names) > _MOST_LISTED_NAMES else shown
 
 
 def _text(shape: Sequence[int | str]) -> str:

@@ -16,6 +16,8 @@ from sketchfuse.ir.operator import Operator
 from sketchfuse.ir.printer import to_text
 from sketchfuse.ir.types import DType, TensorType
 from sketchfuse.ir.verdict import ACCEPTED, Refusal, Verdict
+from sketchfuse.runtime.arrays import as_array
+from sketchfuse.runtime.errors import PackageError
 
 from ..frontends.arguments import checked, checked_attribute
 from ..fusion.policies import POLICIES
@@ -65,7 +67,10 @@ class Context:
 
     def constant(self, name: str, array: ArrayLike) -> Tensor:
         """A tensor whose values are copied now, so that they can be folded and packed once."""
-        given = np.asarray(array)
+        try:
+            given = as_array(f"constant {name!r}", array)
+        except PackageError as error:
+            raise UserError(str(error)) from None
         data = np.array(given, given.dtype.newbyteorder("="), order="C")
         return Tensor(Builder().constant(data, name=_checked_name(name)))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from numbers import Number
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -86,9 +86,6 @@ class Tensor:
     def __ne__(self, other: object) -> Any:
         same = self.__eq__(other)
         return same if same is NotImplemented else _Identity(not same)
-
-    def __bool__(self) -> NoReturn:
-        raise _NoElementsYet(f"{self!r} is neither true nor false; test it with `is None`, or select with ops.Where()")
 
     def __add__(self, other: Operand) -> Tensor:
         return _apply(ops.Add(), self, other)

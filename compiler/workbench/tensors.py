@@ -11,6 +11,7 @@ from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.graph import Graph
 from sketchfuse.ir.types import Array, DType, TensorType, shape_text, static
 from sketchfuse.runtime import Model
+from sketchfuse.runtime.errors import listed
 
 from ..files import replacing
 from ..frontends.array_files import StoredArrays, read_numpy, write_npz
@@ -63,14 +64,14 @@ def example_of_package(model: Model, bindings: Bindings | None = None) -> dict[s
             refusals.append(refusal)
         else:
             return {name: TensorType(DType.of(tensor.dtype), shapes[name]) for name, tensor in model.inputs.items()}
-    taken = ", ".join(f"{name}[{', '.join(map(str, tensor.shape))}]" for name, tensor in model.inputs.items())
-    raise UserError(f"{refusals[0]}; the package takes {taken}")
+    shapes_taken = [f"{name}[{', '.join(map(str, tensor.shape))}]" for name, tensor in model.inputs.items()]
+    raise UserError(f"{refusals[0]}; the package takes {listed(shapes_taken, str)}")
 
 
 def read_arrays(arguments: Iterable[str], names: Collection[str], kind: str) -> dict[str, Array]:
     """Each argument is NAME=FILE, a `.npz` file of arrays by name, or the `.npy` file of the only `kind`."""
     found: dict[str, Array] = {}
-    known = f"the model's {kind}s are {', '.join(map(repr, names)) or 'none'}"
+    known = f"the model's {kind}s are {listed(names) or 'none'}"
     for argument in arguments:
         # Names and paths may both hold "=", so only the model knows where a name ends.
         name = max((each for each in names if argument.startswith(f"{each}=")), key=len, default=None)
@@ -109,7 +110,7 @@ def conform(
 ) -> dict[str, Array]:
     """The inputs in the model's element types. Floats convert among themselves, and integers where they fit."""
     if missing := [f"{name!r} ({each})" for name, each in types.items() if name not in arrays]:
-        raise UserError(f"missing input {', '.join(missing)}; give each as --input NAME=FILE.npy")
+        raise UserError(f"missing input {listed(missing, str)}; give each as --input NAME=FILE.npy")
     result = {}
     for name, wanted in types.items():
         array, dtype = arrays[name], wanted.dtype

@@ -20,7 +20,7 @@ def check_seeds(first, options):
     check_cases([make_case(seed) for seed in range(first, first + CASES_IN_A_MODEL)], **options)
 
 
-@pytest.mark.parametrize(("batch", "options"), enumerate([{}, {}, *CPU, OPENCL[0], *OPENCL]), ids=str)
+@pytest.mark.parametrize(("batch", "options"), list(enumerate([{}, {}, *CPU, *OPENCL])), ids=str)
 def test_seeded_graphs(request, batch, options):
     if options.get("target") == "opencl":
         request.getfixturevalue("opencl")

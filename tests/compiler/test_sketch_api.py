@@ -181,7 +181,7 @@ def test_a_component_that_changes_is_built_again():
 
 @pytest.mark.parametrize(
     "text",
-    ["x == 0", "0.5 != x", "np.float32(0) == x", "x == np.zeros(2)", "x == True", "not x", "x or y", "(x == y) * x"],
+    ["x == 0", "0.5 != x", "np.float32(0) == x", "x == np.zeros(2)", "x == True", "(x == y) * x"],
 )
 def test_python_cannot_look_at_elements(text):
     context = Context()
@@ -194,6 +194,7 @@ def test_tensors_compare_as_objects_but_never_into_a_sketch():
     x, y = context.tensor("x", "f32", [2]), context.tensor("y", "f32", [2])
     assert {x: 1, y: 2}[y] == [None, "x", x, y].index(x) == 2
     assert (bool(x == x), bool(x != x), bool(x == y), bool(x != y)) == (True, False, False, True)
+    assert (x or y) is x  # Programs test an optional operand like this.
     for condition in (x == y, x != y):
         with pytest.raises(FusionError, match=r"ops\.Equal"):
             context.sketch().add(ops.Where(), condition, x, y)
