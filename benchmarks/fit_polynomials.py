@@ -1,6 +1,6 @@
-"""Fits the coefficients of the float32 functions and writes codegen/scalar/coefficients.py.
+"""Fits the coefficients of the float32 functions and writes codegen/tir/scalar/coefficients.py.
 
-    python -m benchmarks.fit_polynomials > codegen/scalar/coefficients.py && ruff format codegen/scalar
+    python -m benchmarks.fit_polynomials > codegen/tir/scalar/coefficients.py && ruff format codegen/scalar
 
 Each fit minimises the largest weighted error, by Lawson's reweighted least squares. Coefficients are rounded to
 float32 one at a time, and the others fitted again, so that they make up for the rounding.

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
+from sketchfuse.compiler.driver.options import Options
 from sketchfuse.compiler.fusion.kinds import MERGES
-from sketchfuse.compiler.options import Options
 from sketchfuse.compiler.workbench.ablation import ablate, write_csv
 
 from . import suite

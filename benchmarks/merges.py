@@ -17,11 +17,11 @@ import click
 from sketchfuse.codegen.build import build_variant
 from sketchfuse.codegen.package import write_package
 from sketchfuse.codegen.program import Program
-from sketchfuse.compiler.api import read_graphs
+from sketchfuse.compiler.driver.api import read_graphs
+from sketchfuse.compiler.driver.options import Options
 from sketchfuse.compiler.fusion.kinds import kinds_in
 from sketchfuse.compiler.fusion.policies import POLICIES, Policy
-from sketchfuse.compiler.options import Options
-from sketchfuse.compiler.pipeline import Settings, plan_graph
+from sketchfuse.compiler.planning import Settings, plan_graph
 from sketchfuse.compiler.workbench.timing import profile_kernels
 from sketchfuse.runtime import load
 

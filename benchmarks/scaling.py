@@ -13,11 +13,11 @@ import click
 
 from sketchfuse.codegen.package import write_package
 from sketchfuse.codegen.program import Program
-from sketchfuse.compiler.building import build
 from sketchfuse.compiler.cli.terminal import say_table
+from sketchfuse.compiler.driver.building import build
+from sketchfuse.compiler.driver.options import Options
 from sketchfuse.compiler.frontends.sf import parse_sf
-from sketchfuse.compiler.options import Options
-from sketchfuse.compiler.pipeline import plan_graph
+from sketchfuse.compiler.planning import plan_graph
 
 STAGES = ("Read", "Passes", "Fusion", "Plan", "Build", "Write")
 

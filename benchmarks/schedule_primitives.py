@@ -9,7 +9,7 @@ import os
 import click
 import numpy as np
 
-from sketchfuse.codegen.targets import cpu_target
+from sketchfuse.codegen.cpu.architectures import cpu_target
 from sketchfuse.compiler import Context
 from sketchfuse.compiler.workbench.timing import time_alternately
 from sketchfuse.ir import ops

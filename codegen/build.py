@@ -7,15 +7,16 @@ from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, Protocol
 
-from sketchfuse.ir.target import CpuTarget, Target
-
-from .lookups import checked_lookups
-from .plan import Plan, Step
+from .plan.planner import Plan
 from .program import Argument, Kernel, OpenClSource, Space, Variant
+from .step import Step
+from .target import Target
+from .target.cpu import CpuTarget
+from .tir.lookups import checked_lookups
 from .view import Storage
 
 if TYPE_CHECKING:
-    from .function import Function
+    from .tir.function import Function
 
 Progress = Callable[[int, int], None]
 """Told how many kernels are built, and out of how many."""
@@ -73,7 +74,7 @@ def build_variant(plan: Plan, name: str, progress: Progress | None = None) -> Va
 
 def tensor_expression(step: Step) -> str:
     """What the step computes, unscheduled, as TVMScript."""
-    from .tensor_expression import tensor_expression
+    from .tir.tensor_expression import tensor_expression
 
     return tensor_expression(step.sketch)
 
@@ -107,10 +108,10 @@ def _programs(sources: list[OpenClSource]) -> tuple[OpenClSource, ...]:
 def _backend(target: Target) -> Backend:
     # Importing TVM takes over a second, and planning or a cache hit must not pay for it.
     if isinstance(target, CpuTarget):
-        from .cpu import backend as cpu
+        from .tir.cpu import backend as cpu
 
         return cpu
-    from .opencl import backend as opencl
+    from .tir.opencl import backend as opencl
 
     return opencl
 

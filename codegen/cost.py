@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from sketchfuse.ir import index
+from sketchfuse.ir.fusion.product import Product
+from sketchfuse.ir.fusion.sketch import Sketch, is_root
 from sketchfuse.ir.graph import Node, Value
-from sketchfuse.ir.ops.contractions import Contraction
-from sketchfuse.ir.ops.elementwise import Elementwise
-from sketchfuse.ir.ops.index_maps import Lookup, Slice
-from sketchfuse.ir.ops.reductions import Window
-from sketchfuse.ir.product import Product
-from sketchfuse.ir.sketch import Sketch, is_root
+from sketchfuse.ir.ops.components.contractions import Contraction
+from sketchfuse.ir.ops.components.elementwise import Elementwise
+from sketchfuse.ir.ops.components.index_maps import Lookup, Slice
+from sketchfuse.ir.ops.components.reductions import Window
 from sketchfuse.ir.types import DType
 
 from .schedule import Job, stored_precision
@@ -24,7 +24,7 @@ class Estimate:
     """Read or written at least once."""
 
 
-def surroundings(job: Job, rereads: float = 1) -> float:
+def overhead_seconds(job: Job, rereads: float = 1) -> float:
     """Seconds for the launch, the elementwise work and the traffic: all but the roots and their weights.
 
     `rereads` is how often the schedule evaluates each element of a root's prologue.

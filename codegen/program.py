@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from enum import Enum
 
 from sketchfuse.ir.index import Dimension, Symbol
-from sketchfuse.ir.target import Target
 from sketchfuse.ir.types import Array, TensorType
+
+from .target import Target
 
 ALIGNMENT = 64
 """Of the arena, the prepared memory, each weight and each thread's scratch, in bytes."""

@@ -8,17 +8,19 @@ from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
-from sketchfuse.ir import anatomy
 from sketchfuse.ir.builder import Builder
-from sketchfuse.ir.compound import Compound, Siblings, compound
+from sketchfuse.ir.fusion import placement
+from sketchfuse.ir.fusion.compound import Compound, Siblings, compound
+from sketchfuse.ir.fusion.sketch import Sketch
+from sketchfuse.ir.fusion.verdict import ACCEPTED, Verdict
+from sketchfuse.ir.fusion.work import Work, count_work
 from sketchfuse.ir.graph import Value
-from sketchfuse.ir.ops.contractions import Convolve
-from sketchfuse.ir.ops.index_maps import Lookup, Slice
-from sketchfuse.ir.sketch import Sketch
-from sketchfuse.ir.target import CpuTarget, Target
+from sketchfuse.ir.ops.components.contractions import Convolve
+from sketchfuse.ir.ops.components.index_maps import Lookup, Slice
 from sketchfuse.ir.types import DType, Shape, TensorType
-from sketchfuse.ir.verdict import ACCEPTED, Verdict
-from sketchfuse.ir.work import Work, count_work
+
+from .target import Target
+from .target.cpu import CpuTarget
 
 
 def stored_precision(precision: DType) -> DType:
@@ -39,12 +41,12 @@ class Job:
     """False for the kernels that do the packing."""
 
     @cached_property
-    def form(self) -> anatomy.Form:
-        return anatomy.form(self.sketch)
+    def form(self) -> placement.Form:
+        return placement.form(self.sketch)
 
     @cached_property
     def compound(self) -> Compound | None:
-        return compound(self.sketch) if self.form is anatomy.Form.COMPOUND else None
+        return compound(self.sketch) if self.form is placement.Form.COMPOUND else None
 
     @cached_property
     def reads_in_part(self) -> bool:
@@ -62,7 +64,7 @@ class Job:
     @property
     def domain(self) -> Shape:
         """What the loops of a sketch that is not compound cover."""
-        return anatomy.anchor(self.sketch).shape
+        return placement.anchor(self.sketch).shape
 
     @property
     def is_cpu(self) -> bool:
@@ -73,7 +75,7 @@ class Job:
         """Whether it is a convolution or matmul, or siblings whose weights can be packed side by side."""
         if isinstance(self.compound, Siblings):
             return self.may_pack and all(root.inputs[1].is_constant for root in self.sketch.roots)
-        return self.form is anatomy.Form.PRODUCT
+        return self.form is placement.Form.PRODUCT
 
     @property
     def descriptor(self) -> tuple[int, int, int] | None:

@@ -49,3 +49,11 @@ def strides_in_order(shape: Shape, order: Sequence[int]) -> tuple[Index, ...]:
 
 def channels_last(rank: int) -> list[int]:
     return [0, *range(2, rank), 1]
+
+
+def first_step(address: Index, along: Index) -> int:
+    """How far an address moves as one variable goes from 0 to 1, with symbols at their bounds."""
+    leaves = index.leaves(address)
+    start = {leaf: leaf.high if isinstance(leaf, index.Symbol) else 0 for leaf in leaves}
+    moved = start | dict.fromkeys(index.leaves(along), 1)
+    return abs(index.largest(index.substitute(address, moved)) - index.largest(index.substitute(address, start)))

@@ -17,7 +17,7 @@ from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.types import Array, DType
 from sketchfuse.runtime import load
 
-from .api import compile
+from .driver.api import compile
 from .frontends.onnx import read_onnx
 from .frontends.onnx.limits import NEWEST_OPSET
 from .frontends.onnx.reader import model_inputs

@@ -11,7 +11,7 @@ from .builder import Builder
 from .errors import UserError
 from .graph import Graph, Value
 from .operator import Component, Composite, Operator
-from .ops.elementwise import Cast
+from .ops.components.elementwise import Cast
 from .types import Array, DType, TensorType
 
 Sizes = Mapping[index.Symbol | index.Variable, index.Index]

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 import numpy as np
 
 from sketchfuse.codegen.build import build_variant
+from sketchfuse.codegen.cpu.architectures import cpu_target
 from sketchfuse.codegen.package import write_package
 from sketchfuse.codegen.program import Program
-from sketchfuse.codegen.targets import cpu_target
 from sketchfuse.compiler.frontends.sf import parse_sf
 from sketchfuse.compiler.fusion.policies import Policy
-from sketchfuse.compiler.pipeline import Settings, plan_graph
+from sketchfuse.compiler.planning import Settings, plan_graph
 from sketchfuse.ir import index
 from sketchfuse.ir.interpreter import interpret
 from sketchfuse.runtime import load

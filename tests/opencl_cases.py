@@ -20,9 +20,9 @@ from sketchfuse.codegen.opencl import (
 )
 from sketchfuse.codegen.package import write_package
 from sketchfuse.codegen.program import Program
+from sketchfuse.codegen.target.device import CPU, DESKTOP, MALI
 from sketchfuse.compiler.frontends.sf import parse_sf
 from sketchfuse.ir import DType
-from sketchfuse.ir.device import CPU, DESKTOP, MALI
 from sketchfuse.ir.interpreter import interpret
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from benchmarks import engines, light, merges, scaling
 from benchmarks.inputs import images
-from sketchfuse.codegen.targets import cpu_target
+from sketchfuse.codegen.cpu.architectures import cpu_target
 from sketchfuse.compiler.frontends.sf import parse_sf
 
 

@@ -16,7 +16,7 @@ from kernels import check, model
 
 from sketchfuse.compiler import cli, compile
 from sketchfuse.compiler.frontends.sf import parse_sf
-from sketchfuse.compiler.pipeline import KINDS
+from sketchfuse.compiler.planning import KINDS
 from sketchfuse.ir import DType, TensorType, ops
 from sketchfuse.ir.builder import Builder
 from sketchfuse.ir.errors import require

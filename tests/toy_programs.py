@@ -23,9 +23,9 @@ from sketchfuse.codegen.program import (
     Variant,
     Weight,
 )
+from sketchfuse.codegen.target.cpu import CpuTarget
+from sketchfuse.codegen.target.device import DESKTOP
 from sketchfuse.ir import index
-from sketchfuse.ir.device import DESKTOP
-from sketchfuse.ir.target import CpuTarget
 from sketchfuse.ir.types import DType, TensorType
 
 WIDTH = 32

@@ -13,25 +13,25 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from sketchfuse.ir import index, ops
-from sketchfuse.ir.compound import Attention
+from sketchfuse.ir.fusion.compound import Attention
+from sketchfuse.ir.fusion.verdict import Verdict
+from sketchfuse.ir.fusion.work import count_work
 from sketchfuse.ir.graph import Value
 from sketchfuse.ir.index import Index
-from sketchfuse.ir.ops.elementwise import Elementwise
+from sketchfuse.ir.ops.components.elementwise import Elementwise
 from sketchfuse.ir.types import broadcast_subscripts
-from sketchfuse.ir.verdict import Verdict
-from sketchfuse.ir.work import count_work
 
 from .. import cost
 from ..schedule import Job, Schedule, within
-from ..vectors import lanes
+from ..tir.vectors import lanes
 from .loops import by_width, cpu, native_lanes, vectors
 from .pricing import product_seconds
 from .tile import Tile, real_rows, row_tiles, tile_shapes
 
 if TYPE_CHECKING:
-    from ..code import Expr
-    from ..memory import Tensor
-    from .function import CpuFunction
+    from ..tir.code import Expr
+    from ..tir.cpu.function import CpuFunction
+    from ..tir.memory import StridedArray
 
 UNROLL = 4
 
@@ -80,7 +80,7 @@ class RunningSoftmax(Schedule):
         # Each block of queries works out the keys' and values' prologues again, a scalar at a time.
         again = count_work(job.sketch.part([first.inputs[1], second.inputs[1]])).other * (blocks * width - 1)
         heads = index.largest(index.product(leading))
-        return cost.surroundings(job) + again / job.target.rates.operations + heads * blocks * (products + others)
+        return cost.overhead_seconds(job) + again / job.target.rates.operations + heads * blocks * (products + others)
 
     def emit(self, job: Job, new_function: Callable[[], CpuFunction]) -> None:
         _Block(new_function(), job, self).emit()
@@ -116,7 +116,7 @@ class _Block:
         self._start()
         with code.loop("block", self.blocks) as block:
             first = block * config.keys
-            count = code.narrow(index.minimum(config.keys, self.keys - first), config.keys + 1, "count")
+            count = code.in_range(index.minimum(config.keys, self.keys - first), config.keys + 1, "count")
             self._score(first, count)
             self._exponentiate(count)
             self._weigh_values(first, count)
@@ -140,7 +140,7 @@ class _Block:
         at = (*broadcast_subscripts(self.leading, value.shape[:-2]), row, column)
         return self.function.elements.read(value, at)
 
-    def _fill(self, tensor: Tensor, rows: Index, number: float) -> None:
+    def _fill(self, tensor: StridedArray, rows: Index, number: float) -> None:
         with self.code.loop("row", rows) as row:
             for columns in self._columns():
                 tensor.store((row, columns), self.scoring.constant(number, self.dtype))

@@ -13,16 +13,16 @@ from typing import TYPE_CHECKING, Self
 
 from sketchfuse.ir import index, ops
 from sketchfuse.ir.builder import Builder
-from sketchfuse.ir.compound import Chain
+from sketchfuse.ir.fusion.compound import Chain
+from sketchfuse.ir.fusion.product import Product
+from sketchfuse.ir.fusion.verdict import ACCEPTED, Verdict
 from sketchfuse.ir.graph import Value
 from sketchfuse.ir.index import Dimension, Index
-from sketchfuse.ir.product import Product
-from sketchfuse.ir.target import ASSUMED_CORES
-from sketchfuse.ir.verdict import ACCEPTED, Verdict
 
 from .. import cost
+from ..kernels.stencil import Stencil, is_stencil
 from ..schedule import Job, Schedule, within
-from ..stencil import Stencil, is_stencil
+from ..target.cpu import ASSUMED_CORES
 from ..view import channels_last, strides_in_order
 from .direct import Direct, pace
 from .loops import cpu, native_lanes, span, vectors
@@ -32,9 +32,9 @@ from .stencil import Slider, SlidingWindow
 from .tile import tile_shapes
 
 if TYPE_CHECKING:
-    from ..elements import Elements
-    from ..memory import Tensor
-    from .function import CpuFunction
+    from ..tir.cpu.function import CpuFunction
+    from ..tir.elements import Elements
+    from ..tir.memory import StridedArray
 
 MOST_STAGES = 3
 
@@ -193,7 +193,7 @@ class DepthFirst(Schedule):
             bands * (2 * links + weights) / rates.bandwidth(working_set) if working_set > rates.caches[0][0] else 0
         )
         traffic = 0.5 * bands * 2 * links / rates.caches[0][1] + 0.5 * spilled
-        return cost.surroundings(job) + arithmetic + traffic + 0.5 * ASSUMED_CORES * weights / rates.memory
+        return cost.overhead_seconds(job) + arithmetic + traffic + 0.5 * ASSUMED_CORES * weights / rates.memory
 
     def pack(self, job: Job, builder: Builder) -> tuple[Value, ...]:
         pairs = self._with_tiles(_stages(job))
@@ -207,7 +207,7 @@ class DepthFirst(Schedule):
         now, before = (self._ranges(function, stages, each) for each in (band, band - 1))
         follows = function.follows_previous(band)
         heights = _heights(stages, self.lines, True)
-        held: dict[Value, Tensor] = {}
+        held: dict[Value, StridedArray] = {}
         packed = 0
         for number, (stage, tile) in enumerate(self._with_tiles(stages)):
             start, end = now[number]
@@ -216,11 +216,11 @@ class DepthFirst(Schedule):
                 link = function.scratch("link", passed.dtype.arithmetic, (heights[number], stage.line_elements))
                 held[passed] = _as_result(link, stage, image, start)
                 if heights[number] > _heights(stages, self.lines, False)[number]:
-                    kept = code.narrow(
+                    kept = code.in_range(
                         index.maximum(before[number][1] - start, 0) * follows, heights[number] + 1, "kept"
                     )
                     _move_up(function, link, start - before[number][0], kept, stage)
-                    start = code.narrow(start + kept, stage.lines + 1, "start")
+                    start = code.in_range(start + kept, stage.lines + 1, "start")
             weights = function.packed(packed) if stage.weight_bytes else None
             packed += weights is not None
             elements = function.elements.within(stage.job.sketch, held)
@@ -233,7 +233,7 @@ class DepthFirst(Schedule):
         start, end = band * self.lines, (band + 1) * self.lines
         for stage in reversed(stages):
             start, end = (
-                function.code.narrow(index.clamp(each, 0, stage.lines), stage.lines + 1) for each in (start, end)
+                function.code.in_range(index.clamp(each, 0, stage.lines), stage.lines + 1) for each in (start, end)
             )
             ranges.insert(0, (start, end))
             stride, reach, padding = stage.window
@@ -241,7 +241,7 @@ class DepthFirst(Schedule):
         return ranges
 
 
-def _as_result(link: Tensor, stage: _Stage, image: Index, start: Index) -> Tensor:
+def _as_result(link: StridedArray, stage: _Stage, image: Index, start: Index) -> StridedArray:
     """The scratch as the whole tensor, channels last, of which only lines from `start` are there."""
     shape = stage.result.shape
     if stage.is_matmul:
@@ -250,7 +250,7 @@ def _as_result(link: Tensor, stage: _Stage, image: Index, start: Index) -> Tenso
     return whole.moved((image, 0, start, *(0,) * (len(shape) - 3)))
 
 
-def _move_up(function: CpuFunction, link: Tensor, distance: Index, lines: Index, stage: _Stage) -> None:
+def _move_up(function: CpuFunction, link: StridedArray, distance: Index, lines: Index, stage: _Stage) -> None:
     with function.code.loop("line", lines) as line:
 
         def move(position: Index) -> None:
@@ -264,7 +264,7 @@ def _compute(
     elements: Elements,
     stage: _Stage,
     schedule: Direct | SlidingWindow,
-    weights: Tensor | None,
+    weights: StridedArray | None,
     image: Index,
     lines: tuple[Index, Index, int],
 ) -> None:
@@ -278,7 +278,7 @@ def _compute(
             slider.line({0: image, 2: line, **dict(enumerate(index.unravel(place, shape[3:-1]), 3))})
         return
     multiplier = Multiplier(function, elements, stage.job, schedule, weights)
-    count = code.narrow(end - start, most + 1, "count") * stage.pixels
+    count = code.in_range(end - start, most + 1, "count") * stage.pixels
     if not multiplier.left.is_banded:
         image, start = 0, image * stage.lines + start
     with code.loop("group", stage.product.groups) as group:

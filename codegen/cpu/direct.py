@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Self
 
 from sketchfuse.ir import index
 from sketchfuse.ir.builder import Builder
+from sketchfuse.ir.fusion.product import Product
+from sketchfuse.ir.fusion.sketch import is_floating
+from sketchfuse.ir.fusion.verdict import Verdict
 from sketchfuse.ir.graph import Value
-from sketchfuse.ir.product import Product
-from sketchfuse.ir.sketch import is_floating
-from sketchfuse.ir.target import ASSUMED_CORES, CpuTarget
-from sketchfuse.ir.verdict import Verdict
 
 from .. import cost
-from ..panels import is_packed, pack_panels, panel_counts
+from ..kernels.panels import is_packed, pack_panels, panel_counts
 from ..schedule import Job, Schedule, within
+from ..target.cpu import ASSUMED_CORES, CpuTarget
 from .loops import cpu, native_lanes, share_bounds, shares_of, task_count
 from .multiplier import Multiplier
 from .pricing import MANY_CORES, imbalance, product_seconds, with_streaming
@@ -25,7 +25,7 @@ from .staging import is_padded, is_paired
 from .tile import tile_shapes
 
 if TYPE_CHECKING:
-    from .function import CpuFunction
+    from ..tir.cpu.function import CpuFunction
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,9 @@ class Direct(Schedule):
             index.ceiling_divide(product.rows, self.rows),
         )
         weights, left = panels * self._panel_bytes(job), _left_bytes(job)
-        tasks = -(-task_count(self.arithmetic_seconds(job) + cost.surroundings(job)) // index.largest(product.groups))
+        tasks = -(
+            -task_count(self.arithmetic_seconds(job) + cost.overhead_seconds(job)) // index.largest(product.groups)
+        )
         fitting = -(-left // (level2 // 2))
         if weights <= level2 // 4 and left >= weights // 2 and is_packed(job, roots[0]):
             order, row_blocks = "rows", max(tasks if product.taps == 1 else tasks // 2, 2 * fitting)
@@ -133,7 +135,7 @@ class Direct(Schedule):
         return (2 if self.row_blocks == 1 else self.column_blocks) if self.order == "columns" else 1
 
     def estimate(self, job: Job) -> float:
-        return cost.surroundings(job, self._stagings) + self.root_seconds(job)
+        return cost.overhead_seconds(job, self._stagings) + self.root_seconds(job)
 
     def pack(self, job: Job, builder: Builder) -> tuple[Value, ...]:
         roots = job.sketch.roots
@@ -170,7 +172,7 @@ class Direct(Schedule):
         )
         most = per_block * self.rows
         start = first * self.rows
-        taken = code.narrow(index.minimum(count * self.rows, rows - start), most + 1, "count")
+        taken = code.in_range(index.minimum(count * self.rows, rows - start), most + 1, "count")
         with code.when(code.differ(taken, 0) if not isinstance(rows, int) else True):
             panels = share_bounds(code, multiplier.panels, column_block, self.column_blocks)
             multiplier.block(group, image, (start, taken, most, rows % self.rows), panels, is_stale)

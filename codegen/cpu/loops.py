@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 
 from sketchfuse.ir import index
 from sketchfuse.ir.index import Dimension, Index
-from sketchfuse.ir.target import CpuTarget
 from sketchfuse.ir.types import DType
 
 from ..schedule import Job
-from ..vectors import lanes
+from ..target.cpu import CpuTarget
+from ..tir.vectors import lanes
 
 if TYPE_CHECKING:
-    from ..code import Code
+    from ..tir.code import Code
 
 MOST_TASKS = 32
 """Enough to balance many threads. The count is fixed at compile time, and the threads are not."""
@@ -46,7 +46,7 @@ def shares_of(extent: Dimension, wanted: int) -> int:
 
 def share_bounds(code: Code, extent: Dimension, share: Index, shares: int) -> tuple[Index, Index]:
     """The start and length of one of several nearly equal shares."""
-    start = code.narrow(share * extent // shares, extent + 1, "start")
+    start = code.in_range(share * extent // shares, extent + 1, "start")
     if isinstance(extent, int) and extent % shares == 0:
         return share * (extent // shares), extent // shares
     return start, (share + 1) * extent // shares - start
@@ -56,7 +56,7 @@ def share_bounds(code: Code, extent: Dimension, share: Index, shares: int) -> tu
 def span(code: Code, name: str, start: Index, count: Index, extent: Dimension) -> Iterator[Index]:
     """Count from `start`, within `[0, extent)`."""
     with code.loop(name, count, below=extent) as step:
-        yield step if start == 0 else code.narrow(start + step, extent, name)
+        yield step if start == 0 else code.in_range(start + step, extent, name)
 
 
 @contextmanager
@@ -99,7 +99,7 @@ def by_width(code: Code, extent: Dimension, width: int, piece: Index, body: Call
     full, rest = extent // width, extent % width
     if full != 0 and (is_full := code.at_most((0, piece), (piece + 1, full))) is not False:
         with code.when(is_full):
-            body(code.narrow(piece, full, "piece") * width, width)
+            body(code.in_range(piece, full, "piece") * width, width)
     if rest != 0 and (is_last := code.at_most((piece, full), (full, piece))) is not False:
         with code.when(is_last):
-            body(full * width, code.narrow(rest, width, "rest"))
+            body(full * width, code.in_range(rest, width, "rest"))

@@ -6,22 +6,22 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from sketchfuse.ir import index
-from sketchfuse.ir.compound import parts
+from sketchfuse.ir.fusion.compound import parts
+from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.index import Index
-from sketchfuse.ir.product import Product
 
-from ..panels import panel_counts
+from ..kernels.panels import panel_counts
 from ..schedule import Job
 from .loops import by_width, native_lanes, span, vectors
 from .staging import LeftOperand, Locate, is_paired
 from .tile import Tile, prefetch_ahead, real_rows, row_tiles
 
 if TYPE_CHECKING:
-    from ..code import Expr
-    from ..elements import Elements
-    from ..memory import Tensor
+    from ..tir.code import Expr
+    from ..tir.cpu.function import CpuFunction
+    from ..tir.elements import Elements
+    from ..tir.memory import StridedArray
     from .direct import Direct
-    from .function import CpuFunction
 
 LIGHT_EPILOGUE = 12
 """Up to this many operations per element, the epilogue is unrolled and runs straight from the registers."""
@@ -31,7 +31,7 @@ LONGEST_UNROLLED_RUN = 24
 
 class Multiplier:
     def __init__(
-        self, function: CpuFunction, elements: Elements, job: Job, config: Direct, weights: Tensor | None
+        self, function: CpuFunction, elements: Elements, job: Job, config: Direct, weights: StridedArray | None
     ) -> None:
         self.function, self.code, self.elements = function, function.code, elements
         self.config, self.weights = config, weights
@@ -66,7 +66,7 @@ class Multiplier:
             row_tiles(self.function, start, count, config.rows, [rest], body)
 
         def tile(
-            panel: Index, breadth: int, right: Tensor, number: Index, row: Index, height: int, real: Index
+            panel: Index, breadth: int, right: StridedArray, number: Index, row: Index, height: int, real: Index
         ) -> None:
             fetch = None
             if config.order != "rows" and self.weights and most > config.rows:
@@ -106,7 +106,7 @@ class Multiplier:
             with code.when(code.at_most((first, whole), (whole + 1, first + count))):
                 body(whole, narrow)
 
-    def _panel(self, group: Index, panel: Index) -> Tensor:
+    def _panel(self, group: Index, panel: Index) -> StridedArray:
         """A panel as `[depth, columns]`. One that is not packed is computed now, into scratch."""
         if self.weights:
             return self.weights.slice(group, panel)
@@ -130,13 +130,18 @@ class Multiplier:
         return staged
 
     def _multiply(
-        self, rows: list[Index], breadth: int, locate: Locate, right: Tensor, fetch: Callable[[Index], None] | None
-    ) -> Tensor:
+        self,
+        rows: list[Index],
+        breadth: int,
+        locate: Locate,
+        right: StridedArray,
+        fetch: Callable[[Index], None] | None,
+    ) -> StridedArray:
         product = self.product
         shape = (*product.window, self._steps_per_tap)
         tile = Tile(self.function, product.dtype, len(rows), breadth, self.width, index.product(shape))
 
-        def address(row: Index, depth: Index) -> tuple[Tensor, Index]:
+        def address(row: Index, depth: Index) -> tuple[StridedArray, Index]:
             *tap, channel = index.unravel(depth, shape)
             return locate(row, tuple(tap), channel * self._channels_per_step)
 
@@ -167,7 +172,9 @@ class Multiplier:
             tile.accumulate(run, unroll, step, fetch and (lambda position: fetch(outer * run + position)))
         return tile.spill()
 
-    def _finish(self, results: Tensor, group: Index, panel: Index, breadth: int, first_row: Index, rows: Index) -> None:
+    def _finish(
+        self, results: StridedArray, group: Index, panel: Index, breadth: int, first_row: Index, rows: Index
+    ) -> None:
         code = self.code
         for number, branch in enumerate(self.branches):
             product, elements = Product.of(branch.roots[0]), self.elements.within(branch, {})

@@ -6,21 +6,23 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
-from sketchfuse.ir import anatomy, index
+from sketchfuse.ir import index
+from sketchfuse.ir.fusion import placement
+from sketchfuse.ir.fusion.verdict import Verdict
 from sketchfuse.ir.index import Index
-from sketchfuse.ir.verdict import Verdict
 
-from .. import axes, cost
-from ..scan import scan_row
+from .. import cost
+from ..kernels import axes
+from ..kernels.scan import scan_row
 from ..schedule import Job, Schedule, within
 from .loops import native_lanes, share_loop, shares_of, task_count, vectors
 
 if TYPE_CHECKING:
-    from .function import CpuFunction
+    from ..tir.cpu.function import CpuFunction
 
 
 def operations_per_element(job: Job) -> float:
-    return (job.work.other + job.work.prologue) / index.largest(anatomy.anchor(job.sketch).type.elements)
+    return (job.work.other + job.work.prologue) / index.largest(placement.anchor(job.sketch).type.elements)
 
 
 def sweep(
@@ -60,17 +62,17 @@ class Pointwise(Schedule):
 
     @classmethod
     def suits(cls, job: Job) -> bool:
-        return job.form is anatomy.Form.MAP
+        return job.form is placement.Form.MAP
 
     @classmethod
     def candidates(cls, job: Job) -> Iterable[Self]:
-        return [cls(2 * native_lanes(job), task_count(cost.surroundings(job)))]
+        return [cls(2 * native_lanes(job), task_count(cost.overhead_seconds(job)))]
 
     def supports(self, job: Job) -> Verdict:
         return within(self.name, lanes=(self.lanes, 64), tasks=(self.tasks, 4096))
 
     def estimate(self, job: Job) -> float:
-        return cost.surroundings(job)
+        return cost.overhead_seconds(job)
 
     def emit(self, job: Job, new_function: Callable[[], CpuFunction]) -> None:
         function = new_function()
@@ -94,10 +96,10 @@ class Scan(Pointwise):
 
     @classmethod
     def suits(cls, job: Job) -> bool:
-        return job.form is anatomy.Form.SCAN
+        return job.form is placement.Form.SCAN
 
     def estimate(self, job: Job) -> float:
-        return cost.surroundings(job) + cost.root_operations(job.sketch.roots[0]) / job.target.rates.operations
+        return cost.overhead_seconds(job) + cost.root_operations(job.sketch.roots[0]) / job.target.rates.operations
 
     def emit(self, job: Job, new_function: Callable[[], CpuFunction]) -> None:
         function = new_function()

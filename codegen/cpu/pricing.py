@@ -1,6 +1,6 @@
 """What the CPU's product templates share in their estimates. The factors are fitted to whole-model profiles."""
 
-from sketchfuse.ir.target import ASSUMED_CORES, ASSUMED_HERTZ, CpuTarget
+from ..target.cpu import ASSUMED_CORES, ASSUMED_HERTZ, CpuTarget
 
 SHORTEST_STEP = 4.4
 """Cycles from one multiply-add to the next on the same accumulator, with some slack."""

@@ -6,22 +6,24 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
-from sketchfuse.ir import anatomy, index
+from sketchfuse.ir import index
+from sketchfuse.ir.fusion import placement
+from sketchfuse.ir.fusion.verdict import Verdict
 from sketchfuse.ir.graph import Value
 from sketchfuse.ir.index import Index
-from sketchfuse.ir.verdict import Verdict
 
-from .. import axes, cost
-from ..rows import RowPass, is_per_row, row_passes
+from .. import cost
+from ..kernels import axes
+from ..kernels.rows import RowPass, is_per_row, row_passes
 from ..schedule import Job, Schedule, within
-from ..vectors import lanes
+from ..tir.vectors import lanes
 from .loops import cpu, native_lanes, task_count, vectors
 from .pointwise import operations_per_element, sweep
 
 if TYPE_CHECKING:
-    from ..code import Expr
-    from ..memory import Tensor
-    from .function import CpuFunction
+    from ..tir.code import Expr
+    from ..tir.cpu.function import CpuFunction
+    from ..tir.memory import StridedArray
 
 Positions = Mapping[axes.Loop, Index]
 
@@ -37,18 +39,19 @@ class Rows(Schedule):
 
     @classmethod
     def suits(cls, job: Job) -> bool:
-        return job.form is anatomy.Form.ROWS
+        return job.form is placement.Form.ROWS
 
     @classmethod
     def candidates(cls, job: Job) -> Iterable[Self]:
-        return [cls(min(4 * native_lanes(job), 64), task_count(cost.surroundings(job)))]
+        return [cls(min(4 * native_lanes(job), 64), task_count(cost.overhead_seconds(job)))]
 
     def supports(self, job: Job) -> Verdict:
         return within(self.name, lanes=(self.lanes, 64), tasks=(self.tasks, 4096))
 
     def estimate(self, job: Job) -> float:
         return (
-            cost.surroundings(job) + 2 * sum(map(cost.root_operations, job.sketch.roots)) / job.target.rates.operations
+            cost.overhead_seconds(job)
+            + 2 * sum(map(cost.root_operations, job.sketch.roots)) / job.target.rates.operations
         )
 
     def emit(self, job: Job, new_function: Callable[[], CpuFunction]) -> None:
@@ -77,11 +80,11 @@ class _Row:
         self.steps = index.product(loop.extent for loop in self.serial)
         across = max(map(self.code.width, row.values()), default=1)
         self.width = min(width, index.largest(along.extent)) if along else across
-        self.kept: dict[Value, Tensor] = {}
+        self.kept: dict[Value, StridedArray] = {}
 
     def emit(self) -> None:
         sketch = self.job.sketch
-        start = anatomy.place(sketch, self.nest.subscripts(self.row))
+        start = placement.place(sketch, self.nest.subscripts(self.row))
         for each in row_passes(sketch):
             self.elements.give(each.root.output, start.at[each.root.output], self._reduce(each))
             for value in each.settles:
@@ -92,9 +95,9 @@ class _Row:
                 self.elements.write(value, start)
 
         def store(at: tuple[Index, ...], _: tuple[Index, Index]) -> None:
-            placement = anatomy.place(sketch, at)
+            placed = placement.place(sketch, at)
             for value in whole:
-                self.elements.write(value, placement)
+                self.elements.write(value, placed)
 
         if whole:
             self._visit(store)
@@ -136,9 +139,9 @@ class _Row:
             return self.elements.apply(each.operator.combiner, dtype, left, right)
 
         def add(at: tuple[Index, ...], slot: tuple[Index, Index]) -> None:
-            placement = anatomy.place(self.job.sketch, at)
-            is_placed = operand in placement.forwards
-            element = self.elements.placed(operand, placement) if is_placed else self.elements.read(operand, at)
+            placed = placement.place(self.job.sketch, at)
+            is_placed = operand in placed.forwards
+            element = self.elements.placed(operand, placed) if is_placed else self.elements.read(operand, at)
             if memory:
                 memory.store(slot, element)
             width = self.code.width(slot[1])

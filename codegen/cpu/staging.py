@@ -10,24 +10,25 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeAlias
 
-from sketchfuse.ir import anatomy, index
+from sketchfuse.ir import index
+from sketchfuse.ir.fusion import placement
+from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.index import Dimension, Index
-from sketchfuse.ir.ops.index_maps import Subscripts
-from sketchfuse.ir.product import Product
+from sketchfuse.ir.ops.components.index_maps import Subscripts
 from sketchfuse.ir.types import DType
 
-from .. import axes
-from ..panels import is_packed
+from ..kernels import axes
+from ..kernels.panels import is_packed
 from ..schedule import Job
 from ..view import strides_in_order
 from .loops import span, vectors
 
 if TYPE_CHECKING:
-    from ..elements import Elements
-    from ..memory import Tensor
-    from .function import CpuFunction
+    from ..tir.cpu.function import CpuFunction
+    from ..tir.elements import Elements
+    from ..tir.memory import StridedArray
 
-Locate: TypeAlias = "Callable[[Index, Subscripts, Index], tuple[Tensor, Index]]"
+Locate: TypeAlias = "Callable[[Index, Subscripts, Index], tuple[StridedArray, Index]]"
 """The memory and address of the element at a row, a tap and a channel."""
 
 
@@ -55,7 +56,7 @@ class LeftOperand:
         self.dtype = DType.BF16 if is_paired else self.value.dtype.arithmetic
         self.channels = self.product.channels + (self.product.channels % 2 if is_paired else 0)
         """As staged. An odd last channel is paired with a zero."""
-        at = anatomy.variables(self.value.shape)
+        at = placement.variables(self.value.shape)
         channel = at[1 if self.product.sliding else -1]
         located = elements.locate(self.value, at)
         addresses = axes.accesses(elements, [(self.value, at)])
@@ -81,7 +82,7 @@ class LeftOperand:
         stage = self._stage_band if self.is_banded else self._stage_rows
         return stage(group, image, start, count, most, is_stale)
 
-    def _locate(self, at: Subscripts) -> tuple[Tensor, Index]:
+    def _locate(self, at: Subscripts) -> tuple[StridedArray, Index]:
         located = self.elements.locate(self.value, at)
         assert located is not None
         return located
@@ -108,7 +109,7 @@ class LeftOperand:
         assert sliding is not None
         space = product.shape[2:]
         line = index.product(space[1:])
-        first = code.narrow(start // line, space[0], "line")
+        first = code.in_range(start // line, space[0], "line")
         lines = ((start + count - 1) // line - first) * sliding.stride[0] + sliding.span[0]
         most_lines = (
             index.minimum(index.ceiling_divide(most - 1, line), space[0] - 1) * sliding.stride[0] + sliding.span[0]
@@ -127,7 +128,7 @@ class LeftOperand:
         with code.when(is_stale), code.loop("line", lines, below=most_lines) as step:
             self._fill_line(band, (image, group * product.channels), top + step)
 
-        def locate(row: Index, tap: Subscripts, channel: Index) -> tuple[Tensor, Index]:
+        def locate(row: Index, tap: Subscripts, channel: Index) -> tuple[StridedArray, Index]:
             places = (
                 sliding.position(axis, *each)
                 for axis, each in enumerate(zip(index.unravel(row, space), tap, strict=True))
@@ -136,7 +137,7 @@ class LeftOperand:
 
         return locate
 
-    def _fill_line(self, band: Tensor, origin: tuple[Index, Index], line: Index) -> None:
+    def _fill_line(self, band: StridedArray, origin: tuple[Index, Index], line: Index) -> None:
         code, sliding, extents = self.code, self.product.sliding, self.value.shape[2:]
         assert sliding is not None
         zero = self.elements.constant(0, self.product.dtype)
@@ -170,6 +171,6 @@ class LeftOperand:
 
         code.branch(
             code.at_most((0, line), (line + 1, extents[0])),
-            lambda: fill((code.narrow(line, extents[0], "line"),), True),
+            lambda: fill((code.in_range(line, extents[0], "line"),), True),
             lambda: fill((line,), False),
         )

@@ -12,24 +12,26 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
-from sketchfuse.ir import anatomy, index, ops
+from sketchfuse.ir import index, ops
 from sketchfuse.ir.builder import Builder
+from sketchfuse.ir.fusion import placement
+from sketchfuse.ir.fusion.verdict import Verdict
 from sketchfuse.ir.graph import Value
 from sketchfuse.ir.index import Index
-from sketchfuse.ir.verdict import Verdict
 
-from .. import axes, cost
-from ..layout import first_step
+from .. import cost
+from ..kernels import axes
+from ..kernels.stencil import Stencil, is_stencil
 from ..schedule import Job, Schedule, within
-from ..stencil import Stencil, is_stencil
-from ..vectors import lanes
+from ..tir.vectors import lanes
+from ..view import first_step
 from .loops import cpu, native_lanes, share_loop, shares_of, span, task_count, vectors
 
 if TYPE_CHECKING:
-    from ..code import Expr
-    from ..elements import Elements
-    from ..memory import Tensor
-    from .function import CpuFunction
+    from ..tir.code import Expr
+    from ..tir.cpu.function import CpuFunction
+    from ..tir.elements import Elements
+    from ..tir.memory import StridedArray
 
 LONGEST_UNROLLED_WINDOW = 11
 MOST_BORDER_TILES = 3
@@ -63,7 +65,7 @@ class SlidingWindow(Schedule):
         stencil = Stencil.of(job.sketch.roots[0])
         reads = cost.root_operations(stencil.root) / index.largest(stencil.operand.type.elements)
         shared = min(stencil.sliding.size[-1] / stencil.sliding.stride[-1], self.pixels) if stencil.operand.rank else 1
-        return cost.surroundings(job, max(reads / max(shared, 1), 1)) + self.root_seconds(job)
+        return cost.overhead_seconds(job, max(reads / max(shared, 1), 1)) + self.root_seconds(job)
 
     def root_seconds(self, job: Job) -> float:
         stencil = Stencil.of(job.sketch.roots[0])
@@ -87,7 +89,7 @@ class SlidingWindow(Schedule):
         share, piece = function.task(shares, pieces)
         with share_loop(function.code, "row", rows, share, shares) as row:
             places = zip(slider.outer, index.unravel(row, extents), strict=True)
-            slider.line({axis: function.code.narrow(place, shape[axis]) for axis, place in places}, piece, pieces)
+            slider.line({axis: function.code.in_range(place, shape[axis]) for axis, place in places}, piece, pieces)
 
 
 class Slider:
@@ -98,7 +100,7 @@ class Slider:
         function: CpuFunction,
         elements: Elements,
         config: SlidingWindow,
-        weights: Tensor | None,
+        weights: StridedArray | None,
         run_and_lane_axes: tuple[int, int] | None = None,
     ) -> None:
         self.function, self.elements, self.config, self.weights = function, elements, config, weights
@@ -133,11 +135,11 @@ class Slider:
     def _survey(self) -> tuple[list[int], int]:
         """The axes from outermost to innermost in memory, and the best one for the lanes."""
         sketch = self.elements.sketch
-        at = anatomy.variables(self.shape)
+        at = placement.variables(self.shape)
         source = tuple(self.stencil.position(axis, each, 0) for axis, each in enumerate(at))
-        placement = anatomy.place(sketch, at)
+        placed = placement.place(sketch, at)
         reads = axes.accesses(self.elements, [(self.stencil.operand, source)])
-        writes = axes.accesses(self.elements, [(value, placement.at[value]) for value in sketch.outputs])
+        writes = axes.accesses(self.elements, [(value, placed.at[value]) for value in sketch.outputs])
         taps = index.largest(index.product(self.stencil.sliding.size))
 
         def lane_cost(axis: int) -> float:
@@ -226,7 +228,7 @@ class Slider:
                 taps[axis] = stack.enter_context(code.loop("tap", size, unroll=size <= 3))
                 position = stencil.position(axis, at[axis], taps[axis])
                 stack.enter_context(code.when(code.at_most((0, position), (position + 1, extent))))
-                source[axis] = code.narrow(position, extent)
+                source[axis] = code.in_range(position, extent)
             yield source, taps
 
     @contextmanager

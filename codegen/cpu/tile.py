@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING
 
 from sketchfuse.ir import index
 from sketchfuse.ir.index import Dimension, Index
-from sketchfuse.ir.target import CpuTarget
 from sketchfuse.ir.types import DType
 
-from ..vectors import lanes
+from ..target.cpu import CpuTarget
+from ..tir.vectors import lanes
 from .loops import span
 
 if TYPE_CHECKING:
-    from ..code import Expr
-    from ..memory import Tensor
-    from .function import CpuFunction
+    from ..tir.code import Expr
+    from ..tir.cpu.function import CpuFunction
+    from ..tir.memory import StridedArray
 
 LINE_BYTES = 64
 
@@ -108,7 +108,7 @@ class Tile:
             for number in range(self.count):
                 yield row, self._columns(number), self.totals[row * self.count + number]
 
-    def spill(self) -> Tensor:
+    def spill(self) -> StridedArray:
         """The results as an array, which an epilogue can walk in a loop."""
         results = self.function.tile("results", self.dtype.arithmetic, (self.rows, self.count * self.width))
         for row, columns, total in self.each():
@@ -147,7 +147,7 @@ def row_tiles(
 
 
 def prefetch_ahead(
-    function: CpuFunction, panel: Tensor, tile: Index, tiles: int, steps: int, step_size: int, unroll: int
+    function: CpuFunction, panel: StridedArray, tile: Index, tiles: int, steps: int, step_size: int, unroll: int
 ) -> Callable[[Index], None]:
     """While the row tiles work on one panel of weights, each fetches its part of the one after it in memory."""
     pace, line = -(-step_size // max(tiles, 1)), LINE_BYTES // panel.dtype.size

@@ -11,26 +11,27 @@ from dataclasses import astuple, dataclass
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, Self
 
-from sketchfuse.ir import anatomy, index, ops
+from sketchfuse.ir import index, ops
 from sketchfuse.ir.builder import Builder
+from sketchfuse.ir.fusion import placement
+from sketchfuse.ir.fusion.product import Product
+from sketchfuse.ir.fusion.verdict import Verdict
 from sketchfuse.ir.graph import Value
 from sketchfuse.ir.index import Dimension
-from sketchfuse.ir.product import Product
-from sketchfuse.ir.target import ASSUMED_CORES, ASSUMED_HERTZ, CpuTarget
 from sketchfuse.ir.types import DType
-from sketchfuse.ir.verdict import Verdict
 
 from .. import cost
-from ..panels import as_matrices, pad_axis
+from ..kernels.panels import as_matrices, pad_axis
+from ..kernels.winograd import LARGEST_TILE, Transforms, tile_grid
 from ..schedule import Job, Schedule, within
-from ..winograd import LARGEST_TILE, Transforms, tile_grid
+from ..target.cpu import ASSUMED_CORES, ASSUMED_HERTZ, CpuTarget
 from .loops import cpu, native_lanes
 from .pricing import imbalance, product_seconds, with_streaming
 from .tile import tile_shapes
 from .winograd_stages import WinogradStages
 
 if TYPE_CHECKING:
-    from .function import CpuFunction
+    from ..tir.cpu.function import CpuFunction
 
 FEWEST_CHANNELS = 8
 MOST_TILES = 64
@@ -51,7 +52,7 @@ class Winograd(Schedule):
 
     @classmethod
     def suits(cls, job: Job) -> bool:
-        return job.form is anatomy.Form.PRODUCT and job.leaves_tile_open and job.may_pack and fits(_product(job))
+        return job.form is placement.Form.PRODUCT and job.leaves_tile_open and job.may_pack and fits(_product(job))
 
     @classmethod
     def candidates(cls, job: Job) -> Iterable[Self]:
@@ -76,7 +77,7 @@ class Winograd(Schedule):
     def estimate(self, job: Job) -> float:
         product = _product(job)
         overlap = (Transforms(self.outputs, product.window[0]).size / self.outputs) ** 2
-        return cost.surroundings(job, overlap * self._transformings(product)) + self.root_seconds(cpu(job), product)
+        return cost.overhead_seconds(job, overlap * self._transformings(product)) + self.root_seconds(cpu(job), product)
 
     def tile_blocks(self, product: Product) -> Dimension:
         return index.ceiling_divide(tile_count(product, self.outputs), self.tiles)
@@ -128,7 +129,7 @@ class Winograd(Schedule):
         tile_blocks, most = self.tile_blocks(product), min(self.tiles, index.largest(tiles))
         group, tile_block, block = function.task(product.groups, tile_blocks, blocks)
         start = tile_block * self.tiles
-        taken = function.code.narrow(index.minimum(most, tiles - start), most + 1, "count")
+        taken = function.code.in_range(index.minimum(most, tiles - start), most + 1, "count")
         stages = WinogradStages(function, function.elements, job, self, function.packed(), group, (start, taken, most))
         with function.code.when(function.starts_run(blocks)):
             stages.transform_input()

@@ -7,20 +7,20 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from sketchfuse.ir import index
+from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.index import Index
-from sketchfuse.ir.product import Product
 from sketchfuse.ir.types import DType
 
+from ..kernels.winograd import Transforms, tile_grid
 from ..schedule import Job
-from ..vectors import lanes
-from ..winograd import Transforms, tile_grid
+from ..tir.vectors import lanes
 from .loops import native_lanes, span, vectors
 from .tile import LINE_BYTES, Tile, prefetch_ahead, real_rows, row_tiles
 
 if TYPE_CHECKING:
-    from ..elements import Elements
-    from ..memory import Tensor
-    from .function import CpuFunction
+    from ..tir.cpu.function import CpuFunction
+    from ..tir.elements import Elements
+    from ..tir.memory import StridedArray
     from .winograd import Winograd
 
 UNROLL = 4
@@ -36,7 +36,7 @@ class WinogradStages:
         elements: Elements,
         job: Job,
         config: Winograd,
-        weights: Tensor,
+        weights: StridedArray,
         group: Index,
         tiles: tuple[Index, Index, int],
     ) -> None:
@@ -48,7 +48,7 @@ class WinogradStages:
         self.inputs = self._scratch("inputs", index.largest(self.product.channels))
         self.products = self._scratch("products", config.panels * config.columns)
 
-    def _scratch(self, name: str, length: int) -> Tensor:
+    def _scratch(self, name: str, length: int) -> StridedArray:
         """`[points, tiles, length]`, with points an odd number of lines apart so that they share no cache set."""
         lines = -(-self.most * length // LINE) | 1
         memory = self.function.scratch(name, DType.F32, (self.transforms.size**2, lines * LINE))
@@ -57,8 +57,8 @@ class WinogradStages:
     def _corner(self, tile: Index) -> tuple[Index, Index, Index]:
         """The image, and the first output row and column."""
         grid = tile_grid(self.product, self.config.outputs)
-        places = index.unravel(self.code.narrow(self.start + tile, index.product(grid), "tile"), grid)
-        image, down, across = (self.code.narrow(place, extent) for place, extent in zip(places, grid, strict=True))
+        places = index.unravel(self.code.in_range(self.start + tile, index.product(grid), "tile"), grid)
+        image, down, across = (self.code.in_range(place, extent) for place, extent in zip(places, grid, strict=True))
         return image, down * self.config.outputs, across * self.config.outputs
 
     def transform_input(self) -> None:
@@ -84,7 +84,7 @@ class WinogradStages:
 
             def interior() -> None:
                 corner = [
-                    code.narrow(each, extent - size + 1)
+                    code.in_range(each, extent - size + 1)
                     for each, extent in zip((top, left), source.shape[2:], strict=True)
                 ]
                 vectors(
@@ -147,7 +147,7 @@ class WinogradStages:
                     line = [code.bind(half[down * size + each]) for each in range(size)]
                     for each, value in enumerate(self.transforms.transform_output(elements, line)):
                         with code.when(code.at_most((left + each + 1, product.shape[3]))):
-                            y, x = code.narrow(top + down, product.shape[2]), left + each
+                            y, x = code.in_range(top + down, product.shape[2]), left + each
                             elements.finish((image, self.group * product.columns + column, y, x), value)
 
             full, rest = divmod(index.largest(product.columns), self.width)

@@ -12,26 +12,27 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
-from sketchfuse.ir import anatomy, index, ops
-from sketchfuse.ir.compound import Attention, parts
+from sketchfuse.ir import index, ops
+from sketchfuse.ir.fusion import placement
+from sketchfuse.ir.fusion.compound import Attention, parts
+from sketchfuse.ir.fusion.verdict import Verdict
+from sketchfuse.ir.fusion.work import count_work
 from sketchfuse.ir.graph import Value
 from sketchfuse.ir.index import Dimension, Index
-from sketchfuse.ir.ops.elementwise import Elementwise
+from sketchfuse.ir.ops.components.elementwise import Elementwise
 from sketchfuse.ir.types import broadcast_subscripts
-from sketchfuse.ir.verdict import Verdict
-from sketchfuse.ir.work import count_work
 
 from .. import cost
 from ..schedule import Job, within
-from ..vectors import lanes
+from ..tir.vectors import lanes
 from . import teams, timing
 from .limits import DeviceSchedule, dividing, profile
 from .tiled import QUAD, paired_places, pitch_of
 
 if TYPE_CHECKING:
-    from ..code import Expr
-    from ..memory import Registers, Tensor
-    from .function import OpenClFunction
+    from ..tir.code import Expr
+    from ..tir.memory import Registers, StridedArray
+    from ..tir.opencl.function import OpenClFunction
 
 CONFIGS_KEPT = 4
 MOST_SUMS = 128
@@ -127,7 +128,7 @@ class RunningSoftmax(DeviceSchedule):
         sizes = _Sizes.of(job)
         # Each block of queries works out the keys' and values' prologues again.
         refetching = sum(count_work(part).prologue for part in parts(job.sketch)) * (sizes.queries // self.queries)
-        return cost.surroundings(job) + refetching / job.target.rates.operations + self.root_seconds(job, sizes)
+        return cost.overhead_seconds(job) + refetching / job.target.rates.operations + self.root_seconds(job, sizes)
 
     def emit(self, job: Job, new_function: Callable[[], OpenClFunction]) -> None:
         _Group(new_function(), job, self).emit()
@@ -190,7 +191,7 @@ class _Group:
         self._finish()
 
     def _stage(
-        self, block: Tensor, operand: Value, first: Index, height: int, breadth: int, transposed: bool = False
+        self, block: StridedArray, operand: Value, first: Index, height: int, breadth: int, transposed: bool = False
     ) -> None:
         """Copy rows of an operand, with zeros past its ends."""
         code, order = self.code, -1 if transposed else 1
@@ -217,13 +218,13 @@ class _Group:
                     left, right = (code.shuffle([each], [lane]) for each in both)
                     scores[number * n0 + other] = left * right + scores[number * n0 + other]
         with self._rows() as (number, row):
-            query = code.narrow(index.minimum(self.first_query + row, self.queries - 1), self.queries)
+            query = code.in_range(index.minimum(self.first_query + row, self.queries - 1), self.queries)
             with self._keys() as (other, key):
 
                 def logit() -> Expr:
-                    at = (*self.leading, query, code.narrow(first_key + key, self.keys))
+                    at = (*self.leading, query, code.in_range(first_key + key, self.keys))
                     self.scoring.give(self.first.output, at, scores[number * n0 + other])
-                    return self.scoring.placed(self.scoring.sketch.outputs[0], anatomy.place(self.scoring.sketch, at))
+                    return self.scoring.placed(self.scoring.sketch.outputs[0], placement.place(self.scoring.sketch, at))
 
                 is_real, masked = (
                     code.at_most((first_key + key + 1, self.keys)),

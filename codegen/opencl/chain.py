@@ -15,31 +15,31 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 from sketchfuse.ir import index, ops
 from sketchfuse.ir.builder import Builder
-from sketchfuse.ir.compound import Chain, parts
-from sketchfuse.ir.device import DeviceProfile
+from sketchfuse.ir.fusion.compound import Chain, parts
+from sketchfuse.ir.fusion.product import Product
+from sketchfuse.ir.fusion.verdict import Verdict
+from sketchfuse.ir.fusion.work import count_work
 from sketchfuse.ir.graph import Value
 from sketchfuse.ir.index import Index
-from sketchfuse.ir.ops.reductions import Sliding
-from sketchfuse.ir.product import Product
+from sketchfuse.ir.ops.components.reductions import Sliding
 from sketchfuse.ir.types import static
-from sketchfuse.ir.verdict import Verdict
-from sketchfuse.ir.work import count_work
 
-from ..panels import pack_panels
+from ..kernels.panels import pack_panels
+from ..kernels.stencil import Stencil, is_stencil
 from ..schedule import Job, within
-from ..stencil import Stencil, is_stencil
-from ..vectors import lanes
+from ..target.device import DeviceProfile
+from ..tir.vectors import lanes
 from . import teams, timing
-from .limits import DeviceSchedule, power_of_two, profile, with_surroundings
+from .limits import DeviceSchedule, power_of_two, profile, with_overhead
 from .multiplier import Block, Tile
 from .products import Problem
 from .stencil import slide
 from .tiled import MOST_FETCHED, QUAD, local_elements, multiply
 
 if TYPE_CHECKING:
-    from ..code import Expr
-    from ..memory import Tensor
-    from .function import OpenClFunction
+    from ..tir.code import Expr
+    from ..tir.memory import StridedArray
+    from ..tir.opencl.function import OpenClFunction
 
 CONFIGS_KEPT = 4
 SPACE = (2, 3)
@@ -181,11 +181,11 @@ class Patch:
         self.memory = function.local("blocks", self.stencil.operand.dtype, config.local_elements(self.tile))
         # A region that would cross the border is moved inside.
         self.origin = [
-            function.code.narrow(index.clamp(self.stencil.position(axis, at, 0), 0, extent - size), extent - size + 1)
+            function.code.in_range(index.clamp(self.stencil.position(axis, at, 0), 0, extent - size), extent - size + 1)
             for axis, at, extent, size in zip(SPACE, self.corner, self.geometry.source, self.region, strict=True)
         ]
 
-    def compute(self, panel: Index, held: Mapping[Value, Tensor]) -> None:
+    def compute(self, panel: Index, held: Mapping[Value, StridedArray]) -> None:
         """Run both stages for one panel of channels. The second's results go to memory, unless they are `held`."""
         function, code, tile, stencil = self.function, self.function.code, self.tile, self.stencil
         block = _Region(function, tile, panel, self.image, self.origin, self.region)
@@ -222,7 +222,7 @@ class Patch:
         code, offsets = self.function.code, self.function.places(position, self.config.patch)
         pixel = [at + offset for at, offset in zip(self.corner, offsets, strict=True)]
         with code.when(code.at_most(*((at + 1, end) for at, end in zip(pixel, self.geometry.result, strict=True)))):
-            yield list(map(code.narrow, pixel, self.geometry.result))
+            yield list(map(code.in_range, pixel, self.geometry.result))
 
 
 class _Region(Block):
@@ -239,8 +239,8 @@ class _Region(Block):
 
     def row(self, row: Index) -> Index:
         count, (images, _, *space) = prod(self.extents), self.product.shape
-        pixel = self.pixel(self.code.narrow(index.minimum(row, count - 1), count, "row"))
-        return index.ravel((self.image, *map(self.code.narrow, pixel, space)), (images, *space))
+        pixel = self.pixel(self.code.in_range(index.minimum(row, count - 1), count, "row"))
+        return index.ravel((self.image, *map(self.code.in_range, pixel, space)), (images, *space))
 
 
 def first_problem(job: Job) -> Problem:
@@ -251,7 +251,7 @@ def chain_seconds(job: Job, root_seconds: float, halo: float, panel_columns: int
     """The halo repeats the work between the roots. Each panel and each tap repeats the first root's prologue."""
     problem, prologue = first_problem(job), count_work(parts(job.sketch)[0]).prologue
     refetching = prologue * halo * -(-problem.columns[0] // panel_columns) * problem.taps
-    return with_surroundings(job, root_seconds, halo) + refetching / job.target.rates.operations
+    return with_overhead(job, root_seconds, halo) + refetching / job.target.rates.operations
 
 
 def configs(

@@ -11,22 +11,22 @@ from typing import TYPE_CHECKING, Self
 
 from sketchfuse.ir import index, ops
 from sketchfuse.ir.builder import Builder
-from sketchfuse.ir.device import DeviceProfile
+from sketchfuse.ir.fusion.product import Product
+from sketchfuse.ir.fusion.verdict import ACCEPTED, Verdict
 from sketchfuse.ir.graph import Value
 from sketchfuse.ir.index import Index
-from sketchfuse.ir.product import Product
 from sketchfuse.ir.types import DType
-from sketchfuse.ir.verdict import ACCEPTED, Verdict
 
 from ..schedule import Job
+from ..target.device import DeviceProfile
 from . import timing
 from .limits import dividing, profile
 from .multiplier import Block, Sums, Tile
 from .products import Problem, ProductSchedule
 
 if TYPE_CHECKING:
-    from ..code import Expr
-    from .function import OpenClFunction
+    from ..tir.code import Expr
+    from ..tir.opencl.function import OpenClFunction
 
 CONFIGS_KEPT = 6
 USUAL_STEP = 4

@@ -13,21 +13,22 @@ from itertools import product as combinations
 from math import prod
 from typing import TYPE_CHECKING, NamedTuple, Self
 
-from sketchfuse.ir import anatomy, index
+from sketchfuse.ir import index
 from sketchfuse.ir.builder import Builder
-from sketchfuse.ir.compound import Chain, parts
-from sketchfuse.ir.device import DeviceProfile
+from sketchfuse.ir.fusion import placement
+from sketchfuse.ir.fusion.compound import Chain, parts
+from sketchfuse.ir.fusion.product import Product
+from sketchfuse.ir.fusion.verdict import Verdict
 from sketchfuse.ir.graph import Value
 from sketchfuse.ir.index import Index
-from sketchfuse.ir.ops.contractions import Contraction
-from sketchfuse.ir.ops.reductions import Sliding
-from sketchfuse.ir.product import Product
-from sketchfuse.ir.verdict import Verdict
+from sketchfuse.ir.ops.components.contractions import Contraction
+from sketchfuse.ir.ops.components.reductions import Sliding
 
-from ..panels import pack_panels
+from ..kernels.panels import pack_panels
+from ..kernels.stencil import Stencil
 from ..schedule import Job, within
-from ..stencil import Stencil
-from ..vectors import lanes
+from ..target.device import DeviceProfile
+from ..tir.vectors import lanes
 from . import chain, teams, timing
 from .chain import DepthFirst, Geometry, Patch
 from .limits import DeviceSchedule, power_of_two, profile
@@ -36,9 +37,9 @@ from .products import Problem
 from .tiled import QUAD, local_elements, multiply, paired_places, pitch_of
 
 if TYPE_CHECKING:
-    from ..code import Expr
-    from .function import OpenClFunction
-    from .memory import AlignedTensor
+    from ..tir.code import Expr
+    from ..tir.opencl.function import OpenClFunction
+    from ..tir.opencl.memory import AlignedArray
 
 CONFIGS_KEPT = 4
 MOST_SUMS = 128
@@ -180,7 +181,7 @@ class Expansion(DeviceSchedule):
 class _Patches:
     """Makes the hidden tensor through a stencil, for a patch of one image."""
 
-    def __init__(self, function: OpenClFunction, config: Expansion, shapes: Shapes, hidden: AlignedTensor) -> None:
+    def __init__(self, function: OpenClFunction, config: Expansion, shapes: Shapes, hidden: AlignedArray) -> None:
         self.link, pitch = function.step.sketch.roots[-1].inputs[0], hidden.strides[0]
         counts = (self.link.shape[0], *shapes.geometry.patches(config.patch))
         (image, *place), self.item = function.grid(counts, config.work_items())
@@ -200,7 +201,7 @@ class _Patches:
 class _Rows:
     """Makes the hidden tensor straight from the first product, for a block of its rows."""
 
-    def __init__(self, function: OpenClFunction, config: Expansion, shapes: Shapes, hidden: AlignedTensor) -> None:
+    def __init__(self, function: OpenClFunction, config: Expansion, shapes: Shapes, hidden: AlignedArray) -> None:
         self.function, self.config, self.hidden = function, config, hidden
         self.product, self.tile = Product.of(function.step.sketch.roots[0]), config.start.tile(shapes.geometry)
         (block,), self.item = function.grid([index.ceiling_divide(self.product.rows, config.patch[1])], self.tile.items)
@@ -218,7 +219,7 @@ class _Rows:
                 at = product.result(0, row, panel * self.tile.columns + vector * QUAD + lanes(QUAD))
                 elements = function.elements.within(stage, {})
                 elements.give(stage.roots[0].output, at, total)
-                element = elements.placed(stage.outputs[0], anatomy.place(stage, at))
+                element = elements.placed(stage.outputs[0], placement.place(stage, at))
                 self.hidden.store((inside, vector * QUAD + lanes(QUAD)), element)
 
             with teams.guarded(code, position, self.config.patch[1]) as inside:

@@ -5,19 +5,15 @@ from abc import abstractmethod
 from dataclasses import dataclass
 
 from sketchfuse.ir import index
-from sketchfuse.ir.device import DeviceProfile
+from sketchfuse.ir.fusion.verdict import ACCEPTED, Verdict
 from sketchfuse.ir.index import Dimension
 from sketchfuse.ir.types import DType
-from sketchfuse.ir.verdict import ACCEPTED, Verdict
 
 from .. import cost
 from ..schedule import Job, Schedule
-
-MOST_ELEMENTS = (1 << 31) - (1 << 20)
-"""Subscripts are 32 bits wide, and the last work-group may count some way past the end."""
+from ..target.device import MOST_ELEMENTS, VECTOR_WIDTHS, DeviceProfile
 
 OVERLAP = 0.75
-VECTOR_WIDTHS = (1, 2, 3, 4, 8, 16)
 POINTER_BYTES = 8
 INT_BYTES = 4
 SPARE_ARGUMENTS = 16
@@ -42,10 +38,10 @@ def usual_group_size(job: Job) -> int:
     return power_of_two(min(128, profile(job).max_group_size))
 
 
-def with_surroundings(job: Job, root_seconds: float, rereads: float) -> float:
+def with_overhead(job: Job, root_seconds: float, rereads: float) -> float:
     """A whole kernel's time. Some groups multiply while others load and store, which hides most of the shorter."""
-    traffic = cost.surroundings(job, 0) - job.target.rates.launch_seconds
-    return cost.surroundings(job, rereads) + root_seconds - OVERLAP * min(traffic, root_seconds)
+    traffic = cost.overhead_seconds(job, 0) - job.target.rates.launch_seconds
+    return cost.overhead_seconds(job, rereads) + root_seconds - OVERLAP * min(traffic, root_seconds)
 
 
 def vector_width(rule: str, name: str, width: int) -> Verdict:

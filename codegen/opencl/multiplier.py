@@ -9,21 +9,21 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from sketchfuse.ir import index, ops
-from sketchfuse.ir.compound import parts
+from sketchfuse.ir.fusion.compound import parts
+from sketchfuse.ir.fusion.product import Product
+from sketchfuse.ir.fusion.sketch import Sketch
 from sketchfuse.ir.index import Dimension, Index
-from sketchfuse.ir.product import Product
-from sketchfuse.ir.sketch import Sketch
 
-from ..panels import is_packed, panel_counts
-from ..vectors import lanes
+from ..kernels.panels import is_packed, panel_counts
+from ..tir.vectors import lanes
 from . import teams
 from .limits import dividing
 
 if TYPE_CHECKING:
-    from ..code import Expr
-    from ..memory import Registers
-    from .function import OpenClFunction
-    from .memory import AlignedTensor
+    from ..tir.code import Expr
+    from ..tir.memory import Registers
+    from ..tir.opencl.function import OpenClFunction
+    from ..tir.opencl.memory import AlignedArray
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Block:
     def row(self, row: Index) -> Index:
         """A row of the block, in the whole product. Those past the end repeat the last."""
         rows = self.product.rows
-        return self.code.narrow(index.minimum(self.first_row + row, rows - 1), rows, "row")
+        return self.code.in_range(index.minimum(self.first_row + row, rows - 1), rows, "row")
 
     def left(self, row: Index, piece: Index, width: int) -> Expr:
         """`width` elements from `piece * width` along the depth; zeros in the padding and past the end."""
@@ -124,7 +124,7 @@ class Block:
                 with code.when(
                     len(branches) == 1 or code.at_most((first, self.panel), (self.panel + 1, first + count))
                 ):
-                    panel = code.narrow(self.panel - first, count)
+                    panel = code.in_range(self.panel - first, count)
                     self.finish_part(branch, row, panel * (self.tile.columns // self.tile.width) + vector, result)
                 first += count
 
@@ -196,7 +196,7 @@ class Sums:
             number = row * tile.vectors + vector
             self.totals[number] = self.totals[number] + function.floats(halves[number])
 
-    def deliver(self, item: Index, memory: AlignedTensor | None, finish: Callable[[Index, Index, Expr], None]) -> None:
+    def deliver(self, item: Index, memory: AlignedArray | None, finish: Callable[[Index, Index, Expr], None]) -> None:
         """Give each vector of the block to `finish` once. Slices are first added up in `memory`."""
         code, tile, width = self.code, self.tile, self.tile.width
         self.pairwise.finish()

@@ -6,18 +6,20 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
-from sketchfuse.ir import anatomy, index, ops
+from sketchfuse.ir import index, ops
+from sketchfuse.ir.fusion import placement
+from sketchfuse.ir.fusion.verdict import Verdict
 from sketchfuse.ir.index import Dimension, Index
-from sketchfuse.ir.verdict import Verdict
 
-from .. import axes, cost
-from ..scan import scan_row
+from .. import cost
+from ..kernels import axes
+from ..kernels.scan import scan_row
 from ..schedule import Job, within
-from ..vectors import lanes
+from ..tir.vectors import lanes
 from .limits import DeviceSchedule, dividing, profile, usual_group_size, vector_width
 
 if TYPE_CHECKING:
-    from .function import OpenClFunction
+    from ..tir.opencl.function import OpenClFunction
 
 SERIAL_STEP_SECONDS = 2e-8
 """What a step takes in a loop that too few work-items run to hide its latency."""
@@ -60,7 +62,7 @@ class Pointwise(DeviceSchedule):
 
     @classmethod
     def suits(cls, job: Job) -> bool:
-        return job.form is anatomy.Form.MAP
+        return job.form is placement.Form.MAP
 
     @classmethod
     def candidates(cls, job: Job) -> Iterable[Self]:
@@ -73,7 +75,7 @@ class Pointwise(DeviceSchedule):
         return self.group_size
 
     def estimate(self, job: Job) -> float:
-        return cost.surroundings(job)
+        return cost.overhead_seconds(job)
 
     def emit(self, job: Job, new_function: Callable[[], OpenClFunction]) -> None:
         function = new_function()
@@ -96,12 +98,12 @@ class Scan(Pointwise):
 
     @classmethod
     def suits(cls, job: Job) -> bool:
-        return job.form is anatomy.Form.SCAN
+        return job.form is placement.Form.SCAN
 
     def estimate(self, job: Job) -> float:
         (root,) = job.sketch.roots
         assert isinstance(root.operator, ops.CumulativeSum)
-        return cost.surroundings(job) + index.largest(root.output.shape[root.operator.axis]) * SERIAL_STEP_SECONDS
+        return cost.overhead_seconds(job) + index.largest(root.output.shape[root.operator.axis]) * SERIAL_STEP_SECONDS
 
     def _compute(self, function: OpenClFunction, nest: axes.Nest, at: dict[axes.Loop, Index]) -> None:
         scan_row(function, nest, at)

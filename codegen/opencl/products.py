@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 from sketchfuse.ir import index
 from sketchfuse.ir.builder import Builder
+from sketchfuse.ir.fusion.product import Product
+from sketchfuse.ir.fusion.verdict import Verdict
 from sketchfuse.ir.graph import Value
 from sketchfuse.ir.index import Dimension
-from sketchfuse.ir.product import Product
-from sketchfuse.ir.verdict import Verdict
 
-from ..panels import is_packed, pack_panels, panel_counts
+from ..kernels.panels import is_packed, pack_panels, panel_counts
 from ..schedule import Job, within
-from .limits import DeviceSchedule, dividing, power_of_two, vector_width, with_surroundings
+from .limits import DeviceSchedule, dividing, power_of_two, vector_width, with_overhead
 from .multiplier import Tile
 
 
@@ -99,7 +99,7 @@ class ProductSchedule(DeviceSchedule):
         rereads = float(self.left_readers(job) * overlap)
         if not is_packed(job, root):
             rereads = max(rereads, index.largest(self.grid(job)[1]))
-        return with_surroundings(job, self.root_seconds(job), rereads)
+        return with_overhead(job, self.root_seconds(job), rereads)
 
     def pack(self, job: Job, builder: Builder) -> tuple[Value, ...]:
         roots = job.sketch.roots

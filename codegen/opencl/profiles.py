@@ -7,9 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sketchfuse.ir.device import ADRENO, CPU, DESKTOP, INTEL, MALI, PROFILES, DeviceProfile
 from sketchfuse.ir.errors import UserError
 from sketchfuse.runtime.opencl import default_device
+
+from ..target.device import ADRENO, CPU, DESKTOP, INTEL, MALI, PROFILES, DeviceProfile
 
 FORMAT = 1
 NATIVE = "native"

@@ -8,22 +8,24 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
-from sketchfuse.ir import anatomy, index
-from sketchfuse.ir.ops.index_maps import Subscripts
+from sketchfuse.ir import index
+from sketchfuse.ir.fusion import placement
+from sketchfuse.ir.fusion.verdict import ACCEPTED, Verdict
+from sketchfuse.ir.ops.components.index_maps import Subscripts
 from sketchfuse.ir.types import DType
-from sketchfuse.ir.verdict import ACCEPTED, Verdict
 
-from .. import axes, cost
-from ..rows import RowPass, is_per_row, row_passes
+from .. import cost
+from ..kernels import axes
+from ..kernels.rows import RowPass, is_per_row, row_passes
 from ..schedule import Job, within
-from ..vectors import lanes
+from ..tir.vectors import lanes
 from . import teams
 from .limits import DeviceSchedule, power_of_two, profile, usual_group_size, vector_width
 from .pointwise import SERIAL_STEP_SECONDS, Vectors
 
 if TYPE_CHECKING:
-    from ..code import Expr
-    from .function import OpenClFunction
+    from ..tir.code import Expr
+    from ..tir.opencl.function import OpenClFunction
 
 ITEMS_FILLING_A_UNIT = 1024
 LONGEST_UNROLLED = 8
@@ -47,7 +49,7 @@ class Rows(DeviceSchedule):
 
     @classmethod
     def suits(cls, job: Job) -> bool:
-        return job.form is anatomy.Form.ROWS
+        return job.form is placement.Form.ROWS
 
     @classmethod
     def candidates(cls, job: Job) -> Iterable[Self]:
@@ -79,7 +81,7 @@ class Rows(DeviceSchedule):
         # Each pass computes its operand afresh: a device has arithmetic to spare, and few registers.
         arithmetic = len(roots) * (2 * cost.root_operations(roots[0]) + job.work.other / 2)
         waiting = 0 if profile(job).is_cpu else len(roots) * length / self.team * SERIAL_STEP_SECONDS
-        return cost.surroundings(job) + arithmetic / job.target.rates.operations + waiting
+        return cost.overhead_seconds(job) + arithmetic / job.target.rates.operations + waiting
 
     def emit(self, job: Job, new_function: Callable[[], OpenClFunction]) -> None:
         _Team(new_function(), self).emit()
@@ -107,7 +109,7 @@ class _Team:
         # Teams past the last row repeat it, so as to meet every barrier, and store nothing.
         row = group * teams + team
         self.is_needed = self.code.at_most((row + 1, self.across.count))
-        row = self.code.narrow(index.minimum(row, self.across.count - 1), self.across.count, "row")
+        row = self.code.in_range(index.minimum(row, self.across.count - 1), self.across.count, "row")
         self.row = self.across.positions(function, row)
         types = dict.fromkeys(root.output.dtype.arithmetic for root in self.sketch.roots if config.team > 1)
         self.partials = {
@@ -116,7 +118,7 @@ class _Team:
 
     def emit(self) -> None:
         sketch, elements = self.sketch, self.elements
-        start = anatomy.place(sketch, self.nest.subscripts(self.row))
+        start = placement.place(sketch, self.nest.subscripts(self.row))
         for number, each in enumerate(row_passes(sketch)):
             elements.give(each.root.output, start.at[each.root.output], self._reduce(each, is_first=number == 0))
             for value in each.settles:
@@ -129,9 +131,9 @@ class _Team:
                         elements.write(value, start)
             if whole:
                 with self._along_row() as at:
-                    placement = anatomy.place(sketch, at)
+                    placed = placement.place(sketch, at)
                     for value in whole:
-                        elements.write(value, placement)
+                        elements.write(value, placed)
 
     @contextmanager
     def _along_row(self) -> Iterator[Subscripts]:
@@ -147,11 +149,9 @@ class _Team:
         terms = index.ceiling_divide(self.along.count, self.config.team) if each.operator.kind == "sum" else 0
         pairwise = self.function.pairwise_sum(total, terms)
         with self._along_row() as at:
-            placement = anatomy.place(self.sketch, at)
-            is_placed = operand in placement.forwards
-            total[0] = combine(
-                total[0], elements.placed(operand, placement) if is_placed else elements.read(operand, at)
-            )
+            placed = placement.place(self.sketch, at)
+            is_placed = operand in placed.forwards
+            total[0] = combine(total[0], elements.placed(operand, placed) if is_placed else elements.read(operand, at))
             pairwise.advance()
         pairwise.finish()
         own = self.code.fold_lanes(total[0], combine) if self.along.width > 1 else total[0]

@@ -8,26 +8,28 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
-from sketchfuse.ir import anatomy, index, ops
+from sketchfuse.ir import index, ops
 from sketchfuse.ir.builder import Builder
+from sketchfuse.ir.fusion import placement
+from sketchfuse.ir.fusion.verdict import Verdict
 from sketchfuse.ir.graph import Value
 from sketchfuse.ir.index import Index
-from sketchfuse.ir.ops.index_maps import Subscripts
-from sketchfuse.ir.verdict import Verdict
+from sketchfuse.ir.ops.components.index_maps import Subscripts
 
-from .. import axes, cost
-from ..layout import first_step
+from .. import cost
+from ..kernels import axes
+from ..kernels.stencil import Stencil, is_stencil
 from ..schedule import Job, within
-from ..stencil import Stencil, is_stencil
-from ..vectors import lanes
-from .limits import DeviceSchedule, dividing, profile, usual_group_size, vector_width, with_surroundings
+from ..tir.vectors import lanes
+from ..view import first_step
+from .limits import DeviceSchedule, dividing, profile, usual_group_size, vector_width, with_overhead
 from .rows import ITEMS_FILLING_A_UNIT
 
 if TYPE_CHECKING:
-    from ..code import Expr
-    from ..elements import Elements
-    from ..memory import Tensor
-    from .function import OpenClFunction
+    from ..tir.code import Expr
+    from ..tir.elements import Elements
+    from ..tir.memory import StridedArray
+    from ..tir.opencl.function import OpenClFunction
 
 LONGEST_UNROLLED_WINDOW = 11
 MOST_UNROLLED_TAPS = 25
@@ -68,7 +70,7 @@ class SlidingWindow(DeviceSchedule):
         operations = cost.root_operations(stencil.root)
         rereads = max(operations / index.largest(stencil.operand.type.elements) / 2, 1)
         # Each multiply-add comes with a load and a test of the border.
-        return with_surroundings(job, 8 * operations / job.target.rates.operations, rereads)
+        return with_overhead(job, 8 * operations / job.target.rates.operations, rereads)
 
     def pack(self, job: Job, builder: Builder) -> tuple[Value, ...]:
         return Stencil.of(job.sketch.roots[0]).pack(builder)
@@ -100,14 +102,18 @@ class SlidingWindow(DeviceSchedule):
 
 def _memory_order(elements: Elements, stencil: Stencil) -> list[int]:
     """The axes from outermost to innermost, in the largest tensor that the window reads."""
-    at = anatomy.variables(stencil.root.output.shape)
+    at = placement.variables(stencil.root.output.shape)
     source = tuple(each * stencil.sliding.stride[axis] for axis, each in enumerate(at))
     addresses = axes.accesses(elements, [(stencil.operand, source)])
     return sorted(range(len(at)), key=lambda axis: [-first_step(address, at[axis]) for address in addresses])
 
 
 def slide(
-    function: OpenClFunction, elements: Elements, weights: Tensor | None, points: list[Subscripts], run_axis: int | None
+    function: OpenClFunction,
+    elements: Elements,
+    weights: StridedArray | None,
+    points: list[Subscripts],
+    run_axis: int | None,
 ) -> list[Expr]:
     """The root's results at some points that differ only along `run_axis`."""
     code, stencil = function.code, Stencil.of(elements.sketch.roots[0])

@@ -11,8 +11,8 @@ from sketchfuse.ir import index
 from sketchfuse.ir.index import Dimension, Index
 
 if TYPE_CHECKING:
-    from ..code import Expr
-    from .code import OpenClCode
+    from ..tir.code import Expr
+    from ..tir.opencl.code import OpenClCode
 
 FAN_IN = 8
 """Partial results are combined this many at a time: a barrier costs more than a few reads of local memory."""
@@ -23,7 +23,7 @@ def guarded(code: OpenClCode, position: Index, extent: Dimension) -> Iterator[In
     """Skip the block unless the position is below the extent. Gives the position, known to be so."""
     inside = code.at_most((position + 1, extent))
     with code.when(inside):
-        yield position if inside is True else code.narrow(position, extent)
+        yield position if inside is True else code.in_range(position, extent)
 
 
 @contextmanager

@@ -10,23 +10,23 @@ from itertools import product as combinations
 from typing import TYPE_CHECKING, Self
 
 from sketchfuse.ir import index, ops
-from sketchfuse.ir.device import DeviceProfile
+from sketchfuse.ir.fusion.product import Product
+from sketchfuse.ir.fusion.verdict import Verdict
 from sketchfuse.ir.index import Index
-from sketchfuse.ir.product import Product
 from sketchfuse.ir.types import TensorType
-from sketchfuse.ir.verdict import Verdict
 
 from ..schedule import Job, within
-from ..vectors import lanes
+from ..target.device import DeviceProfile
+from ..tir.vectors import lanes
 from . import teams, timing
 from .limits import dividing, profile, usual_group_size
 from .multiplier import Block, Sums, Tile
 from .products import Problem, ProductSchedule
 
 if TYPE_CHECKING:
-    from ..code import Expr
-    from .function import OpenClFunction
-    from .memory import AlignedTensor
+    from ..tir.code import Expr
+    from ..tir.opencl.function import OpenClFunction
+    from ..tir.opencl.memory import AlignedArray
 
 CONFIGS_KEPT = 6
 SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
@@ -118,7 +118,7 @@ class Tiled(Staged):
 
 
 def multiply(
-    block: Block, item: Index, memory: AlignedTensor, k0: int, buffers: int, split: Index = 0, splits: int = 1
+    block: Block, item: Index, memory: AlignedArray, k0: int, buffers: int, split: Index = 0, splits: int = 1
 ) -> Sums:
     """Sum over one split of the depth. With several slices, `memory` is free again afterwards."""
     code, tile = block.code, block.tile
@@ -128,7 +128,7 @@ def multiply(
     sums = Sums(block, slice, row_item, column_item, steps * k0)
     staging.fetch(split * steps)
     with code.loop("step", steps) as step:
-        copy = code.narrow(step % buffers, buffers, "copy")
+        copy = code.in_range(step % buffers, buffers, "copy")
         staging.put(copy)
         code.barrier()
         if steps != 1:
@@ -160,7 +160,7 @@ def paired_places(function: OpenClFunction, item: Index, slices: int, rows: int,
 class _Staging:
     """Brings one step's blocks from global memory to registers, and from there to local memory."""
 
-    def __init__(self, block: Block, memory: AlignedTensor, item: Index, depth: int) -> None:
+    def __init__(self, block: Block, memory: AlignedArray, item: Index, depth: int) -> None:
         self.block, self.code, self.tile, self.item, self.depth = block, block.code, block.tile, item, depth
         tile, pitch = block.tile, pitch_of(depth)
         size = tile.rows * pitch + depth * tile.columns
@@ -192,7 +192,7 @@ class _Staging:
         with code.loop("load", -(-height * breadth // items), unroll=True) as number:
             slot = number * items + self.item
             with teams.guarded(code, slot // breadth, height) as line:
-                yield number, line, code.narrow(slot % breadth, breadth)
+                yield number, line, code.in_range(slot % breadth, breadth)
 
 
 def pitch_of(depth: int) -> int:

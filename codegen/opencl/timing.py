@@ -8,8 +8,7 @@ each. They were fitted to an H100, and are scaled by the profile's rates for oth
 from math import hypot
 from typing import NamedTuple
 
-from sketchfuse.ir.device import DeviceProfile
-
+from ..target.device import DeviceProfile
 from .multiplier import Tile
 from .products import Problem
 

@@ -7,19 +7,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Self
 
-from sketchfuse.ir import anatomy, index, ops
+from sketchfuse.ir import index, ops
 from sketchfuse.ir.builder import Builder
+from sketchfuse.ir.fusion import placement
+from sketchfuse.ir.fusion.product import Product
+from sketchfuse.ir.fusion.verdict import Verdict
 from sketchfuse.ir.graph import Value
 from sketchfuse.ir.index import Dimension, Index
-from sketchfuse.ir.product import Product
 from sketchfuse.ir.types import DType, TensorType
-from sketchfuse.ir.verdict import Verdict
 
 from .. import cost
-from ..panels import as_matrices, pad_axis
+from ..kernels.panels import as_matrices, pad_axis
+from ..kernels.winograd import Transforms, tile_grid
 from ..schedule import Job
-from ..vectors import lanes
-from ..winograd import Transforms, tile_grid
+from ..tir.vectors import lanes
 from . import teams, timing
 from .limits import profile, usual_group_size
 from .multiplier import Block
@@ -27,8 +28,8 @@ from .products import Problem
 from .tiled import QUAD, Staged, best_configs, local_elements, multiply
 
 if TYPE_CHECKING:
-    from ..code import Expr
-    from .function import OpenClFunction
+    from ..tir.code import Expr
+    from ..tir.opencl.function import OpenClFunction
 
 TAPS = 3
 OUTPUTS = (2, 4)
@@ -56,7 +57,7 @@ class Winograd(Staged):
 
     @classmethod
     def suits(cls, job: Job) -> bool:
-        if job.form is not anatomy.Form.PRODUCT or not (profile(job).fast_local_memory and job.leaves_tile_open):
+        if job.form is not placement.Form.PRODUCT or not (profile(job).fast_local_memory and job.leaves_tile_open):
             return False
         product = _convolution(job)
         return (
@@ -94,7 +95,7 @@ class Winograd(Staged):
 
     def estimate(self, job: Job) -> float:
         overlap = (Transforms(self.outputs, TAPS).size / self.outputs) ** 2
-        return cost.surroundings(job, overlap) + self.root_seconds(job)
+        return cost.overhead_seconds(job, overlap) + self.root_seconds(job)
 
     def _panels(self, job: Job) -> Dimension:
         return index.ceiling_divide(_convolution(job).columns, self.tile(job).columns)

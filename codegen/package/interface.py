@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sketchfuse.codegen.program import Kernel, Program, Variant
 from sketchfuse.ir import index
 from sketchfuse.ir.errors import UserError
-from sketchfuse.ir.target import CpuTarget
 from sketchfuse.ir.types import DType, TensorType, shape_text
 from sketchfuse.runtime.manifest import FORMAT, GENERATOR
+
+from ..program import Kernel, Program, Variant
+from ..target.cpu import CpuTarget
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-from sketchfuse.codegen.program import Program
 from sketchfuse.runtime.opencl import C_SOURCES
 
+from ..program import Program
 from .interface import Port, ports, workspace_bytes
 from .tables import c_string
 

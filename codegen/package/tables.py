@@ -4,11 +4,11 @@ import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from sketchfuse.codegen.program import Argument, CpuLaunch, OpenClLaunch, OpenClSource, Program, Space, Variant
 from sketchfuse.ir import index
 from sketchfuse.ir.index import Dimension, Symbol
 
-from .features import required_features
+from ..program import Argument, CpuLaunch, OpenClLaunch, OpenClSource, Program, Space, Variant
+from ..target.features import required_features
 from .interface import Port, ports, shapes_taken, target_kind, workspace_bytes
 from .weights import WeightsFile
 

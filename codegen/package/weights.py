@@ -9,10 +9,11 @@ from typing import BinaryIO
 
 import numpy as np
 
-from sketchfuse.codegen.program import ALIGNMENT, Variant, Weight
 from sketchfuse.ir.errors import CompilerBug
 from sketchfuse.ir.types import Array
 from sketchfuse.runtime.manifest import FORMAT
+
+from ..program import ALIGNMENT, Variant, Weight
 
 _BLOCK_BYTES = 1024
 _HUGE_PAGE_BYTES = 2 << 20

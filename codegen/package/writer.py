@@ -7,11 +7,11 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from sketchfuse.codegen.program import Program, Weight
 from sketchfuse.ir.errors import UserError
-from sketchfuse.ir.target import CpuTarget
 from sketchfuse.runtime.manifest import MANIFEST, digest
 
+from ..program import Program, Weight
+from ..target.cpu import CpuTarget
 from .folder import staged
 from .interface import manifest, target_kind
 from .objects import defined_symbols, rename_symbols, write_archive

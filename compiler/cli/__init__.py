@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from ..memory import shortage
+from ..system.memory import shortage
 from .process import BUG, INTERRUPTED, USER_AT_FAULT, Interrupts, flush_results, notify, prepare_process, watched
 
 

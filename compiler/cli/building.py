@@ -10,7 +10,7 @@ import click
 from sketchfuse.ir.errors import UserError
 from sketchfuse.runtime.manifest import MANIFEST
 
-from .. import api
+from ..driver import api
 from . import flags
 from .terminal import counted, progress_bar, say, size
 

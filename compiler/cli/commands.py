@@ -9,8 +9,8 @@ import click
 from sketchfuse.ir.errors import UserError
 from sketchfuse.runtime import PackageError
 
-from ..memory import tightest_limit
-from ..tuning.applying import TuningWarning
+from ..overrides.tuned import TuningWarning
+from ..system.memory import tightest_limit
 from . import ablating, building, explaining, listing, running, tuning, verifying
 from .process import USER_AT_FAULT, notify
 

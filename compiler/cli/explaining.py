@@ -7,11 +7,11 @@ import click
 
 from sketchfuse.ir.errors import UserError
 
-from .. import api
-from ..files import write_text
-from ..workbench.plan_file import plan_text
+from ..driver import api
+from ..driver.tensors import example_of_graph
+from ..overrides.plan_file import plan_text
+from ..system.files import write_text
 from ..workbench.report import describe, generated_sources
-from ..workbench.tensors import example_of_graph
 from ..workbench.timing import profile_kernels
 from . import flags
 from .process import notify

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import click
 
-from ..options import PRECISIONS, TARGETS, Options
-from ..pipeline import KINDS
+from ..driver.options import PRECISIONS, TARGETS, Options
+from ..planning import KINDS
 from .process import notify
 
 Command = TypeVar("Command", bound=Callable[..., Any])

@@ -4,14 +4,14 @@ from pathlib import Path
 
 import click
 
+from sketchfuse.codegen.cpu.architectures import cpu_target
 from sketchfuse.codegen.opencl.profiles import NATIVE, profile_text
-from sketchfuse.codegen.targets import cpu_target
-from sketchfuse.ir.device import PROFILES
+from sketchfuse.codegen.target.device import PROFILES
 from sketchfuse.ir.errors import UserError
 from sketchfuse.runtime import devices
 from sketchfuse.runtime.observing import hardware
 
-from ..files import write_text
+from ..system.files import write_text
 from . import flags
 from .terminal import say, say_json, say_table, size
 

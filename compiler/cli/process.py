@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from ..children import end_with_parent, open_standard_streams
-from ..memory import tightest_limit
+from ..system.children import end_with_parent, open_standard_streams
+from ..system.memory import tightest_limit
 
 USER_AT_FAULT = 2
 BUG = 70

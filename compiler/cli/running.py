@@ -12,8 +12,8 @@ import numpy as np
 from sketchfuse.ir.types import TensorType
 from sketchfuse.runtime.observing import hardware, resident_call
 
+from ..driver.tensors import write_arrays
 from ..workbench import timing
-from ..workbench.tensors import write_arrays
 from . import flags
 from .subject import opened
 from .terminal import counted, duration, say, say_json, say_table

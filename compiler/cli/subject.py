@@ -14,10 +14,9 @@ from sketchfuse.ir.graph import Graph
 from sketchfuse.ir.types import Array, TensorType
 from sketchfuse.runtime import Model, devices, load
 
-from .. import api
-from ..limits import require_memory
-from ..options import Options
-from ..workbench import tensors
+from ..driver import api, tensors
+from ..driver.options import Options
+from ..system.limits import require_memory
 from . import flags
 from .process import notify
 from .terminal import progress_bar

@@ -13,7 +13,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
-from .. import api
+from ..driver import api
 from .process import notify, printable
 
 _WIDTH_OFF_SCREEN = 160

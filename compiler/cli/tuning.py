@@ -13,12 +13,11 @@ from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.graph import Graph
 from sketchfuse.ir.types import Array
 
-from .. import api
+from ..driver import api, tensors
+from ..overrides.tuning_log import Log, option_text, read_log
 from ..tuning import exchange
-from ..tuning.log import Log, option_text, read_log
 from ..tuning.search import Search
 from ..tuning.session import Limits, Session
-from ..workbench import tensors
 from . import flags
 from .process import notify
 from .subject import check_placement, inputs_of

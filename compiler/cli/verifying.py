@@ -15,10 +15,10 @@ from sketchfuse.ir.types import Array, DType, TensorType
 from sketchfuse.runtime import Model, PackageError
 from sketchfuse.runtime.observing import difference
 
-from ..options import Options
-from ..workbench import tensors
+from ..driver import tensors
+from ..driver.options import Options
+from ..driver.reproducer import write_reproducer
 from ..workbench.reference import Reference
-from ..workbench.reproducer import write_reproducer
 from ..workbench.verify import (
     NO_SINGLE_FAULT,
     Culprit,

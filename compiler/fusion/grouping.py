@@ -6,14 +6,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from sketchfuse.codegen.plan.scheduler import Choice, Scheduler
 from sketchfuse.codegen.schedule import Job
-from sketchfuse.codegen.scheduler import Choice, Scheduler
 from sketchfuse.ir import ops
 from sketchfuse.ir.errors import UserError
+from sketchfuse.ir.fusion.rules import OUR_RULES, Rule, judge
+from sketchfuse.ir.fusion.sketch import Sketch, is_floating
+from sketchfuse.ir.fusion.verdict import ACCEPTED, Verdict
 from sketchfuse.ir.graph import Graph, Node, Value
-from sketchfuse.ir.rules import OUR_RULES, Rule, judge
-from sketchfuse.ir.sketch import Sketch, is_floating
-from sketchfuse.ir.verdict import ACCEPTED, Verdict
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,11 +2,12 @@
 
 from collections.abc import Collection
 
-from sketchfuse.ir import anatomy, ops
-from sketchfuse.ir.compound import Attention, Chain, Siblings, compound, parts
-from sketchfuse.ir.rules import Rule
-from sketchfuse.ir.sketch import Sketch, is_floating, is_root
-from sketchfuse.ir.verdict import ACCEPTED, Verdict
+from sketchfuse.ir import ops
+from sketchfuse.ir.fusion import placement
+from sketchfuse.ir.fusion.compound import Attention, Chain, Siblings, compound, parts
+from sketchfuse.ir.fusion.rules import Rule
+from sketchfuse.ir.fusion.sketch import Sketch, is_floating, is_root
+from sketchfuse.ir.fusion.verdict import ACCEPTED, Verdict
 
 MERGES = ("elementwise", "epilogue", "prologue", "reductions", "siblings", "depth-first", "attention")
 _COMPOUNDS = {Siblings: "siblings", Chain: "depth-first", Attention: "attention"}
@@ -14,13 +15,13 @@ _COMPOUNDS = {Siblings: "siblings", Chain: "depth-first", Attention: "attention"
 
 def kinds_in(sketch: Sketch) -> set[str]:
     """Of a sketch that our rules accept."""
-    found = {_COMPOUNDS[type(compound(sketch))]} if anatomy.form(sketch) is anatomy.Form.COMPOUND else set()
+    found = {_COMPOUNDS[type(compound(sketch))]} if placement.form(sketch) is placement.Form.COMPOUND else set()
     for part in parts(sketch):
         working = [node for node in part.nodes if not is_floating(node) and not isinstance(node.operator, ops.Copy)]
         if len(working) < 2:
             continue
-        if (form := anatomy.form(part)) in (anatomy.Form.MAP, anatomy.Form.ROWS):
-            found.add("elementwise" if form is anatomy.Form.MAP else "reductions")
+        if (form := placement.form(part)) in (placement.Form.MAP, placement.Form.ROWS):
+            found.add("elementwise" if form is placement.Form.MAP else "reductions")
             continue
         (root,) = part.roots
         feeding = part.part(root.inputs).producers

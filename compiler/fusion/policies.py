@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from sketchfuse.ir import anatomy, ops
-from sketchfuse.ir.acl_rules import operator_group
+from sketchfuse.ir import ops
+from sketchfuse.ir.fusion import placement
+from sketchfuse.ir.fusion.acl import operator_group
+from sketchfuse.ir.fusion.rules import Rule
+from sketchfuse.ir.fusion.sketch import Sketch
+from sketchfuse.ir.fusion.verdict import ACCEPTED, Verdict
 from sketchfuse.ir.graph import Source
-from sketchfuse.ir.ops.contractions import Contraction
-from sketchfuse.ir.rules import Rule
-from sketchfuse.ir.sketch import Sketch
-from sketchfuse.ir.verdict import ACCEPTED, Verdict
+from sketchfuse.ir.ops.components.contractions import Contraction
 
 from .grouping import Group, Grouping
 from .kinds import kinds_in
@@ -115,7 +116,7 @@ def _attention(grouping: Grouping, group: Group) -> Iterator[tuple[Group, ...]]:
     def matmuls(groups: list[Group]) -> list[Group]:
         return [each for each in groups if [root.operator for root in each.sketch.roots] == [ops.MatMul()]]
 
-    if group.job.form is anatomy.Form.ROWS:
+    if group.job.form is placement.Form.ROWS:
         for producer in matmuls(grouping.producers(group)):
             yield from ((producer, group, consumer) for consumer in matmuls(grouping.consumers(group)))
 

@@ -6,9 +6,9 @@ from sketchfuse.ir import index, ops
 from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.graph import Graph, Node, Value
 from sketchfuse.ir.interpreter import evaluate
-from sketchfuse.ir.ops.contractions import Contraction
-from sketchfuse.ir.ops.index_maps import Lookup
-from sketchfuse.ir.ops.reductions import Combining
+from sketchfuse.ir.ops.components.contractions import Contraction
+from sketchfuse.ir.ops.components.index_maps import Lookup
+from sketchfuse.ir.ops.components.reductions import Combining
 from sketchfuse.ir.types import Array
 
 from .rewriting import Rewriter, rewrite

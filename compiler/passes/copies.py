@@ -7,9 +7,10 @@ One also cuts a chain of index maps that is too long, or whose subscripts would 
 
 from dataclasses import replace
 
-from sketchfuse.ir import anatomy, ops
+from sketchfuse.ir import ops
+from sketchfuse.ir.fusion import placement
+from sketchfuse.ir.fusion.sketch import Sketch, is_floating
 from sketchfuse.ir.graph import Graph, Node, Value
-from sketchfuse.ir.sketch import Sketch, is_floating
 
 from .rewriting import Rewriter, rewrite
 
@@ -49,8 +50,8 @@ def _store_index_maps(graph: Graph, fuse: bool) -> Graph:
 
 def _has_simple_subscripts(chain: tuple[Node, ...]) -> bool:
     result = chain[-1].output
-    elements = anatomy.pulls(Sketch(chain, ()), [(result, anatomy.variables(result.shape))])
-    return all(anatomy.are_simple(at, value) for value, at in elements)
+    elements = placement.pulls(Sketch(chain, ()), [(result, placement.variables(result.shape))])
+    return all(placement.are_simple(at, value) for value, at in elements)
 
 
 def _copy_outputs(graph: Graph) -> Graph:

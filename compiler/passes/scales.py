@@ -10,7 +10,7 @@ import numpy as np
 
 from sketchfuse.ir import ops
 from sketchfuse.ir.graph import Graph, Node, Value
-from sketchfuse.ir.ops.contractions import Contraction
+from sketchfuse.ir.ops.components.contractions import Contraction
 from sketchfuse.ir.types import Array, DType
 
 from .rewriting import Rewriter, rewrite

@@ -8,7 +8,7 @@ import numpy as np
 from sketchfuse.ir import index, ops
 from sketchfuse.ir.graph import Graph, Node, Value
 from sketchfuse.ir.operator import Operator
-from sketchfuse.ir.ops.index_maps import replace_at
+from sketchfuse.ir.ops.components.index_maps import replace_at
 
 from .rewriting import Rewriter, rewrite
 

@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from sketchfuse.codegen.scheduler import Scheduler
+from sketchfuse.codegen.plan.scheduler import Scheduler
 from sketchfuse.ir.builder import Builder
 from sketchfuse.ir.errors import UserError
+from sketchfuse.ir.fusion.rules import Rule, judge
+from sketchfuse.ir.fusion.sketch import Sketch, is_root
+from sketchfuse.ir.fusion.verdict import ACCEPTED, Refusal, Verdict
 from sketchfuse.ir.graph import Graph, Node, Value
 from sketchfuse.ir.operator import Operator
-from sketchfuse.ir.rules import Rule, judge
-from sketchfuse.ir.sketch import Sketch, is_root
-from sketchfuse.ir.verdict import ACCEPTED, Refusal, Verdict
 
 from ..fusion.grouping import Grouping
 from ..fusion.kinds import forbid
 from ..fusion.policies import Policy, merge_whatever_is_legal
 from ..passes.rewriting import remove_dead_code
-from ..pipeline import Settings, run_passes
+from ..planning import Settings, run_passes
 
 
 def _merge_all(grouping: Grouping) -> Verdict:

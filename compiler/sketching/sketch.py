@@ -11,18 +11,18 @@ from numpy.typing import ArrayLike, DTypeLike
 from sketchfuse.ir import ops
 from sketchfuse.ir.builder import Builder
 from sketchfuse.ir.errors import UserError, ValidationError, require
+from sketchfuse.ir.fusion.verdict import ACCEPTED, Refusal, Verdict
 from sketchfuse.ir.graph import Graph, Value
 from sketchfuse.ir.operator import Operator
 from sketchfuse.ir.printer import to_text
 from sketchfuse.ir.types import DType, TensorType
-from sketchfuse.ir.verdict import ACCEPTED, Refusal, Verdict
 from sketchfuse.runtime.arrays import as_array
 from sketchfuse.runtime.errors import PackageError
 
 from ..frontends.arguments import checked, checked_attribute
 from ..fusion.policies import POLICIES
-from ..limits import checked_type
-from ..pipeline import make_scheduler
+from ..planning import make_scheduler
+from ..system.limits import checked_type
 from .draft import Draft
 from .tensor import Operand, Tensor, as_tensors
 from .workload import Workload, Workshop

@@ -11,19 +11,20 @@ from typing import Any, Self
 
 from sketchfuse.codegen.build import kernel_source, scheduled_loops, tensor_expression
 from sketchfuse.codegen.opencl.profiles import NATIVE
-from sketchfuse.codegen.plan import Plan, Step
+from sketchfuse.codegen.plan.planner import Plan
 from sketchfuse.codegen.program import ALIGNMENT, Space
+from sketchfuse.codegen.step import Step
 from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.graph import Graph
 from sketchfuse.ir.types import Array, TensorType
 from sketchfuse.runtime import Model, devices, load
 
-from .. import cache
-from ..building import build, write
-from ..limits import memory_blamed
-from ..options import Options
+from ..driver import cache
+from ..driver.building import build, write
+from ..driver.options import Options
 from ..passes.decompose import decompose
-from ..pipeline import plan_graph
+from ..planning import plan_graph
+from ..system.limits import memory_blamed
 from .draft import AS_SKETCHED
 
 _OPTIONS = ("arch", "device_profile", "precision", "fast_math", "pack_at_load", "disable", "no_cache")

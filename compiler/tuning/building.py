@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from sketchfuse.codegen.build import build_variant
-from sketchfuse.codegen.plan import Plan
+from sketchfuse.codegen.plan.planner import Plan
 from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.types import Array
 from sketchfuse.runtime import measuring
 
-from ..building import build, check_package, write
-from ..forking import ChildEnded, Report, in_child
-from ..options import Options
+from ..driver.building import build, check_package, write
+from ..driver.options import Options
+from ..system.forking import ChildEnded, Report, in_child
 from ..workbench.verify import tolerance_for
 from .search import Search, Trial
 

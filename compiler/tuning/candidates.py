@@ -5,14 +5,14 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple, TypeAlias
 
+from sketchfuse.codegen.plan.scheduler import Choice, Scheduler
 from sketchfuse.codegen.schedule import Job, Schedule
-from sketchfuse.codegen.scheduler import Choice, Scheduler
 
 from ..fusion.grouping import Grouping, Proposal
-from ..workbench.plan_file import components_of
-from .applying import open_proposals
-from .keys import FUSION, Site, site_of, summary
-from .log import Config
+from ..overrides.plan_file import components_of
+from ..overrides.tuned import open_proposals
+from ..overrides.tuning_keys import FUSION, Site, site_of, summary
+from ..overrides.tuning_log import Config
 
 MOST_ESTIMATE = 2.0
 """A config is not tried if its estimate is more than this many times the best."""

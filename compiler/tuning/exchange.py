@@ -6,16 +6,16 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from sketchfuse.codegen.plan import Plan
+from sketchfuse.codegen.plan.planner import Plan
 from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.graph import Graph
 from sketchfuse.ir.types import Array
 from sketchfuse.runtime import measuring
 from sketchfuse.runtime.manifest import MANIFEST
 
+from ..overrides.tuning_keys import Site, digest
+from ..overrides.tuning_log import option_table, read_option
 from .building import TrialBuilder
-from .keys import Site, digest
-from .log import option_table, read_option
 from .search import Trial
 from .session import Limits, Session
 

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sketchfuse.codegen.plan import Plan
+from sketchfuse.codegen.plan.planner import Plan
 from sketchfuse.codegen.schedule import Schedule
 
+from ..overrides.tuned import usable_schedule
+from ..overrides.tuning_keys import FUSION, Site, summary
+from ..overrides.tuning_log import Attempt, Changes, Config, Confirmation, Entry, Log, Option, as_stored
 from . import candidates
-from .applying import usable_schedule
-from .keys import FUSION, Site, summary
-from .log import Attempt, Changes, Config, Confirmation, Entry, Log, Option, as_stored
 from .space import Kernel, Space, Tunable, kernels_of
 
 GAIN = 0.97

@@ -14,10 +14,10 @@ from sketchfuse.ir.graph import Graph
 from sketchfuse.ir.types import Array
 from sketchfuse.runtime import measuring
 
-from .. import api
-from ..options import Options
+from ..driver import api
+from ..driver.options import Options
+from ..overrides.tuning_log import Log, write_log
 from .building import TrialBuilder
-from .log import Log, write_log
 from .search import Search, Trial
 from .space import Space
 

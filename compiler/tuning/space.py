@@ -6,20 +6,21 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from sketchfuse.codegen.plan import Plan, Step
+from sketchfuse.codegen.plan.planner import Plan
+from sketchfuse.codegen.plan.scheduler import Choice, Scheduler
 from sketchfuse.codegen.schedule import Job
-from sketchfuse.codegen.scheduler import Choice, Scheduler
+from sketchfuse.codegen.step import Step
+from sketchfuse.codegen.target import Target
 from sketchfuse.ir.graph import Graph
 from sketchfuse.ir.printer import type_text
-from sketchfuse.ir.target import Target
 
 from ..fusion.grouping import Grouping
-from ..pipeline import Settings, fuse, make_scheduler, plan_graph, plan_groups
-from ..workbench.plan_file import components_of
+from ..overrides.plan_file import components_of
+from ..overrides.tuned import takes_fusion_choices, tuned
+from ..overrides.tuning_keys import FUSION, SKETCH, Site, digest, site_of
+from ..overrides.tuning_log import Changes, Config, Option
+from ..planning import Settings, fuse, make_scheduler, plan_graph, plan_groups
 from . import candidates
-from .applying import takes_fusion_choices, tuned
-from .keys import FUSION, SKETCH, Site, digest, site_of
-from .log import Changes, Config, Option
 
 
 class Kernel(NamedTuple):

@@ -13,10 +13,10 @@ from sketchfuse.ir.types import Array
 from sketchfuse.runtime import Model, load
 from sketchfuse.runtime.observing import hardware
 
-from ..api import Progress, compile_graphs, read_graphs, silent
-from ..files import replacing
-from ..options import Options
-from .tensors import example_of_package, seeded
+from ..driver.api import Progress, compile_graphs, read_graphs, silent
+from ..driver.options import Options
+from ..driver.tensors import example_of_package, seeded
+from ..system.files import replacing
 from .timing import time_alternately, versions
 from .verify import largest_difference
 

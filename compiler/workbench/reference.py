@@ -12,9 +12,9 @@ from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.graph import Graph
 from sketchfuse.ir.interpreter import in_float64, interpret, interpret_in_float64
 from sketchfuse.ir.operator import Component
-from sketchfuse.ir.ops.contractions import Contraction
-from sketchfuse.ir.ops.elementwise import Transcendental
-from sketchfuse.ir.ops.reductions import Combining
+from sketchfuse.ir.ops.components.contractions import Contraction
+from sketchfuse.ir.ops.components.elementwise import Transcendental
+from sketchfuse.ir.ops.components.reductions import Combining
 from sketchfuse.ir.types import Array, DType, TensorType
 from sketchfuse.runtime.observing import difference
 

@@ -5,12 +5,13 @@ from dataclasses import asdict
 from typing import Any
 
 from sketchfuse.codegen.build import kernel_source, scheduled_loops
-from sketchfuse.codegen.plan import Plan, Step
+from sketchfuse.codegen.plan.planner import Plan
+from sketchfuse.codegen.step import Step
+from sketchfuse.codegen.target.cpu import CpuTarget
 from sketchfuse.ir import ops
+from sketchfuse.ir.fusion.sketch import Sketch
 from sketchfuse.ir.graph import Node
 from sketchfuse.ir.printer import node_text
-from sketchfuse.ir.sketch import Sketch
-from sketchfuse.ir.target import CpuTarget
 
 FORMAT = 1
 

@@ -8,26 +8,28 @@ from typing import Any
 
 import numpy as np
 
+from sketchfuse.codegen.cpu.architectures import cpu_target
 from sketchfuse.codegen.package import write_package
-from sketchfuse.codegen.plan import Plan, Step
+from sketchfuse.codegen.plan.planner import Plan
 from sketchfuse.codegen.program import ALIGNMENT, Argument, Kernel, Program, Space
-from sketchfuse.codegen.targets import cpu_target
+from sketchfuse.codegen.step import Step
+from sketchfuse.codegen.target import Target
+from sketchfuse.codegen.target.cpu import CpuTarget
 from sketchfuse.ir import index
 from sketchfuse.ir.graph import Graph, Value
 from sketchfuse.ir.interpreter import interpret
-from sketchfuse.ir.ops.index_maps import IndexMap
-from sketchfuse.ir.target import CpuTarget, Target
+from sketchfuse.ir.ops.components.index_maps import IndexMap
 from sketchfuse.ir.types import Array, DType, TensorType
 from sketchfuse.runtime import load
 from sketchfuse.runtime.observing import difference
 
-from ..api import make_plan
-from ..building import build
-from ..limits import require_memory
-from ..options import Options
-from ..pipeline import run_passes
+from ..driver.api import make_plan
+from ..driver.building import build
+from ..driver.options import Options
+from ..driver.reproducer import kernel_graph
+from ..planning import run_passes
+from ..system.limits import require_memory
 from .reference import Reference
-from .reproducer import kernel_graph
 
 WINOGRAD = "winograd"
 NO_SINGLE_FAULT = (

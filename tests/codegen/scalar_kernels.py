@@ -9,13 +9,13 @@ import numpy as np
 
 from sketchfuse.codegen.build import build_variant
 from sketchfuse.codegen.package import write_package
-from sketchfuse.codegen.plan import make_plan
+from sketchfuse.codegen.plan.planner import make_plan
 from sketchfuse.codegen.program import Program
-from sketchfuse.compiler.options import Options
-from sketchfuse.compiler.pipeline import make_scheduler
+from sketchfuse.compiler.driver.options import Options
+from sketchfuse.compiler.planning import make_scheduler
 from sketchfuse.ir.builder import Builder
-from sketchfuse.ir.ops.elementwise import Elementwise
-from sketchfuse.ir.sketch import Sketch
+from sketchfuse.ir.fusion.sketch import Sketch
+from sketchfuse.ir.ops.components.elementwise import Elementwise
 from sketchfuse.ir.types import TensorType
 from sketchfuse.runtime import load
 

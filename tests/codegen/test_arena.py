@@ -3,7 +3,7 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sketchfuse.codegen.arena import plan_arena
+from sketchfuse.codegen.plan.arena import plan_arena
 from sketchfuse.codegen.program import ALIGNMENT, Space
 from sketchfuse.codegen.view import Storage
 

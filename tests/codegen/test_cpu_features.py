@@ -9,8 +9,9 @@ from kernels import model, plan_of
 from tvm.target import Target, codegen
 
 from sketchfuse.codegen.build import kernel_source
-from sketchfuse.codegen.package.features import required_features
-from sketchfuse.codegen.targets import LEVELS, cpu_target, llvm_attributes
+from sketchfuse.codegen.cpu.architectures import LEVELS, cpu_target
+from sketchfuse.codegen.target.features import required_features
+from sketchfuse.codegen.tir.cpu.features import llvm_attributes
 from sketchfuse.compiler import compile
 from sketchfuse.ir.errors import UserError
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from kernels import ONE_KERNEL, model, packaged, plan_of, templates
 
-from sketchfuse.compiler.options import Options
+from sketchfuse.compiler.driver.options import Options
 from sketchfuse.runtime import load
 
 TENTH = float(np.float32(0.1))

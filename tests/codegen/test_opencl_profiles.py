@@ -9,8 +9,8 @@ from opencl_cases import NETWORK, NHWC, convolution, model
 
 from sketchfuse.codegen.build import build_variant
 from sketchfuse.codegen.opencl.profiles import device_profile, profile_of, profile_text
+from sketchfuse.codegen.target.device import ADRENO, CPU, DESKTOP, MALI, PROFILES
 from sketchfuse.ir import DType
-from sketchfuse.ir.device import ADRENO, CPU, DESKTOP, MALI, PROFILES
 from sketchfuse.ir.errors import UserError
 from sketchfuse.runtime import devices
 

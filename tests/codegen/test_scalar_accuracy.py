@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scalar_kernels import case, run_cases
 
-from sketchfuse.ir.ops import elementwise as ops
+from sketchfuse.ir.ops.components import elementwise as ops
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

@@ -7,9 +7,9 @@ import pytest
 from scalar_kernels import case, plan_cases
 
 from sketchfuse.codegen.build import kernel_source
-from sketchfuse.codegen.targets import LEVELS
+from sketchfuse.codegen.cpu.architectures import LEVELS
 from sketchfuse.compiler import compile
-from sketchfuse.ir.ops import elementwise as ops
+from sketchfuse.ir.ops.components import elementwise as ops
 from sketchfuse.ir.types import DType
 from sketchfuse.runtime import load
 

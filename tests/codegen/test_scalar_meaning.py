@@ -11,7 +11,7 @@ from scalar_kernels import case, program_of, run_cases
 from sketchfuse.codegen.package import write_package
 from sketchfuse.compiler import compile
 from sketchfuse.ir.interpreter import evaluate
-from sketchfuse.ir.ops import elementwise as ops
+from sketchfuse.ir.ops.components import elementwise as ops
 from sketchfuse.ir.types import DType
 from sketchfuse.runtime import load
 

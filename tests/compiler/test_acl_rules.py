@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from sketchfuse.codegen.targets import cpu_target
+from sketchfuse.codegen.cpu.architectures import cpu_target
 from sketchfuse.compiler import Context, FusionError
 from sketchfuse.compiler.frontends.sf import parse_sf
 from sketchfuse.compiler.fusion.policies import POLICIES
-from sketchfuse.compiler.pipeline import Settings, plan_graph
+from sketchfuse.compiler.planning import Settings, plan_graph
 from sketchfuse.ir import ops
 
 CONV = ops.Conv2d(pad=1, layout="NHWC")

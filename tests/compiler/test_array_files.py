@@ -8,8 +8,8 @@ import pytest
 import safetensors.numpy
 from command_line import refusal, sketchfuse, written
 
+from sketchfuse.compiler.driver.tensors import read_arrays, write_arrays
 from sketchfuse.compiler.frontends.sf import read_sf
-from sketchfuse.compiler.workbench.tensors import read_arrays, write_arrays
 from sketchfuse.ir import UserError
 
 

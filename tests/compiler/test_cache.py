@@ -7,7 +7,7 @@ import os
 import numpy as np
 import pytest
 
-from sketchfuse.compiler import cache
+from sketchfuse.compiler.driver import cache
 from sketchfuse.compiler.frontends.sf import parse_sf
 from sketchfuse.runtime.manifest import GENERATOR, MANIFEST
 

@@ -17,7 +17,7 @@ import pytest
 from command_line import attempt, sketchfuse, written
 
 from sketchfuse.compiler import compile
-from sketchfuse.compiler.forking import ChildEnded, in_child
+from sketchfuse.compiler.system.forking import ChildEnded, in_child
 from sketchfuse.ir import UserError
 from sketchfuse.runtime import load
 
@@ -36,7 +36,7 @@ def here(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     # An empty cache of packages, but not of the C runtime, which takes long to build.
     (tmp_path / "cache").mkdir()
-    monkeypatch.setattr("sketchfuse.compiler.cache.cache_folder", lambda part: tmp_path / "cache")
+    monkeypatch.setattr("sketchfuse.compiler.driver.cache.cache_folder", lambda part: tmp_path / "cache")
     written(tmp_path / "m.sf", MODEL)
     return tmp_path
 
@@ -53,7 +53,7 @@ def test_a_failure_inside_tvm_is_a_bug_with_a_reproducer(here, monkeypatch, faul
             fault()
         return b""
 
-    monkeypatch.setattr("sketchfuse.codegen.cpu.backend.build", build)
+    monkeypatch.setattr("sketchfuse.codegen.tir.cpu.backend.build", build)
     message = sketchfuse(*COMPILE, "--dim", "N=2", status=70).err
     (reproducer,) = here.glob("sketchfuse-*/kernel.sf")
     assert all(each in message for each in (str(reproducer), words, "a bug in sketchfuse")), message
@@ -75,7 +75,7 @@ def test_the_earlier_package_and_the_cache_outlive_what_stops_a_compile(here, mo
 
     sketchfuse(*COMPILE, "--dim", "N=2")
     before = files()
-    building, linking = "sketchfuse.codegen.cpu.backend.build", "sketchfuse.codegen.package.writer.write_archive"
+    building, linking = "sketchfuse.codegen.tir.cpu.backend.build", "sketchfuse.codegen.package.writer.write_archive"
     for place, stop, status, words in [
         (building, lambda: signal.raise_signal(signal.SIGINT), 130, "Interrupted"),
         (building, lambda: signal.raise_signal(signal.SIGKILL), 2, "lack of memory"),

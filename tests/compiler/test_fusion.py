@@ -6,12 +6,12 @@ import pytest
 from kernels import check, plan_of, templates
 
 from sketchfuse.codegen.build import tensor_expression
+from sketchfuse.codegen.cpu.architectures import cpu_target
 from sketchfuse.codegen.program import Space
-from sketchfuse.codegen.targets import cpu_target
 from sketchfuse.compiler.fusion.grouping import Grouping
 from sketchfuse.compiler.fusion.kinds import kinds_in
 from sketchfuse.compiler.fusion.policies import POLICIES
-from sketchfuse.ir.sketch import Memory
+from sketchfuse.ir.fusion.sketch import Memory
 
 WEIGHTS = (
     "w = weight f32[16, 16, 1, 1] seeded; v = weight f32[16, 16, 1, 1] seeded; scale = weight f32[16, 1, 1] seeded"

@@ -7,9 +7,9 @@ from kernels import assert_close, check, model, plan_of, random_inputs, template
 from sketchfuse.codegen.build import build_variant
 from sketchfuse.codegen.package import write_package
 from sketchfuse.codegen.program import Program
+from sketchfuse.compiler.driver.options import Options
 from sketchfuse.compiler.frontends.sf import parse_sf
 from sketchfuse.compiler.fusion.policies import Policy
-from sketchfuse.compiler.options import Options
 from sketchfuse.ir.interpreter import interpret
 from sketchfuse.runtime import load
 

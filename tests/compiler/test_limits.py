@@ -10,12 +10,13 @@ import pytest
 from command_line import attempt, written
 from onnx_models import parse
 
-from sketchfuse.compiler import Context, limits
-from sketchfuse.compiler.forking import in_child
+from sketchfuse.compiler import Context
 from sketchfuse.compiler.frontends.onnx import limits as onnx_limits
 from sketchfuse.compiler.frontends.sf import expansion, parse_sf
 from sketchfuse.compiler.frontends.sf import limits as sf_limits
 from sketchfuse.compiler.passes import constants
+from sketchfuse.compiler.system import limits
+from sketchfuse.compiler.system.forking import in_child
 from sketchfuse.ir import UserError
 from sketchfuse.ir.interpreter import interpret
 
@@ -41,7 +42,7 @@ def doubling(statement):
 
 @pytest.fixture(autouse=True)
 def here(tmp_path, monkeypatch):
-    import sketchfuse.codegen.cpu.backend  # noqa: F401  Once, rather than in each child.
+    import sketchfuse.codegen.tir.cpu.backend  # noqa: F401  Once, rather than in each child.
 
     monkeypatch.chdir(tmp_path)
 

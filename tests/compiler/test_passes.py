@@ -3,7 +3,7 @@ import pytest
 from kernels import assert_close, random_inputs
 
 from sketchfuse.compiler.frontends.sf import parse_sf
-from sketchfuse.compiler.pipeline import Settings, run_passes
+from sketchfuse.compiler.planning import Settings, run_passes
 from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.interpreter import interpret
 

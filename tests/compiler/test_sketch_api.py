@@ -158,7 +158,7 @@ def test_a_workload_keeps_the_meaning_that_it_was_configured_with(tmp_path, monk
 
     _, from_cache = applied(Mine()).configure(), applied(Mine()).configure()
     monkeypatch.setattr(Mine, "decompose", lambda self, builder, x: builder.add(ops.Abs(), x))
-    monkeypatch.setattr("sketchfuse.compiler.cache.cache_folder", lambda part: None)
+    monkeypatch.setattr("sketchfuse.compiler.driver.cache.cache_folder", lambda part: None)
     from_cache.save(tmp_path / "package")
     x = floats(RANDOM, 20)
     assert_agrees(load(tmp_path / "package").run({"x": x})["y"], -x)

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from kernels import model, packaged, plan_of
 
-from sketchfuse.compiler.options import Options
-from sketchfuse.ir import anatomy, index
+from sketchfuse.compiler.driver.options import Options
+from sketchfuse.ir import index
+from sketchfuse.ir.fusion import placement
 from sketchfuse.runtime import load
 
 
@@ -44,9 +45,9 @@ def test_a_long_chain_of_reshapes_is_cut_before_its_subscripts_explode(target, s
     np.testing.assert_array_equal(y, expected)
     assert 1 < len(plan.steps) <= 12
     for step in plan.steps:
-        wanted = [(value, anatomy.variables(value.shape)) for value in step.sketch.outputs]
-        sizes = [index.size(part) for _, at in anatomy.pulls(step.sketch, wanted) for part in at]
-        assert max(sizes) <= anatomy.LARGEST_SUBSCRIPT
+        wanted = [(value, placement.variables(value.shape)) for value in step.sketch.outputs]
+        sizes = [index.size(part) for _, at in placement.pulls(step.sketch, wanted) for part in at]
+        assert max(sizes) <= placement.LARGEST_SUBSCRIPT
 
 
 def test_a_chain_of_gathers_along_alternating_axes(target):

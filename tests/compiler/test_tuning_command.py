@@ -11,12 +11,13 @@ from pathlib import Path
 import pytest
 from command_line import attempt, refusal, sketchfuse, written
 
-from sketchfuse.compiler import api, compile
-from sketchfuse.compiler.forking import ChildEnded, in_child
-from sketchfuse.compiler.options import Options
+from sketchfuse.compiler import compile
+from sketchfuse.compiler.driver import api
+from sketchfuse.compiler.driver.options import Options
+from sketchfuse.compiler.overrides.tuning_keys import SKETCH, site_of
+from sketchfuse.compiler.overrides.tuning_log import read_log
+from sketchfuse.compiler.system.forking import ChildEnded, in_child
 from sketchfuse.compiler.tuning import building
-from sketchfuse.compiler.tuning.keys import SKETCH, site_of
-from sketchfuse.compiler.tuning.log import read_log
 from sketchfuse.runtime import measuring
 
 FAULTY = Path(__file__).parents[1] / "faulty_template.py"

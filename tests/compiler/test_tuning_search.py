@@ -7,11 +7,11 @@ import pytest
 from command_line import written
 
 from sketchfuse.codegen.cpu.direct import Direct
-from sketchfuse.compiler import api
-from sketchfuse.compiler.options import Options
+from sketchfuse.compiler.driver import api
+from sketchfuse.compiler.driver.options import Options
+from sketchfuse.compiler.overrides.tuning_keys import FUSION
+from sketchfuse.compiler.overrides.tuning_log import Log, read_log, write_log
 from sketchfuse.compiler.tuning.candidates import neighbours
-from sketchfuse.compiler.tuning.keys import FUSION
-from sketchfuse.compiler.tuning.log import Log, read_log, write_log
 from sketchfuse.compiler.tuning.search import Search, Trial
 from sketchfuse.compiler.tuning.space import Space
 

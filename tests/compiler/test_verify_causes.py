@@ -51,7 +51,7 @@ def faulty(monkeypatch):
                 value.data[...] = 3.01
         return build_variant(plan, *arguments)
 
-    monkeypatch.setattr("sketchfuse.compiler.building.build_variant", build)
+    monkeypatch.setattr("sketchfuse.compiler.driver.building.build_variant", build)
     return "--no-cache"
 
 

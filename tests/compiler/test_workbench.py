@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from command_line import refusal, sketchfuse, written
 
-from sketchfuse.codegen.arena import plan_arena
+from sketchfuse.codegen.plan.arena import plan_arena
 from sketchfuse.compiler import passes
 from sketchfuse.compiler.frontends.sf import parse_sf
 from sketchfuse.compiler.workbench.verify import difference
@@ -234,7 +234,7 @@ def test_verify_tells_a_wrong_memory_plan(here, monkeypatch):
         offsets, size = plan_arena(uses)
         return dict.fromkeys(offsets, 0), size
 
-    monkeypatch.setattr("sketchfuse.codegen.plan.plan_arena", overlapping)
+    monkeypatch.setattr("sketchfuse.codegen.plan.planner.plan_arena", overlapping)
     written(here / "m.sf", "model m(x: f32[64]) -> (y) { y = exp(x) - tanh(x) }")
     assert "memory plan" in sketchfuse("verify", "m.sf", "--no-cache", "--fusion", "none", status=1).out
 

@@ -16,9 +16,9 @@ from sketchfuse.compiler.frontends.bindings import Bindings
 from sketchfuse.compiler.frontends.onnx import read_onnx
 from sketchfuse.compiler.passes.decompose import decompose
 from sketchfuse.ir import ops
-from sketchfuse.ir.ops.contractions import Contraction
-from sketchfuse.ir.ops.elementwise import Elementwise
-from sketchfuse.ir.sketch import is_root
+from sketchfuse.ir.fusion.sketch import is_root
+from sketchfuse.ir.ops.components.contractions import Contraction
+from sketchfuse.ir.ops.components.elementwise import Elementwise
 from sketchfuse.runtime import load
 
 from .maker import RANGES, RUNS, dimensions_in, model_of
@@ -61,7 +61,7 @@ def _judge(case, run, results, options):
     graph = decompose(read_onnx(model_of([case]), Bindings({}, sizes)))
     inputs = {tensor.name: tensor.arrays[run] for tensor in case.inputs}
     truth = _in_float64(graph, inputs)
-    noisy = [_in_float64(graph, inputs, np.random.default_rng(seed)) for seed in range(3)]
+    noisy = [_in_float64(graph, inputs, np.random.default_rng(seed)) for seed in range(5)]
     for tensor in case.outputs:
         name, peer, place = tensor.name, tensor.arrays[run], f"{tensor.name} at {sizes} with {options}, {case}"
         assert (results[name].shape, results[name].dtype) == (peer.shape, peer.dtype), place
@@ -87,7 +87,9 @@ def _in_float64(graph, inputs, noise=None):
             result = result.astype(node.output.dtype.numpy)
         result = widened(result)
         if noise is not None and node.output.dtype.is_float:
-            result = result + _rounding(node, operands, result) * noise.choice([-1.0, 1.0], result.shape)
+            # Errors of one size would often cancel exactly.
+            factors = noise.choice([-1.0, 1.0], result.shape) * noise.uniform(0.5, 2, result.shape)
+            result = result + _rounding(node, operands, result) * factors
         arrays[node.output] = result
     return {name: arrays[value] for name, value in graph.outputs.items()}
 

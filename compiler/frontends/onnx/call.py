@@ -9,7 +9,7 @@ from sketchfuse.ir.builder import Builder
 from sketchfuse.ir.errors import require
 from sketchfuse.ir.graph import Value
 from sketchfuse.ir.index import Dimension
-from sketchfuse.ir.ops.library.terms import Operand, Term
+from sketchfuse.ir.ops.composites.terms import Operand, Term
 from sketchfuse.ir.types import Array, DType
 
 from .known import NEEDS_FIXED_SIZES, Evaluator, RunTimeValue

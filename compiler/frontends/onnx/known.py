@@ -16,8 +16,8 @@ from sketchfuse.ir.builder import Builder
 from sketchfuse.ir.graph import Node, Value
 from sketchfuse.ir.interpreter import evaluate
 from sketchfuse.ir.operator import Operator
-from sketchfuse.ir.ops.elementwise import Elementwise
-from sketchfuse.ir.ops.index_maps import IndexMap
+from sketchfuse.ir.ops.components.elementwise import Elementwise
+from sketchfuse.ir.ops.components.index_maps import IndexMap
 from sketchfuse.ir.types import Array, DType
 
 from .limits import LARGEST_FOLD

@@ -17,10 +17,10 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 from sketchfuse.ir.builder import Builder
 from sketchfuse.ir.errors import UserError, require
 from sketchfuse.ir.graph import Graph, Value
-from sketchfuse.ir.ops.library.terms import Term
+from sketchfuse.ir.ops.composites.terms import Term
 from sketchfuse.ir.types import DType, TensorType
 
-from ...limits import checked_type
+from ...system.limits import checked_type
 from ..bindings import Bindings, Declared
 from . import schemas, structure
 from .call import Call

@@ -12,7 +12,7 @@ from onnx import SparseTensorProto, TensorProto
 from sketchfuse.ir.errors import UserError, require
 from sketchfuse.ir.types import Array, DType, TensorType
 
-from ...limits import checked_type
+from ...system.limits import checked_type
 from .files import text
 from .refusals import Unsupported
 

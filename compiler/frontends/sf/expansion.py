@@ -19,7 +19,7 @@ from sketchfuse.ir.graph import Node, Value
 from sketchfuse.ir.operator import Operator
 from sketchfuse.ir.types import Array, DType, TensorType, static
 
-from ...limits import checked_type
+from ...system.limits import checked_type
 from ..arguments import array_of, attribute_types, checked_attribute, literal_type, suggestion, takes_words
 from . import limits, terms
 from .syntax import Fault, Tree, at, spelling

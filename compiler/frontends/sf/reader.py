@@ -8,7 +8,7 @@ from sketchfuse.ir.errors import UserError, require
 from sketchfuse.ir.graph import Graph, Value
 from sketchfuse.ir.types import Array, TensorType
 
-from ...limits import checked_type
+from ...system.limits import checked_type
 from ..bindings import Bindings
 from .expansion import Expansion, Scope, element_type, operators
 from .growth import check_growth

@@ -10,7 +10,7 @@ from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.graph import Graph
 from sketchfuse.ir.printer import external_constants, to_text
 
-from ...files import replacing
+from ...system.files import replacing
 
 
 def write_sf(graph: Graph, path: str | Path) -> tuple[Path, ...]:

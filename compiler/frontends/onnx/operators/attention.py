@@ -9,8 +9,8 @@ import math
 from sketchfuse.ir import index, ops
 from sketchfuse.ir.errors import require
 from sketchfuse.ir.index import Dimension
-from sketchfuse.ir.ops.index_maps import replace_at
-from sketchfuse.ir.ops.library.terms import Term
+from sketchfuse.ir.ops.components.index_maps import replace_at
+from sketchfuse.ir.ops.composites.terms import Term
 from sketchfuse.ir.types import DType, static
 
 from ..call import Call, Translation

@@ -9,7 +9,7 @@ import numpy as np
 from sketchfuse.ir import ops
 from sketchfuse.ir.errors import require
 from sketchfuse.ir.operator import Operator
-from sketchfuse.ir.ops.library.terms import Term, real
+from sketchfuse.ir.ops.composites.terms import Term, real
 from sketchfuse.ir.types import DType
 
 from ..call import Call, Translation

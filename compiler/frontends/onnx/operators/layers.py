@@ -9,11 +9,11 @@ import numpy as np
 
 from sketchfuse.ir import index, ops
 from sketchfuse.ir.errors import require
-from sketchfuse.ir.ops.library.terms import Term, real
-from sketchfuse.ir.ops.reductions import Sliding
+from sketchfuse.ir.ops.components.reductions import Sliding
+from sketchfuse.ir.ops.composites.terms import Term, real
 from sketchfuse.ir.types import DType, normalise_axis, shape_text, static
 
-from ....limits import checked_type
+from ....system.limits import checked_type
 from ..call import Call, Translation
 from ..limits import LONGEST_WINDOW
 from ..refusals import Unsupported

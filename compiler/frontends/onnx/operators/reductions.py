@@ -7,10 +7,10 @@ from functools import partial
 from sketchfuse.ir import index, ops
 from sketchfuse.ir.errors import require
 from sketchfuse.ir.operator import Operator
-from sketchfuse.ir.ops.index_maps import replace_at
-from sketchfuse.ir.ops.library.normalisations import inverse_rms
-from sketchfuse.ir.ops.library.terms import Term, real
-from sketchfuse.ir.ops.reductions import Kind
+from sketchfuse.ir.ops.components.index_maps import replace_at
+from sketchfuse.ir.ops.components.reductions import Kind
+from sketchfuse.ir.ops.composites.normalisations import inverse_rms
+from sketchfuse.ir.ops.composites.terms import Term, real
 from sketchfuse.ir.types import DType, normalise_axis
 
 from ..call import Call, Translation

@@ -8,7 +8,7 @@ import numpy as np
 from sketchfuse.ir import index, ops
 from sketchfuse.ir.errors import require
 from sketchfuse.ir.index import Dimension
-from sketchfuse.ir.ops.library.terms import Term
+from sketchfuse.ir.ops.composites.terms import Term
 from sketchfuse.ir.types import DType, broadcast_shapes, normalise_axis
 
 from ..call import Call, Translation

@@ -1,0 +1,1 @@
+"""A schedule for each sketch, and the layouts, weight packing and arena that follow."""

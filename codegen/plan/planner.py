@@ -1,0 +1,138 @@
+"""The plan: a schedule for each sketch, and the layouts, weight packing and arena that follow from them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from sketchfuse.ir import ops
+from sketchfuse.ir.builder import Builder
+from sketchfuse.ir.errors import CompilerBug
+from sketchfuse.ir.fusion.sketch import Sketch, is_literal
+from sketchfuse.ir.fusion.verdict import Verdict
+from sketchfuse.ir.graph import Graph, Node, Value
+from sketchfuse.ir.interpreter import interpret
+from sketchfuse.ir.types import Array, DType, TensorType
+
+from .. import cost
+from ..program import Space, Weight
+from ..schedule import Job, stored_precision
+from ..step import Step
+from ..target import Target
+from ..view import Storage, View
+from .arena import plan_arena
+from .layout import dense_view, lay_out
+from .scheduler import Choice, Scheduler
+
+SMALLEST_NARROWED = 4096
+"""Constants with fewer elements stay float32 under a lower precision: they cost little, and biases matter."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    """Why a tensor passes through memory, from the kernel that writes it to one that reads it."""
+
+    value: Value
+    producer: Sketch
+    consumer: Sketch
+    verdict: Verdict
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    graph: Graph
+    """Of components, as it was fused."""
+    target: Target
+    prepare: tuple[Step, ...]
+    """Run once, at load."""
+    steps: tuple[Step, ...]
+    views: Mapping[Value, View]
+    weights: Mapping[Storage, Weight]
+    arena: Mapping[Storage, int]
+    """Offsets in bytes."""
+    workspace_bytes: int
+    decisions: tuple[Decision, ...] = ()
+
+
+def make_plan(
+    graph: Graph, chosen: Sequence[tuple[Job, Choice]], scheduler: Scheduler, pack_at_load: bool = False
+) -> Plan:
+    """`chosen` holds the graph's sketches in an order in which they can run."""
+    planner = _Planner(
+        graph,
+        scheduler,
+        pack_at_load,
+        lay_out(graph, [job.sketch for job, _ in chosen], stored_precision(scheduler.precision)),
+    )
+    for job, choice in chosen:
+        planner.add(job, choice, planner.steps)
+    views = planner.views
+    arena, size = plan_arena([[views[value].storage for value in step.tensors] for step in planner.steps])
+    steps = tuple(planner.prepare), tuple(planner.steps)
+    return Plan(graph, scheduler.target, *steps, views, planner.weights, arena, size)
+
+
+class _Planner:
+    def __init__(self, graph: Graph, scheduler: Scheduler, pack_at_load: bool, views: Mapping[Value, View]) -> None:
+        self.graph, self.scheduler, self.pack_at_load = graph, scheduler, pack_at_load
+        self.views = dict(views)
+        self.weights: dict[Storage, Weight] = {}
+        self.prepare: list[Step] = []
+        self.steps: list[Step] = []
+
+    def add(self, job: Job, choice: Choice, stage: list[Step]) -> None:
+        sketch = job.sketch
+        builder = Builder()
+        with builder.origin(*(name for root in sketch.roots for name in root.origins)):
+            packed = tuple(builder.add(ops.Copy(), each, name="packed") for each in choice.schedule.pack(job, builder))
+        for value in packed:
+            self._pack(Sketch((*sketch.nodes, *builder.nodes), ()).part([value]))
+        for value in sketch.inputs:
+            if value not in self.views:
+                self._add_weight(Sketch((), ()), value, self._stored_type(value, [value]))
+        temporaries = tuple(Value("temporary", type) for type in choice.schedule.temporaries(job))
+        self.views |= {value: dense_view(value.type, Space.ARENA) for value in temporaries}
+        origins = (*sketch.origins, *(name for node in self._concatenations(sketch) for name in node.origins))
+        name = f"{choice.schedule.name}_{len(self.prepare) + len(self.steps)}"
+        estimate = cost.describe(job, choice.seconds)
+        stage.append(Step(name, job, choice.schedule, estimate, tuple(dict.fromkeys(origins)), packed, temporaries))
+
+    def _concatenations(self, sketch: Sketch) -> list[Node]:
+        readers = (node for value in sketch.outputs for node in self.graph.readers.get(value, ()))
+        return [node for node in readers if isinstance(node.operator, ops.Concat)]
+
+    def _pack(self, packing: Sketch) -> None:
+        (value,) = packing.outputs
+        is_constant = all(each.is_constant for each in packing.inputs) and not any(
+            node.is_symbolic for node in packing.nodes
+        )
+        stored = self._stored_type(value, packing.inputs)
+        if is_constant and not self.pack_at_load:
+            self._add_weight(packing, value, stored)
+            return
+        self.views[value] = dense_view(stored, Space.PREPARED if is_constant else Space.ARENA)
+        job = self.scheduler.job(packing, may_pack=False)
+        choice = self.scheduler.choose(job)
+        if isinstance(choice, Verdict):
+            raise CompilerBug(f"no kernel packs the weights of {', '.join(packing.origins)}: {choice}")
+        self.add(job, choice, self.prepare if is_constant else self.steps)
+
+    def _add_weight(self, recipe: Sketch, value: Value, stored: TensorType) -> None:
+        self.views[value] = view = dense_view(stored, Space.WEIGHT)
+        self.weights[view.storage] = Weight(stored, partial(_fold, recipe.nodes, value, stored.dtype))
+
+    def _stored_type(self, value: Value, sources: Sequence[Value]) -> TensorType:
+        precision = stored_precision(self.scheduler.precision)
+        if value.dtype != DType.F32 or precision == DType.F32:
+            return value.type
+        constants = [each.data for each in sources if each.data is not None and not is_literal(each)]
+        with np.errstate(over="ignore"):
+            # Packing may add a few weights together, so leave room.
+            fits = all(np.isfinite((np.abs(data).max() * 16).astype(precision.numpy)) for data in constants)
+        is_large = value.data is None or value.data.size >= SMALLEST_NARROWED
+        return TensorType(precision, value.shape) if fits and is_large else value.type
+
+
+def _fold(nodes: tuple[Node, ...], value: Value, dtype: DType) -> Array:
+    return np.asarray(interpret(Graph("weight", (), nodes, {"weight": value}), {})["weight"], dtype.numpy, order="C")

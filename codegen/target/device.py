@@ -1,0 +1,78 @@
+"""What schedules and the cost model know about an OpenCL device."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from .rates import Rates
+
+MOST_ELEMENTS = (1 << 31) - (1 << 20)
+"""Subscripts are 32 bits wide, and the last work-group may count some way past the end."""
+
+VECTOR_WIDTHS = (1, 2, 3, 4, 8, 16)
+
+
+@dataclass(frozen=True)
+class DeviceProfile:
+    """The limits default to what any OpenCL 1.2 GPU with the full profile has."""
+
+    name: str
+    rates: Rates
+    compute_units: int = 1
+    fast_local_memory: bool = False
+    """Whether work-groups gain by sharing operands through local memory. If not, schedules use registers alone."""
+    is_cpu: bool = False
+    vector_lanes: int = 4
+    """The float32 lanes that one work-item should handle at a time."""
+    accumulators: int = 16
+    """How many sums a work-item can hold in registers, beside its operands."""
+    max_group_size: int = 256
+    local_memory_bytes: int = 32 << 10
+    max_parameter_bytes: int = 1024
+    max_allocation_bytes: int = 1 << 30
+    max_image_size: tuple[int, int] = (8192, 8192)
+    """Width and height; zeros for a device without images."""
+    half_arithmetic: bool = False
+    double_precision: bool = False
+    exact_division: bool = False
+    """Whether it can round float32 division and square roots correctly."""
+    tried_on: str = ""
+    """The devices on which packages for this profile have run. Empty if there are none."""
+
+
+DESKTOP = DeviceProfile(
+    "desktop",
+    Rates(4e-6, 3e13, ((24 << 20, 4e12),), 2.5e12),
+    compute_units=132,
+    fast_local_memory=True,
+    accumulators=64,
+    max_allocation_bytes=8 << 30,
+    max_image_size=(16384, 16384),
+    double_precision=True,
+    exact_division=True,
+    tried_on="NVIDIA H100, PoCL, Oclgrind",
+)
+INTEL = DeviceProfile(
+    "intel",
+    Rates(8e-6, 1e12, ((3 << 20, 3e11),), 5e10),
+    compute_units=6,
+    fast_local_memory=True,
+    accumulators=32,
+    max_image_size=(16384, 16384),
+    half_arithmetic=True,
+)
+MALI = DeviceProfile("mali", Rates(2e-5, 4e11, ((1 << 20, 1e11),), 2.5e10), compute_units=12, half_arithmetic=True)
+ADRENO = replace(MALI, name="adreno", compute_units=4, accumulators=32, max_image_size=(16384, 16384))
+CPU = DeviceProfile(
+    "cpu",
+    Rates(1e-5, 1e11, ((1 << 20, 1e11), (16 << 20, 6e10)), 3e10),
+    compute_units=4,
+    is_cpu=True,
+    vector_lanes=8,
+    accumulators=96,
+    max_allocation_bytes=8 << 30,
+    double_precision=True,
+    exact_division=True,
+    tried_on="PoCL, Oclgrind",
+)
+
+PROFILES: Mapping[str, DeviceProfile] = {profile.name: profile for profile in (DESKTOP, INTEL, MALI, ADRENO, CPU)}

@@ -1,0 +1,1 @@
+"""Writes TIR, and has TVM compile it. Only this folder imports TVM."""

@@ -1,0 +1,1 @@
+"""The calling convention and the instructions of CPU kernels."""

@@ -1,0 +1,1 @@
+"""The calling convention and the syntax of OpenCL kernels."""

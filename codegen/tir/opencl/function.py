@@ -1,0 +1,158 @@
+"""An OpenCL kernel under construction. `OpenClLaunch` gives its calling convention."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tvm import ir, tirx
+
+from sketchfuse.ir import index
+from sketchfuse.ir.errors import UserError
+from sketchfuse.ir.graph import Value
+from sketchfuse.ir.index import Dimension, Index, Symbol
+from sketchfuse.ir.types import DType
+
+from ...program import Argument, Image, OpenClLaunch, Space
+from ...step import Step
+from ...target.device import MOST_ELEMENTS, DeviceProfile
+from ...view import View
+from ..code import Expr, vector_type
+from ..function import Function
+from ..memory import Registers, StridedArray
+from ..scalar.storage import exact, register_type, storage_type
+from ..scalar.vector import Vector
+from .code import OpenClCode
+from .memory import AlignedArray, ImageReader
+
+
+class OpenClRegisters(Registers):
+    def __setitem__(self, number: Index, value: Expr) -> None:
+        super().__setitem__(number, exact(self._code, value))
+
+
+def _cast_lanes(code: OpenClCode, value: Expr, element: str, cast: str) -> Expr:
+    """Some drivers have half arithmetic but not the `convert_` functions for it."""
+    lanes = Vector.of(code, value).split()
+    return Vector.join([lane.call(cast, element=element) for lane in lanes]).expr
+
+
+class HalfRegisters(Registers):
+    def __init__(self, code: OpenClCode, name: str, count: int, lanes: int) -> None:
+        self._code, self._lanes = code, lanes
+        self._buffer = code.allocate(name, vector_type("float16", lanes), count)
+
+
+class OpenClFunction(Function):
+    code: OpenClCode
+    code_class = OpenClCode
+
+    def __init__(self, name: str, step: Step, views: Mapping[Value, View], symbols: Sequence[Symbol]) -> None:
+        super().__init__(name, step, views, symbols)
+        assert isinstance(step.job.target, DeviceProfile)
+        self.profile = step.job.target
+        self.status_offset = self.code.fresh("offset", "int32")
+        self.group_size = 1
+        self._groups: Dimension = 1
+        self._local_bytes = 0
+        self._images: list[Image] = []
+
+    def grid(self, counts: Sequence[Dimension], group_size: int) -> tuple[tuple[Index, ...], Index]:
+        """Launch a grid of work-groups. Gives this group's place in it, and the work-item's number in the group."""
+        self._groups, self.group_size = index.product(counts), group_size
+        group, item = (tirx.call_pure_extern("int32", f"(int)get_{each}_id", 0) for each in ("group", "local"))
+        return self.places(self.code.name(group, self._groups), counts), self.code.name(item, group_size)
+
+    def items(self, count: Dimension, group_size: int) -> tuple[Index, Expr | bool]:
+        """Launch `count` work-items that need not cooperate. Gives this one's number, and whether it is needed."""
+        group_size = min(group_size, index.largest(count))
+        (group,), item = self.grid([index.ceiling_divide(count, group_size)], group_size)
+        number = group * group_size + item
+        return number, self.code.at_most((number + 1, count))
+
+    def places(self, number: Index, counts: Sequence[Dimension]) -> tuple[Index, ...]:
+        """A row-major position within the counts, as a variable for each."""
+        places = index.unravel(number, counts)
+        return tuple(self.code.in_range(place, count, "place") for place, count in zip(places, counts, strict=True))
+
+    def local(self, name: str, dtype: DType, count: int) -> AlignedArray:
+        """An array that the work-group shares."""
+        element, quads = register_type(dtype), -(-count // 4)
+        memory = self.code.allocate(name, vector_type(element, 4), quads, "shared")
+        singles = tirx.decl_buffer((4 * quads,), element, name, memory.data, scope="shared", layout=None)
+        self.code.declare(tirx.DeclBuffer(singles, data=memory.data))
+        self._local_bytes += 4 * quads * dtype.arithmetic.size
+        return AlignedArray(self.code, singles, dtype.arithmetic, (1,), quads=memory)
+
+    def registers(self, name: str, dtype: DType, count: int = 1, lanes: int = 1) -> Registers:
+        return OpenClRegisters(self.code, name, dtype, count, lanes)
+
+    def half_registers(self, name: str, count: int, lanes: int) -> Registers:
+        """These and `halves` need cl_khr_fp16."""
+        return HalfRegisters(self.code, name, count, lanes)
+
+    def halves(self, value: Expr) -> Expr:
+        return self.code.bind(_cast_lanes(self.code, value, "float16", "(half)"))
+
+    def floats(self, value: Expr) -> Expr:
+        return self.code.bind(_cast_lanes(self.code, value, "float32", "(float)"))
+
+    def read_where(
+        self, condition: Expr | bool, read: Callable[[], Expr], dtype: DType, lanes: int, fill: Expr
+    ) -> Expr:
+        """`read()` if the condition holds; otherwise `fill`, and memory is not touched."""
+        result = self.registers("element", dtype, lanes=lanes)
+        if condition is not True:
+            result[0] = fill
+        if condition is not False:
+            with self.code.when(condition):
+                result[0] = read()
+        return self.code.bind(result[0])
+
+    def packed_image(self, width: int, height: int) -> ImageReader:
+        """The first packed tensor, bound as an image."""
+        value = self.step.packed[0]
+        view = self.views[value]
+        parameter = self.code.fresh("image", ir.PointerType(ir.PrimType("float32"), "global.texture"))
+        self._images.append(Image(len(self.used), width, height, view.dtype == DType.F16))
+        self.used[value] = StridedArray(self.code, None, view.dtype, view.strides)
+        self.tensor_parameters.append(parameter)
+        return ImageReader(self.code, parameter)
+
+    def tensor(self, value: Value) -> StridedArray:
+        if value not in self.used:
+            plain = super().tensor(value)
+            is_plain = plain.dtype == plain.dtype.arithmetic and plain.dtype != DType.BOOL
+            quads = vector_type(register_type(plain.dtype), 4)
+            view = self.code.view(self.tensor_parameters[-2], "quads", quads) if is_plain else None
+            self.used[value] = AlignedArray(**vars(plain), quads=view)
+        return self.used[value]
+
+    def add_tensor_parameter(self, view: View) -> tuple[Any, Index]:
+        parameter, buffer = self.code.pointer("tensor", storage_type(self.code, view.dtype))
+        offset = self.code.fresh("offset", "int32")
+        self.tensor_parameters += [parameter, offset]
+        if view.fixed_offset % 4:
+            return buffer, self.code.name(offset, MOST_ELEMENTS)
+        quads = self.code.fresh("start", "int32")
+        self.code.declare(tirx.Bind(quads, tirx.RShift(offset, self.code.index(2))))
+        return buffer, 4 * self.code.name(quads, MOST_ELEMENTS // 4)
+
+    def launch(self, arguments: tuple[Argument, ...]) -> OpenClLaunch:
+        for value, argument in zip(self.used, arguments, strict=True):
+            view = self.views[value]
+            end = argument.offset + view.storage.bytes - view.fixed_offset * view.dtype.size
+            limit = min(self.profile.max_allocation_bytes, MOST_ELEMENTS * argument.element_bytes)
+            if end > limit:
+                what = "the workspace" if argument.space is Space.ARENA else f"the tensor {value.name!r}"
+                raise UserError(
+                    f"{what} needs a buffer of {end} bytes, but with the device profile {self.profile.name} "
+                    f"kernels can reach {limit}; use a smaller batch, or another --device-profile"
+                )
+        launch = OpenClLaunch(self.name, arguments, (self._groups,), (self.group_size,), self._local_bytes)
+        return replace(launch, images=tuple(self._images))
+
+    def prim_func(self) -> Any:
+        parameters = [*self.tensor_parameters, *self.size_parameters, self.status_parameter, self.status_offset]
+        return tirx.PrimFunc(parameters, self.code.body()).with_attr(
+            {"global_symbol": self.name, "tirx.noalias": True, "calling_conv": int(ir.CallingConv.DEVICE_KERNEL_LAUNCH)}
+        )

@@ -1,0 +1,165 @@
+"""What a user may ask of a compilation, and the targets, bindings and settings that follow from it."""
+
+import itertools
+import math
+import operator
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from numbers import Integral
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from sketchfuse.codegen.cpu.architectures import cpu_target
+from sketchfuse.codegen.opencl.profiles import device_profile
+from sketchfuse.codegen.target import Target
+from sketchfuse.ir import index
+from sketchfuse.ir.errors import UserError
+from sketchfuse.ir.index import Dimension
+from sketchfuse.ir.types import DType
+
+from ..frontends.bindings import Bindings
+from ..fusion.policies import POLICIES
+from ..overrides.plan_file import read_plan
+from ..overrides.plugins import Plugins, load_plugins
+from ..overrides.tuning_log import Log, read_log
+from ..planning import Settings
+
+PathName: TypeAlias = str | os.PathLike[str]
+Sizes: TypeAlias = int | Sequence[int] | range | str
+"""One size, a list of sizes, or a range; or any of them as `--dim` spells it."""
+
+TARGETS = ("cpu", "opencl")
+PRECISIONS = ("f32", "bf16", "f16")
+MOST_VARIANTS = 64
+LARGEST_EXTENT = (1 << 31) - 1
+
+
+@dataclass(frozen=True)
+class Options:
+    """Each field is the command line's option of that name. docs/cli.md describes them."""
+
+    target: str = "cpu"
+    arch: str | Sequence[str] = "native"
+    device_profile: PathName | None = None
+    shapes: Mapping[str, Sequence[int] | str] = field(default_factory=dict)
+    dims: Mapping[str, Sizes] = field(default_factory=dict)
+    weights: PathName | None = None
+    name: str = "model"
+    precision: str = "f32"
+    fast_math: bool = False
+    pack_at_load: bool = False
+    fusion: PathName = "cost"
+    tuning: PathName | None = None
+    disable: str | Sequence[str] = ()
+    plugins: str | Sequence[PathName] = ()
+    dump_ir: PathName | None = None
+    cc: str | None = None
+    embed_weights: bool = False
+    runner: bool = False
+    no_cache: bool = False
+
+    def __post_init__(self) -> None:
+        for option, given, choices in (("target", self.target, TARGETS), ("precision", self.precision, PRECISIONS)):
+            if given not in choices:
+                raise UserError(f"--{option}: {given!r} is not one of {', '.join(choices)}")
+        if self.device_profile is not None and self.target != "opencl":
+            raise UserError("--device-profile describes an OpenCL device; add --target opencl")
+
+    @cached_property
+    def targets(self) -> tuple[Target, ...]:
+        if self.target == "opencl":
+            return (device_profile(self.device_profile),)
+        return tuple(dict.fromkeys(map(cpu_target, _words(self.arch) or ["native"])))
+
+    @property
+    def host_architecture(self) -> str | None:
+        """Of the machine that runs the package, if it is not this one."""
+        found = {cpu_target(arch).architecture for arch in _words(self.arch) if arch != "native"}
+        if len(found) > 1:
+            raise UserError(f"--arch: one package cannot hold both {' and '.join(sorted(found))}; compile one for each")
+        return next(iter(found), None)
+
+    @cached_property
+    def bindings(self) -> tuple[Bindings, ...]:
+        """One for each combination of the listed sizes."""
+        shapes = {name: _shape(name, given) for name, given in self.shapes.items()}
+        choices = [_dimensions(name, given) for name, given in self.dims.items()]
+        if (count := math.prod(map(len, choices))) > MOST_VARIANTS:
+            raise UserError(f"--dim: these lists make {count} variants, past {MOST_VARIANTS}; use a range, as in 1..64")
+        return tuple(Bindings(shapes, dict(zip(self.dims, each, strict=True))) for each in itertools.product(*choices))
+
+    def first_variant(self) -> "Options":
+        dims = {
+            name: size if isinstance(size, int) else self.dims[name]
+            for name, size in self.bindings[0].dimensions.items()
+        }
+        return replace(self, arch=_words(self.arch)[:1], dims=dims)
+
+    @cached_property
+    def loaded_plugins(self) -> Plugins:
+        return load_plugins([self.plugins] if isinstance(self.plugins, str | os.PathLike) else self.plugins)
+
+    @cached_property
+    def tuning_log(self) -> Log | None:
+        return None if self.tuning is None else read_log(Path(self.tuning))
+
+    @cached_property
+    def settings(self) -> Settings:
+        """Without the tuning log, whose choices depend on the target."""
+        plugins = self.loaded_plugins
+        settings = Settings(
+            disable=frozenset(_words(self.disable)),
+            precision=DType(self.precision),
+            fast_math=self.fast_math,
+            pack_at_load=self.pack_at_load,
+            rules=plugins.rules,
+            templates=plugins.templates,
+            cost_model=plugins.cost_model,
+        )
+        policies = {**POLICIES, **plugins.policies}
+        if self.fusion in policies:
+            return replace(settings, fusion=policies[str(self.fusion)])
+        if not Path(self.fusion).is_file():
+            raise UserError(f"--fusion: {str(self.fusion)!r} is neither a plan file nor one of {', '.join(policies)}")
+        return read_plan(Path(self.fusion)).imposed_on(settings)
+
+
+def _words(given: str | Sequence[str]) -> list[str]:
+    """Each option that repeats also takes a list with commas."""
+    return (given if isinstance(given, str) else ",".join(given)).replace(",", " ").split()
+
+
+def _extents(given: Any, place: str, example: str) -> tuple[int, ...]:
+    try:
+        if isinstance(given, str):
+            text = given.strip("[]() ").removesuffix(",")
+            extents = tuple(map(int, re.split(r"\s*[xX\u00d7,]\s*|\s+", text))) if text else ()
+        else:
+            extents = tuple(map(operator.index, given))
+    except (TypeError, ValueError):
+        raise UserError(f"{place}: {given!r} is not whole numbers, as in {example}") from None
+    if not all(0 <= extent <= LARGEST_EXTENT for extent in extents):
+        raise UserError(f"{place}: each size must be from 0 to {LARGEST_EXTENT}, as in {example}")
+    return extents
+
+
+def _shape(name: str, given: Sequence[int] | str) -> tuple[int, ...]:
+    return _extents(given, f"--shape {name}", "1x3x224x224")
+
+
+def _dimensions(name: str, given: Sizes) -> tuple[Dimension, ...]:
+    place, example = f"--dim {name}", "8, 1,4,16 or 1..512"
+    if isinstance(given, range) and given.step == 1:
+        given = f"{given.start}..{given.stop - 1}"
+    if isinstance(given, str) and ".." in given:
+        ends = _extents(given.replace("..", ","), place, example)
+        if len(ends) != 2 or not 1 <= ends[0] <= ends[1]:
+            raise UserError(f"{place}: a range is LOW..HIGH, from 1 up, as in 1..512; got {given!r}")
+        return (index.symbol(name, *ends),)
+    sizes = _extents([given] if isinstance(given, Integral) else given, place, example)
+    if not sizes:
+        raise UserError(f"{place}: give a size, as in {example}")
+    return tuple(dict.fromkeys(sizes))

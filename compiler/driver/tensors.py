@@ -1,0 +1,152 @@
+"""A model's inputs and outputs: seeded, or in the `.npy` and `.npz` files that users have."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sketchfuse.ir import index
+from sketchfuse.ir.errors import UserError
+from sketchfuse.ir.graph import Graph
+from sketchfuse.ir.types import Array, DType, TensorType, shape_text, static
+from sketchfuse.runtime import Model
+from sketchfuse.runtime.errors import listed
+
+from ..frontends.array_files import StoredArrays, read_numpy, write_npz
+from ..frontends.bindings import Bindings
+from ..system.files import replacing
+from ..system.limits import require_memory
+
+
+def seeded(types: Mapping[str, TensorType]) -> dict[str, Array]:
+    """Normal floats, bytes of any value, and wider integers of 0 or 1, which serve as indices and as masks."""
+    require_memory(sum(each.largest_bytes for each in types.values()), "seeding the inputs")
+    generator = np.random.default_rng(0)
+
+    def make(dtype: DType, shape: tuple[int, ...]) -> Array:
+        high = 256 if dtype in (DType.U8, DType.I8) else 2
+        drawn = generator.standard_normal(shape, np.float32) if dtype.is_float else generator.integers(0, high, shape)
+        return np.asarray(drawn).astype(dtype.numpy, copy=False)
+
+    return {name: make(each.dtype, static(each.shape)) for name, each in types.items()}
+
+
+def _middle(low: int, high: int) -> int:
+    return (low + high + 1) // 2
+
+
+def example_of_graph(graph: Graph) -> dict[str, TensorType]:
+    """The inputs' types, with each range of sizes at its middle."""
+    sizes: dict[Any, index.Index] = {symbol: _middle(symbol.low, symbol.high) for symbol in graph.symbols}
+    return {
+        value.name: value.type.with_shape([index.substitute(extent, sizes) for extent in value.shape])
+        for value in graph.inputs
+    }
+
+
+def takes(graph: Graph, inputs: Mapping[str, Array]) -> bool:
+    """Whether the inputs, which are of the right ranks, have sizes that the graph allows."""
+    extents = (pair for value in graph.inputs for pair in zip(value.shape, inputs[value.name].shape, strict=True))
+    return all(index.bounds(allowed)[0] <= actual <= index.largest(allowed) for allowed, actual in extents)
+
+
+def example_of_package(model: Model, bindings: Bindings | None = None) -> dict[str, TensorType]:
+    """As `example_of_graph`, for the first variant that the bindings fit."""
+    bindings = bindings or Bindings()
+    refusals = []
+    for variant in model.manifest["variants"]:
+        settled = {extent for name in bindings.shapes for extent in variant["inputs"].get(name, ())}
+        sizes = {name: _middle(*bounds) for name, bounds in variant["symbols"].items() if name not in settled}
+        try:
+            shapes = Bindings(bindings.shapes, {**sizes, **bindings.dimensions}).bind(variant["inputs"])
+        except UserError as refusal:
+            refusals.append(refusal)
+        else:
+            return {name: TensorType(DType.of(tensor.dtype), shapes[name]) for name, tensor in model.inputs.items()}
+    shapes_taken = [f"{name}[{', '.join(map(str, tensor.shape))}]" for name, tensor in model.inputs.items()]
+    raise UserError(f"{refusals[0]}; the package takes {listed(shapes_taken, str)}")
+
+
+def read_arrays(arguments: Iterable[str], names: Collection[str], kind: str) -> dict[str, Array]:
+    """Each argument is NAME=FILE, a `.npz` file of arrays by name, or the `.npy` file of the only `kind`."""
+    found: dict[str, Array] = {}
+    known = f"the model's {kind}s are {listed(names) or 'none'}"
+    for argument in arguments:
+        # Names and paths may both hold "=", so only the model knows where a name ends.
+        name = max((each for each in names if argument.startswith(f"{each}=")), key=len, default=None)
+        path = Path(argument if name is None else argument[len(name) + 1 :]).expanduser()
+        if name is None and "=" in argument and not path.exists():
+            raise UserError(f"there is no {kind} {argument.rpartition('=')[0]!r}; {known}")
+        stored = read_numpy(path)
+        # numpy.savez calls an array "arr_0" if it is given no name.
+        is_unnamed = not isinstance(stored, StoredArrays) or (list(stored) == ["arr_0"] and "arr_0" not in names)
+        if name is None and is_unnamed:
+            if len(names) != 1:
+                raise UserError(f"say which {kind} {path} is, as in NAME={path}; {known}")
+            (name,) = names
+        arrays = stored if name is None else {name: _one_array(stored, name, path)}
+        assert isinstance(arrays, Mapping)
+        for key, array in arrays.items():
+            if key not in names:
+                raise UserError(f"{path} holds {key!r}, but {known}")
+            if key in found:
+                raise UserError(f"{kind} {key!r} is given twice")
+            found[key] = array
+    return found
+
+
+def _one_array(stored: Array | StoredArrays, name: str, path: Path) -> Array:
+    """The array of that name, or else the file's only one."""
+    if not isinstance(stored, StoredArrays):
+        return stored
+    if name not in stored and len(stored) != 1:
+        raise UserError(f"{path} has no array {name!r}; it has {', '.join(map(repr, stored)) or 'none'}")
+    return stored[name if name in stored else next(iter(stored))]
+
+
+def conform(
+    arrays: Mapping[str, Array], types: Mapping[str, TensorType], notify: Callable[[str], None]
+) -> dict[str, Array]:
+    """The inputs in the model's element types. Floats convert among themselves, and integers where they fit."""
+    if missing := [f"{name!r} ({each})" for name, each in types.items() if name not in arrays]:
+        raise UserError(f"missing input {listed(missing, str)}; give each as --input NAME=FILE.npy")
+    result = {}
+    for name, wanted in types.items():
+        array, dtype = arrays[name], wanted.dtype
+        _refuse_other_layout(name, array.shape, static(wanted.shape))
+        with np.errstate(all="ignore"):
+            result[name] = converted = array.astype(dtype.numpy, copy=False)
+        if array.dtype != dtype.numpy:
+            problem = f"input {name!r} is {array.dtype}, but the model takes {dtype.numpy}"
+            if DType.of(array.dtype).is_float != dtype.is_float:
+                raise UserError(f"{problem}; scale it as the model expects, and convert it with astype")
+            if not np.all(np.isfinite(converted) == np.isfinite(array) if dtype.is_float else converted == array):
+                raise UserError(f"{problem}, which cannot hold all of its values")
+            notify(f"Converted input {name!r} from {array.dtype} to {dtype.numpy}.")
+    return result
+
+
+def _refuse_other_layout(name: str, given: Sequence[int], wanted: Sequence[int]) -> None:
+    problem = f"input {name!r} has shape {shape_text(given)}, but the model takes {shape_text(wanted)}"
+    if len(given) == len(wanted) == 4 and given[1:] != wanted[1:]:
+        for order, has, needs in (((0, 3, 1, 2), "NHWC", "NCHW"), ((0, 2, 3, 1), "NCHW", "NHWC")):
+            if tuple(given[axis] for axis in order[1:]) == tuple(wanted[1:]):
+                raise UserError(f"{problem}: it looks like {has} given for {needs}; use array.transpose{order}")
+    if len(wanted) > 1 and given == wanted[1:]:
+        raise UserError(f"{problem}: it lacks the batch axis; use array[None]")
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    """A `.npz` file, or the `.npy` file of a single array. NumPy cannot read bfloat16 back, so it is widened."""
+    arrays = {
+        name: each.astype(np.float32) if each.dtype == DType.BF16.numpy else each for name, each in arrays.items()
+    }
+    is_single = path.suffix.lower() == ".npy"
+    if is_single and len(arrays) != 1:
+        raise UserError(f"{path} can hold one array, but there are {len(arrays)}; name a .npz file")
+    with replacing(path) as draft, draft.open("wb") as file:
+        if is_single:
+            np.save(file, next(iter(arrays.values())))
+        else:
+            write_npz(file, arrays)

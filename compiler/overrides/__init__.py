@@ -1,0 +1,1 @@
+"""Plans, plug-ins and tuning logs: what overrules the compiler's own choices."""

@@ -1,0 +1,116 @@
+"""Loads a researcher's policies, rules, templates and cost model from Python modules."""
+
+import hashlib
+import importlib
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from numbers import Real
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from sketchfuse.codegen.plan.scheduler import CostModel, own_estimate
+from sketchfuse.codegen.schedule import Schedule
+from sketchfuse.ir.errors import UserError
+from sketchfuse.ir.fusion.rules import Rule
+from sketchfuse.ir.fusion.verdict import Verdict
+
+from ..fusion.policies import Policy
+
+_LISTS: Mapping[str, tuple[str, Callable[[Any], bool]]] = {
+    "POLICIES": ("Policy objects", lambda each: isinstance(each, Policy)),
+    "RULES": ("functions", callable),
+    "TEMPLATES": ("subclasses of Schedule", lambda each: isinstance(each, type) and issubclass(each, Schedule)),
+}
+
+
+@dataclass(frozen=True)
+class Plugins:
+    files: tuple[Path, ...]
+    policies: Mapping[str, Policy]
+    rules: tuple[Rule, ...]
+    templates: tuple[type[Schedule], ...]
+    cost_model: CostModel
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """An exception that passes through a plug-in's code is the user's to mend, and no bug of the compiler."""
+        try:
+            yield
+        except UserError:
+            raise
+        except Exception as error:
+            if place := _place(error, self.files):
+                raise UserError(f"--plugin: {place}{type(error).__name__}: {error}") from error
+            raise
+
+
+def load_plugins(names: Sequence[str | os.PathLike[str]]) -> Plugins:
+    """Each name is a `.py` file, or a module that Python can import or that lies in the current folder."""
+    modules = [_load(os.fspath(name)) for name in dict.fromkeys(names)]
+    policies, rules, templates = (tuple(each for module in modules for each in _list(module, key)) for key in _LISTS)
+    cost_models = [module.COST_MODEL for module in modules if hasattr(module, "COST_MODEL")]
+    if len(cost_models) > 1 or not all(map(callable, cost_models)):
+        raise UserError("--plugin: only one plug-in may define COST_MODEL, as a function of a job and a schedule")
+    files = tuple(Path(module.__file__) for module in modules if module.__file__)
+    by_name = {each.name: replace(each, rules=tuple(map(_checked_rule, each.rules))) for each in policies}
+    cost_model = _returning(cost_models[0], Real, "seconds") if cost_models else own_estimate
+    return Plugins(files, by_name, tuple(map(_checked_rule, rules)), templates, cost_model)
+
+
+def _checked_rule(rule: Rule) -> Rule:
+    return _returning(rule, Verdict, "a Verdict")
+
+
+def _returning(function: Callable[..., Any], kind: type, description: str) -> Callable[..., Any]:
+    """A result of the wrong type would only fail later, far from the plug-in."""
+
+    def checked(*arguments: Any) -> Any:
+        if not isinstance(result := function(*arguments), kind):
+            raise UserError(
+                f"--plugin: {getattr(function, '__name__', function)} must return {description}, not {result!r}"
+            )
+        return result
+
+    return checked
+
+
+def _load(name: str) -> ModuleType:
+    path = Path(name if name.lower().endswith(".py") else f"{name.replace('.', '/')}.py").absolute()
+    try:
+        module = _run_file(path) if path.is_file() else importlib.import_module(name)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and name.startswith(error.name or ""):
+            raise UserError(f"--plugin: {name!r} is neither a .py file nor a module that Python can import") from None
+        raise UserError(f"--plugin {name}: {_place(error, [path])}{type(error).__name__}: {error}") from error
+    if not any(hasattr(module, key) for key in (*_LISTS, "COST_MODEL")):
+        raise UserError(f"--plugin {name}: it defines none of {', '.join(_LISTS)} and COST_MODEL")
+    return module
+
+
+def _run_file(path: Path) -> ModuleType:
+    # Compiled from its text each time, so that an edit takes effect in a process that loaded it before.
+    source = path.read_bytes()
+    module = ModuleType(f"sketchfuse_plugin_{hashlib.sha256(source).hexdigest()[:16]}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    exec(compile(source, path, "exec"), vars(module))
+    return module
+
+
+def _list(module: ModuleType, key: str) -> Sequence[Any]:
+    description, accepts = _LISTS[key]
+    found = getattr(module, key, ())
+    if not isinstance(found, list | tuple) or not all(map(accepts, found)):
+        raise UserError(f"--plugin {module.__file__}: {key} must be a list of {description}")
+    return found
+
+
+def _place(error: Exception, files: Sequence[Path]) -> str:
+    """The innermost line of these files that the exception passed through."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename) in files]
+    return f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else ""

@@ -1,0 +1,123 @@
+"""From a graph of operators to a plan. Nothing here loads TVM."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+from sketchfuse.codegen.plan.planner import Decision, Plan, make_plan
+from sketchfuse.codegen.plan.scheduler import Choice, CostModel, Scheduler, built_in_templates, own_estimate
+from sketchfuse.codegen.schedule import Job, Schedule
+from sketchfuse.codegen.target import Target
+from sketchfuse.codegen.target.cpu import CpuTarget
+from sketchfuse.ir.errors import UserError
+from sketchfuse.ir.fusion.rules import Rule
+from sketchfuse.ir.fusion.verdict import Verdict
+from sketchfuse.ir.graph import Graph
+from sketchfuse.ir.types import DType
+from sketchfuse.ir.verifier import verify
+
+from . import passes
+from .fusion.grouping import Group, Grouping
+from .fusion.kinds import MERGES, forbid
+from .fusion.policies import POLICIES, Policy
+from .passes.copies import add_copies
+
+KINDS = (*MERGES, "index-maps", "concat", *passes.OPTIONAL, "winograd")
+"""What `--disable` takes: kinds of fusion, passes, and the templates that are algorithms of their own."""
+
+Observer = Callable[[str, Graph], None]
+"""Shown the graph after each pass."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    fusion: Policy = POLICIES["cost"]
+    disable: frozenset[str] = frozenset()
+    precision: DType = DType.F32
+    fast_math: bool = False
+    pack_at_load: bool = False
+    """Store weights as the model has them, and pack them in prepare-stage kernels."""
+    rules: tuple[Rule, ...] = ()
+    templates: tuple[type[Schedule], ...] = ()
+    """These and `rules` add to the built-in ones."""
+    cost_model: CostModel = own_estimate
+    schedules: Callable[[Job], Schedule | None] | None = None
+    """Overrules the choice of a finished sketch's schedule, as a plan file or a tuning log does."""
+
+
+def plan_graph(graph: Graph, target: Target, settings: Settings | None = None, observe: Observer | None = None) -> Plan:
+    settings = settings or Settings()
+    scheduler = make_scheduler(target, settings)
+    grouping = fuse(run_passes(graph, settings, observe), scheduler, settings)
+    plan = plan_groups(grouping, scheduler, settings)
+    return replace(plan, decisions=tuple(_decisions(grouping, settings.fusion)))
+
+
+def plan_groups(grouping: Grouping, scheduler: Scheduler, settings: Settings) -> Plan:
+    chosen = [(group.job, _choice(group, scheduler, settings)) for group in grouping.groups if group.choice]
+    return make_plan(grouping.graph, chosen, scheduler, settings.pack_at_load)
+
+
+def fuse(graph: Graph, scheduler: Scheduler, settings: Settings, *watchers: Rule) -> Grouping:
+    """Group a graph of components. `watchers` are rules that are asked before those of the settings."""
+    policy = settings.fusion
+    first, later = (policy.rules, ()) if policy.keeps_operators_apart else ((), policy.rules)
+    grouping = Grouping(graph, scheduler, (forbid(settings.disable), *watchers, *later, *settings.rules), first)
+    policy.choose(grouping)
+    return grouping
+
+
+def make_scheduler(target: Target, settings: Settings) -> Scheduler:
+    for kind in sorted(settings.disable.difference(KINDS)):
+        raise UserError(f"--disable: {kind!r} is not one of {', '.join(KINDS)}")
+    if settings.precision not in (DType.F32, DType.BF16 if isinstance(target, CpuTarget) else DType.F16):
+        raise UserError(
+            f"--precision {settings.precision} is not built for this target; use bf16 on a CPU, f16 on OpenCL"
+        )
+    templates = (*settings.templates, *built_in_templates(target))
+    enabled = tuple(template for template in templates if template.name not in settings.disable)
+    return Scheduler(target, enabled, settings.precision, settings.fast_math, settings.cost_model)
+
+
+def run_passes(graph: Graph, settings: Settings, observe: Observer | None = None) -> Graph:
+    """The graph of components that fusion starts from."""
+    apart = settings.fusion.keeps_operators_apart
+    copies = partial(
+        add_copies,
+        fuse_index_maps=not apart and "index-maps" not in settings.disable,
+        concat_in_place=not apart and "concat" not in settings.disable,
+    )
+    verify(graph, "reading the model")
+    sequence: dict[str, passes.Pass] = {**passes.REQUIRED, **passes.OPTIONAL, "copies": copies}
+    for name, run in sequence.items():
+        if name not in settings.disable:
+            before, graph = graph, run(graph)
+            verify(graph, f"the pass {name}", before)
+            if observe:
+                observe(name, graph)
+    return graph
+
+
+def _choice(group: Group, scheduler: Scheduler, settings: Settings) -> Choice:
+    forced = settings.schedules(group.job) if settings.schedules else None
+    choice = group.choice if forced is None else scheduler.price(group.job, forced)
+    if not isinstance(choice, Choice):
+        raise UserError(f"the sketch of {group.sketch.outputs[-1].name!r} cannot use {forced}: {choice}")
+    return choice
+
+
+def _decisions(grouping: Grouping, policy: Policy) -> Iterator[Decision]:
+    for producer, consumer in grouping.edges():
+        if producer.choice is None or consumer.choice is None:
+            continue
+        proposal = grouping.propose(producer, consumer)
+        verdict = proposal.verdict
+        if proposal and proposal.saving <= 0:
+            verdict = Verdict("cost", f"fusing would lose an estimated {-proposal.saving * 1e6:.1f} us")
+        elif proposal:
+            verdict = Verdict(
+                "policy", f"legal, and would save {proposal.saving * 1e6:.1f} us, but {policy.name} left it"
+            )
+        for value in producer.sketch.outputs:
+            if value in consumer.sketch.inputs:
+                yield Decision(value, producer.sketch, consumer.sketch, verdict)

@@ -1,0 +1,1 @@
+"""Files, processes and memory, with failures turned into messages."""

@@ -1,0 +1,59 @@
+"""Counts a sketch's elementwise work, recomputation included."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from .. import index
+from ..graph import Node, Value
+from ..ops.components.elementwise import Elementwise, Pow
+from ..ops.components.index_maps import Lookup, Pad
+from ..ops.components.reductions import Reduce
+from .sketch import Sketch, is_literal, is_root
+
+
+@dataclass(frozen=True)
+class Work:
+    prologue: int
+    """Operations that feed a window or a product, if it reads each element of its operands once."""
+    other: int
+    copies: int
+    """How many times nodes are written out in the kernel: once for each index map through which they are read."""
+
+
+def count_work(sketch: Sketch, most_copies: int = 1 << 16) -> Work:
+    """Counting stops past `most_copies`, since a chain of diamonds over index maps doubles at each link."""
+    placed = sketch.downstream(root.output for root in sketch.roots)
+    # For each value: the ways in which it is asked for, and how many elements each asks for. A way is the path
+    # of index maps from a store, or from a root, which then starts the path.
+    asked: defaultdict[Value, dict[tuple[object, ...], int]] = defaultdict(dict)
+    for value in sketch.outputs:
+        asked[value][("store",)] = index.largest(value.type.elements)
+    prologue = other = copies = 0
+    for node in reversed(sketch.nodes):
+        operator, result = node.operator, node.output
+        ways = {("store",): index.largest(result.type.elements)} if result in placed else asked[result]
+        copies += len(ways)
+        if copies > most_copies:
+            break
+        cost = _cost(node)
+        pulled = [operand for operand in node.inputs if operand in sketch.producers and operand not in placed]
+        for path, count in ways.items():
+            if path[0] == "store":
+                other += cost * count
+            else:
+                prologue += cost * count
+            for operand in pulled:
+                if is_root(node):
+                    way: tuple[object, ...] = ("store",) if isinstance(operator, Reduce) else (node,)
+                    asked[operand][way] = index.largest(operand.type.elements)
+                else:
+                    way = path if isinstance(operator, Elementwise) else (*path, node)
+                    asked[operand][way] = max(asked[operand].get(way, 0), count)
+    return Work(prologue, other, copies)
+
+
+def _cost(node: Node) -> int:
+    operator = node.operator
+    if isinstance(operator, Pow) and is_literal(exponent := node.inputs[1]) and exponent.data in (2, 3):
+        return 2  # The squares and cubes in exporters' norms and GELUs are multiplied out.
+    return operator.cost if isinstance(operator, Elementwise) else 2 * isinstance(operator, Pad | Lookup)

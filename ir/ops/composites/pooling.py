@@ -1,0 +1,154 @@
+"""Operators over a sliding window: pooling and local response normalisation."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from ... import index
+from ...builder import Builder
+from ...errors import require
+from ...graph import Value
+from ...operator import Composite
+from ...types import Array, static
+from ..components.elementwise import Add, Div, Mul, Pow, Sqrt
+from ..components.index_maps import Extent
+from ..components.reductions import Kind, Reduce, Sliding, Window
+from .composing import Layout, PerAxis, cast, channels_first, in_layout, padding, per_axis, widened
+
+__all__ = ["Lrn", "Pool", "Pool2d"]
+
+_MOST_WINDOWS = 1 << 26
+
+
+@dataclass(frozen=True)
+class Pool(Composite):
+    """The maximum or mean of each window of `[N, C, *space]`. Without `size`, the window is all of the space."""
+
+    kind: Literal["max", "average"]
+    size: PerAxis | None = None
+    stride: PerAxis = 1
+    pad: PerAxis = 0
+    dilation: PerAxis = 1
+    ceil_mode: bool = False
+    """Keep a last window that runs past the padding, unless it would also start past the data."""
+    count_include_pad: bool = False
+
+    def decompose(self, builder: Builder, x: Value) -> Value:
+        require(x.rank >= 3, "the source needs a batch axis, a channel axis and at least one more")
+        require(self.kind in ("max", "average"), f"kind must be max or average, not {self.kind!r}")
+        if self.size is None:
+            return self._whole(builder, x)
+        sliding = self._sliding(self.size, static(x.shape[2:], "the pooled axes"))
+        if self.kind == "max":
+            return builder.add(_window("max", sliding), x)
+        total = builder.add(_window("sum", sliding), widened(builder, x))
+        share = 1 / np.maximum(self._counts(sliding, static(x.shape[2:])), 1)
+        return cast(builder, builder.add(Mul(), total, builder.constant(share, total.dtype, "share")), x.dtype)
+
+    def _whole(self, builder: Builder, x: Value) -> Value:
+        require((self.stride, self.pad, self.dilation) == (1, 0, 1), "stride, pad and dilation need a size")
+        axes = tuple(range(2, x.rank))
+        if self.kind == "max":
+            return builder.add(Reduce("max", axes), x)
+        total = builder.add(Reduce("sum", axes), widened(builder, x))
+        count = index.product(x.shape[2:])
+        if isinstance(count, int) and count:
+            mean = builder.add(Mul(), total, builder.constant(1 / count, total.dtype))
+        else:
+            mean = builder.add(Div(), total, cast(builder, builder.add(Extent(count)), total.dtype))
+        return cast(builder, mean, x.dtype)
+
+    def _sliding(self, size: PerAxis, space: tuple[int, ...]) -> Sliding:
+        axes = len(space)
+        stride, dilation = per_axis(self.stride, axes, "stride"), per_axis(self.dilation, axes, "dilation")
+        before, after = padding(self.pad, axes)
+        sliding = Sliding(per_axis(size, axes, "size"), stride, dilation, before, after)
+        if not self.ceil_mode or min(stride) < 1 or min(after) < 0:
+            return sliding
+        ends = []
+        for extent, span, step, start, end in zip(space, sliding.span, stride, before, after, strict=True):
+            last = -(-(start + extent + end - span) // step) * step
+            if last >= start + extent:
+                last -= step
+            ends.append(max(last + span - start - extent, 0))
+        return Sliding(sliding.size, stride, dilation, before, tuple(ends))
+
+    def _counts(self, sliding: Sliding, space: tuple[int, ...]) -> Array:
+        """How many elements each window averages. An axis along which that never varies has extent 1."""
+        before, after = padding(self.pad, len(space))
+        # Without padding every window is whole, and one speaks for all.
+        shape = static(sliding.result_shape(space))
+        shape = tuple(count if sliding.before[axis] or sliding.after[axis] else 1 for axis, count in enumerate(shape))
+        require(
+            math.prod(shape) <= _MOST_WINDOWS, f"a padded average is limited to {_MOST_WINDOWS:,} windows a channel"
+        )
+        along = []
+        for axis, windows in enumerate(shape):
+            low, high = (-before[axis], space[axis] + after[axis]) if self.count_include_pad else (0, space[axis])
+            starts, gap = np.arange(windows) * sliding.stride[axis] - before[axis], sliding.dilation[axis]
+            first, stop = (np.clip(-((starts - edge) // gap), 0, sliding.size[axis]) for edge in (low, high))
+            counts = stop - first
+            along.append(counts[:1] if (counts == counts[0]).all() else counts)
+        return np.asarray(functools.reduce(np.multiply.outer, along))
+
+
+@dataclass(frozen=True)
+class Pool2d(Pool):
+    """`Pool` over the height and width of NCHW or NHWC."""
+
+    layout: Layout = "NCHW"
+
+    def decompose(self, builder: Builder, x: Value) -> Value:
+        require(x.rank == 4, "the source needs four axes")
+        return in_layout(builder, super().decompose(builder, channels_first(builder, x, self.layout)), self.layout)
+
+
+@dataclass(frozen=True)
+class Lrn(Composite):
+    """`x * scale ** -beta`, where `scale` is `k + alpha * mean(x * x)` over a window that is zero outside `x`.
+
+    The window spans `size` channels, or `size` places along each spatial axis. An even one reaches further
+    upwards. With `workspace`, `scale` is a second result.
+    """
+
+    size: int
+    alpha: float = 1e-4
+    beta: float = 0.75
+    k: float = 1.0
+    mode: Literal["across", "within"] = "across"
+    layout: Layout = "NCHW"
+    workspace: bool = False
+
+    def decompose(self, builder: Builder, x: Value) -> tuple[Value, ...]:
+        require(self.mode in ("across", "within"), f"mode must be across or within, not {self.mode!r}")
+        require(self.size > 0, "size must be positive")
+        least = 2 if self.mode == "across" else 3
+        require(x.rank >= least, f"mode {self.mode} needs a source of at least {least} axes")
+        wide = widened(builder, channels_first(builder, x, self.layout))
+        axes = range(1, 2) if self.mode == "across" else range(2, x.rank)
+        sizes = tuple(self.size if axis in axes else 1 for axis in range(x.rank))
+        ones = (1,) * x.rank
+        window = Window("sum", sizes, ones, ones, tuple((n - 1) // 2 for n in sizes), tuple(n // 2 for n in sizes))
+        squares = builder.add(Mul(), wide, wide)
+        # No window fits in an empty axis.
+        squares = squares if x.type.elements == 0 else builder.add(window, squares)
+        scale = builder.add(Mul(), squares, builder.constant(self.alpha / self.size ** len(axes), wide.dtype))
+        scale = builder.add(Add(), scale, builder.constant(self.k, wide.dtype))
+        results = (self._normalised(builder, wide, scale), scale)[: 1 + self.workspace]
+        return tuple(in_layout(builder, cast(builder, result, x.dtype), self.layout) for result in results)
+
+    def _normalised(self, builder: Builder, x: Value, scale: Value) -> Value:
+        if self.beta != 0.75:
+            return builder.add(Mul(), x, builder.add(Pow(), scale, builder.constant(-self.beta, x.dtype)))
+        # Nearly every network uses this exponent, and two square roots cost far less than a power.
+        root = builder.add(Sqrt(), scale)
+        return builder.add(Div(), x, builder.add(Mul(), root, builder.add(Sqrt(), root)))
+
+
+def _window(kind: Kind, space: Sliding) -> Window:
+    """A window that leaves the batch and the channels alone."""
+    size, stride, dilation = ((1, 1, *setting) for setting in (space.size, space.stride, space.dilation))
+    return Window(kind, size, stride, dilation, (0, 0, *space.before), (0, 0, *space.after))
