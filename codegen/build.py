@@ -1,17 +1,16 @@
-"""Builds a plan's kernels. This is where TVM is first needed."""
+"""Builds a plan's kernels."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from hashlib import sha256
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
+from .emission import backend_of, emit
 from .plan.planner import Plan
 from .program import Argument, Kernel, OpenClSource, Space, Variant
 from .step import Step
-from .target import Target
-from .target.cpu import CpuTarget
 from .tir.lookups import checked_lookups
 from .view import Storage
 
@@ -20,17 +19,6 @@ if TYPE_CHECKING:
 
 Progress = Callable[[int, int], None]
 """Told how many kernels are built, and out of how many."""
-
-
-class Backend(Protocol):
-    """What each target's `backend` module has."""
-
-    @property
-    def new_function(self) -> Callable[..., Function]: ...
-
-    def build(self, function: Any) -> bytes | OpenClSource: ...
-
-    def source(self, function: Any) -> str: ...
 
 
 @dataclass(frozen=True)
@@ -43,14 +31,14 @@ class _Built:
 
 def build_variant(plan: Plan, name: str, progress: Progress | None = None) -> Variant:
     """`name` starts the name of every function."""
-    backend = _backend(plan.target)
+    backend = backend_of(plan.target)
     steps = (*plan.prepare, *plan.steps)
     keys = [_identity(plan, step) for step in steps]
     distinct = dict(zip(keys, steps, strict=True))
     built: dict[Hashable, _Built] = {}
     for key, step in distinct.items():
         digest = sha256(repr((key, plan.target, plan.graph.symbols)).encode()).hexdigest()[:12]
-        functions = _emit(plan, step, f"{name}_{step.schedule.name}_{digest}")
+        functions = emit(plan, step, f"{name}_{step.schedule.name}_{digest}")
         built[key] = _Built(functions, tuple(map(backend.build, functions)))
         if progress:
             progress(len(built), len(distinct))
@@ -72,23 +60,6 @@ def build_variant(plan: Plan, name: str, progress: Progress | None = None) -> Va
     )
 
 
-def tensor_expression(step: Step) -> str:
-    """What the step computes, unscheduled, as TVMScript."""
-    from .tir.tensor_expression import tensor_expression
-
-    return tensor_expression(step.sketch)
-
-
-def scheduled_loops(plan: Plan, step: Step) -> str:
-    """The step's loop nests, as TVMScript."""
-    return "\n\n".join(str(function.prim_func().script()) for function in _emit(plan, step, step.name))
-
-
-def kernel_source(plan: Plan, step: Step) -> str:
-    """What TVM generates for the step: assembly on a CPU, OpenCL C otherwise."""
-    return "\n\n".join(map(_backend(plan.target).source, _emit(plan, step, step.name)))
-
-
 def _programs(sources: list[OpenClSource]) -> tuple[OpenClSource, ...]:
     """One source for each set of build options, since a driver takes long to start on each."""
     alike: dict[str, list[OpenClSource]] = {}
@@ -105,17 +76,6 @@ def _programs(sources: list[OpenClSource]) -> tuple[OpenClSource, ...]:
     )
 
 
-def _backend(target: Target) -> Backend:
-    # Importing TVM takes over a second, and planning or a cache hit must not pay for it.
-    if isinstance(target, CpuTarget):
-        from .tir.cpu import backend as cpu
-
-        return cpu
-    from .tir.opencl import backend as opencl
-
-    return opencl
-
-
 def _identity(plan: Plan, step: Step) -> Hashable:
     """Everything that the step's code depends on, in a form whose text is the same in every process."""
     views = [plan.views[value] for value in step.tensors]
@@ -128,18 +88,6 @@ def _identity(plan: Plan, step: Step) -> Hashable:
 def _alignment(offset: int) -> bool:
     """Whether four elements at a time can be moved as aligned vectors, which OpenCL kernels ask."""
     return offset % 4 == 0
-
-
-def _emit(plan: Plan, step: Step, name: str) -> tuple[Function, ...]:
-    functions: list[Function] = []
-
-    def new_function() -> Function:
-        numbered = f"{name}_{len(functions)}" if functions else name
-        functions.append(_backend(plan.target).new_function(numbered, step, plan.views, plan.graph.symbols))
-        return functions[-1]
-
-    step.schedule.emit(step.job, new_function)
-    return tuple(functions)
 
 
 def _kernel(plan: Plan, step: Step, built: _Built, numbers: dict[Space, dict[Storage, int]]) -> Kernel:

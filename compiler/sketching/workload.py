@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from sketchfuse.codegen.build import kernel_source, scheduled_loops, tensor_expression
+from sketchfuse.codegen.emission import kernel_source, scheduled_loops, tensor_expression
 from sketchfuse.codegen.opencl.profiles import NATIVE
 from sketchfuse.codegen.plan.planner import Plan
 from sketchfuse.codegen.program import ALIGNMENT, Space

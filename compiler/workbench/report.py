@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from sketchfuse.codegen.build import kernel_source, scheduled_loops
+from sketchfuse.codegen.emission import kernel_source, scheduled_loops
 from sketchfuse.codegen.plan.planner import Plan
 from sketchfuse.codegen.step import Step
 from sketchfuse.codegen.target.cpu import CpuTarget

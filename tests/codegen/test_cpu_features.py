@@ -8,8 +8,8 @@ from command_line import written
 from kernels import model, plan_of
 from tvm.target import Target, codegen
 
-from sketchfuse.codegen.build import kernel_source
 from sketchfuse.codegen.cpu.architectures import LEVELS, cpu_target
+from sketchfuse.codegen.emission import kernel_source
 from sketchfuse.codegen.target.features import required_features
 from sketchfuse.codegen.tir.cpu.features import llvm_attributes
 from sketchfuse.compiler import compile

@@ -9,11 +9,11 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from kernels import ONE_KERNEL, check, model, packaged, plan_of, templates
 
-from sketchfuse.codegen.build import kernel_source
 from sketchfuse.codegen.cpu.architectures import cpu_target
 from sketchfuse.codegen.cpu.chain import DepthFirst
 from sketchfuse.codegen.cpu.direct import Direct
 from sketchfuse.codegen.cpu.winograd import Winograd
+from sketchfuse.codegen.emission import kernel_source
 from sketchfuse.compiler.frontends.sf import parse_sf
 from sketchfuse.ir.types import DType
 from sketchfuse.runtime import load

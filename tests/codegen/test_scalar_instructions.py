@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from scalar_kernels import case, plan_cases
 
-from sketchfuse.codegen.build import kernel_source
 from sketchfuse.codegen.cpu.architectures import LEVELS
+from sketchfuse.codegen.emission import kernel_source
 from sketchfuse.compiler import compile
 from sketchfuse.ir.ops.components import elementwise as ops
 from sketchfuse.ir.types import DType

@@ -5,8 +5,8 @@ import re
 import pytest
 from kernels import check, plan_of, templates
 
-from sketchfuse.codegen.build import tensor_expression
 from sketchfuse.codegen.cpu.architectures import cpu_target
+from sketchfuse.codegen.emission import tensor_expression
 from sketchfuse.codegen.program import Space
 from sketchfuse.compiler.fusion.grouping import Grouping
 from sketchfuse.compiler.fusion.kinds import kinds_in
