@@ -1,6 +1,7 @@
 """The part of a kernel's price that does not depend on its schedule."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 from sketchfuse.ir import index
 from sketchfuse.ir.fusion.product import Product
@@ -29,20 +30,28 @@ def overhead_seconds(job: Job, rereads: float = 1) -> float:
 
     `rereads` is how often the schedule evaluates each element of a root's prologue.
     """
-    rates, sketch = job.target.rates, job.sketch
+    rates = job.target.rates
+    return (
+        rates.launch_seconds + traffic_seconds(job) + (job.work.other + job.work.prologue * rereads) / rates.operations
+    )
+
+
+@lru_cache(maxsize=64)
+def traffic_seconds(job: Job) -> float:
+    """For touching each tensor once, but for the weights of products."""
+    sketch = job.sketch
     operands = [root.inputs[1] for root in sketch.roots if isinstance(root.operator, Contraction)]
     weights = {value for value in operands if value.is_constant}
     moved = sum(touched_bytes(job, value) for value in (*sketch.inputs, *sketch.outputs) if value not in weights)
-    arithmetic = job.work.other + job.work.prologue * rereads
-    return rates.launch_seconds + moved / rates.bandwidth(moved) + arithmetic / rates.operations
+    return moved / job.target.rates.bandwidth(moved)
 
 
 def touched_bytes(job: Job, value: Value) -> int:
-    elements = index.largest(value.type.elements)
+    elements = index.likely(value.type.elements)
     if job.reads_in_part and value not in job.sketch.producers:
         readers = job.sketch.readers[value]
         if all(isinstance(node.operator, Lookup | Slice) for node in readers):
-            elements = min(elements, sum(index.largest(node.output.type.elements) for node in readers))
+            elements = min(elements, sum(index.likely(node.output.type.elements) for node in readers))
     return elements * (stored_precision(job.precision) if value.dtype == DType.F32 else value.dtype).size
 
 
@@ -51,8 +60,8 @@ def root_operations(root: Node) -> int:
     if isinstance(root.operator, Contraction):
         return Product.of(root).multiplications
     if isinstance(root.operator, Window):
-        return index.largest(root.output.type.elements * index.product(root.operator.size))
-    return index.largest(root.inputs[0].type.elements)
+        return index.likely(root.output.type.elements * index.product(root.operator.size))
+    return index.likely(root.inputs[0].type.elements)
 
 
 def flops(sketch: Sketch) -> int:
@@ -61,7 +70,7 @@ def flops(sketch: Sketch) -> int:
         if is_root(node):
             total += root_operations(node) * (2 if isinstance(node.operator, Contraction) else 1)
         elif isinstance(node.operator, Elementwise) and node.operator.cost:
-            total += index.largest(node.output.type.elements)
+            total += index.likely(node.output.type.elements)
     return total
 
 

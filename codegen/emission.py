@@ -7,9 +7,13 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from .plan.planner import Plan
 from .program import OpenClSource
+from .schedule import Tensors, TileSchedule
 from .step import Step
 from .target import Target
 from .target.cpu import CpuTarget
+from .tile.operations import Grid, TileProgram
+from .tile.printer import program_text
+from .tile.verifier import verify
 
 if TYPE_CHECKING:
     from .tir.function import Function
@@ -37,6 +41,30 @@ def backend_of(target: Target) -> Backend:
     return opencl
 
 
+def _lowering_of(target: Target) -> Callable[[Grid, Any], None]:
+    if isinstance(target, CpuTarget):
+        from .cpu import lowering as cpu
+
+        return cpu.lower_grid
+    from .opencl import lowering as opencl
+
+    return opencl.lower_grid
+
+
+def tile_program(plan: Plan, step: Step) -> TileProgram | None:
+    """None for a plug-in's template, which writes its loops itself. This needs no TVM."""
+    if not isinstance(step.schedule, TileSchedule):
+        return None
+    program = step.schedule.program(step.job, Tensors(plan.views, step.packed, step.temporaries))
+    verify(program, step.sketch, (*step.packed, *step.temporaries))
+    return program
+
+
+def tile_text(plan: Plan, step: Step) -> str:
+    program = tile_program(plan, step)
+    return f"# The template {step.schedule.name} writes its own loops.\n" if program is None else program_text(program)
+
+
 def emit(plan: Plan, step: Step, name: str) -> tuple[Function, ...]:
     """One function for each launch."""
     functions: list[Function] = []
@@ -46,7 +74,11 @@ def emit(plan: Plan, step: Step, name: str) -> tuple[Function, ...]:
         functions.append(backend_of(plan.target).new_function(numbered, step, plan.views, plan.graph.symbols))
         return functions[-1]
 
-    step.schedule.emit(step.job, new_function)
+    program = tile_program(plan, step)
+    if program is None:
+        step.schedule.emit(step.job, new_function)
+    for grid in program or ():
+        _lowering_of(plan.target)(grid, new_function())
     return tuple(functions)
 
 

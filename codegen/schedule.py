@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
 from sketchfuse.ir.builder import Builder
 from sketchfuse.ir.fusion import placement
-from sketchfuse.ir.fusion.compound import Compound, Siblings, compound
+from sketchfuse.ir.fusion.analysis import Analysis, analyse
+from sketchfuse.ir.fusion.product import Product
+from sketchfuse.ir.fusion.regions import Regions
 from sketchfuse.ir.fusion.sketch import Sketch
+from sketchfuse.ir.fusion.stages import Stage
 from sketchfuse.ir.fusion.verdict import ACCEPTED, Verdict
 from sketchfuse.ir.fusion.work import Work, count_work
 from sketchfuse.ir.graph import Value
-from sketchfuse.ir.ops.components.contractions import Convolve
+from sketchfuse.ir.ops.components.contractions import Contraction, Convolve
 from sketchfuse.ir.ops.components.index_maps import Lookup, Slice
 from sketchfuse.ir.types import DType, Shape, TensorType
 
 from .target import Target
 from .target.cpu import CpuTarget
+from .tile.operations import TileProgram
+from .view import View
 
 
 def stored_precision(precision: DType) -> DType:
@@ -41,12 +46,24 @@ class Job:
     """False for the kernels that do the packing."""
 
     @cached_property
-    def form(self) -> placement.Form:
-        return placement.form(self.sketch)
+    def analysis(self) -> Analysis:
+        return analyse(self.sketch)
 
-    @cached_property
-    def compound(self) -> Compound | None:
-        return compound(self.sketch) if self.form is placement.Form.COMPOUND else None
+    @property
+    def form(self) -> placement.Form:
+        return self.analysis.form
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        return self.analysis.stages
+
+    @property
+    def regions(self) -> Regions | Verdict:
+        return self.analysis.regions
+
+    @property
+    def streamed_regions(self) -> Regions | Verdict:
+        return self.analysis.streamed_regions
 
     @cached_property
     def reads_in_part(self) -> bool:
@@ -70,12 +87,22 @@ class Job:
     def is_cpu(self) -> bool:
         return isinstance(self.target, CpuTarget)
 
-    @property
+    @cached_property
     def is_one_product(self) -> bool:
-        """Whether it is a convolution or matmul, or siblings whose weights can be packed side by side."""
-        if isinstance(self.compound, Siblings):
-            return self.may_pack and all(root.inputs[1].is_constant for root in self.sketch.roots)
-        return self.form is placement.Form.PRODUCT
+        """Whether it is a convolution or matmul, or siblings: several that read one operand in the same way, and
+        whose weights can be packed side by side."""
+        roots = self.sketch.roots
+        if not self.analysis.has_independent_stages:
+            return self.form is placement.Form.PRODUCT
+        if len(self.stages) != len(roots) or not all(isinstance(root.operator, Contraction) for root in roots):
+            return False
+        products = [Product.of(root) for root in roots]
+        ways = {
+            (root.operator, root.inputs[0], product.window, root.output.rank)
+            for root, product in zip(roots, products, strict=True)
+        }
+        are_packed = self.may_pack and all(root.inputs[1].is_constant for root in roots)
+        return len(ways) == 1 and are_packed and all(product.groups == 1 for product in products)
 
     @property
     def descriptor(self) -> tuple[int, int, int] | None:
@@ -146,6 +173,26 @@ class Schedule(ABC):
 
     def __str__(self) -> str:
         return f"{self.name}({', '.join(f'{each.name}={getattr(self, each.name)}' for each in fields(self))})"
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """A kernel's memory, once the plan is made."""
+
+    views: Mapping[Value, View]
+    packed: tuple[Value, ...]
+    temporaries: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
+class TileSchedule(Schedule):
+    """A template that says what its kernel does as a tile program. The target's lowering then emits that."""
+
+    @abstractmethod
+    def program(self, job: Job, tensors: Tensors) -> TileProgram: ...
+
+    def emit(self, job: Job, new_function: Callable[[], Any]) -> None:
+        raise TypeError(f"the template {self.name} has a tile program, which its target lowers")
 
 
 def within(rule: str, **settings: tuple[int, int]) -> Verdict:

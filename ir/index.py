@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import TypeAlias
+from typing import TypeAlias, overload
 
 MOST_PROOF_STEPS = 512
 """How many pieces of the symbols' ranges a proof may look at before it gives up."""
@@ -25,6 +25,11 @@ class Symbol:
     name: str
     low: int
     high: int
+
+    @property
+    def likely(self) -> int:
+        """The size for which kernels are priced. Memory is allocated for `high`."""
+        return (self.low + self.high + 1) // 2
 
     def __str__(self) -> str:
         return self.name
@@ -197,6 +202,14 @@ def largest(index: Index) -> int:
     return bounds(index)[1]
 
 
+def likely(dimension: Dimension) -> int:
+    """The size in a likely run, for pricing. It is at least 1, so that prices can be divided by it."""
+    if isinstance(dimension, int):
+        return max(dimension, 1)
+    symbols = (leaf for leaf in leaves(dimension) if isinstance(leaf, Symbol))
+    return max(largest(substitute(dimension, {leaf: leaf.likely for leaf in symbols})), 1)
+
+
 def size(index: Index) -> int:
     """How many atoms it takes to write the index out. Each level of nested remainders doubles that."""
     return index._size if isinstance(index, Expression) else 0
@@ -223,6 +236,10 @@ def dot(left: Iterable[Index], right: Iterable[Index]) -> Index:
     return _collect(term for first, second in zip(left, right, strict=True) for term in terms(first * second))
 
 
+@overload
+def ceiling_divide(numerator: int, divisor: int) -> int: ...
+@overload
+def ceiling_divide(numerator: Index, divisor: Index) -> Index: ...
 def ceiling_divide(numerator: Index, divisor: Index) -> Index:
     return (numerator + divisor - 1) // divisor
 

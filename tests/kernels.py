@@ -9,6 +9,7 @@ from sketchfuse.codegen.build import build_variant
 from sketchfuse.codegen.cpu.architectures import cpu_target
 from sketchfuse.codegen.package import write_package
 from sketchfuse.codegen.program import Program
+from sketchfuse.codegen.target.cpu import CpuTarget
 from sketchfuse.compiler.frontends.sf import parse_sf
 from sketchfuse.compiler.fusion.policies import Policy
 from sketchfuse.compiler.planning import Settings, plan_graph
@@ -72,10 +73,10 @@ def check(model, target=None, sizes=({},), inputs=None, tolerance=2e-5, referenc
     plan = plan_of(graph, target, **settings)
     # One thread takes every task in order, and three take them in any order.
     with packaged(plan) as folder:
-        for threads in (1, 3):
+        for threads in (1, 3) if isinstance(plan.target, CpuTarget) else (None,):
             with load(folder, threads=threads) as package:
                 for seed, each in enumerate(sizes):
-                    given = {**random_inputs(graph, each, seed + threads), **(inputs or {})}
+                    given = {**random_inputs(graph, each, seed + (threads or 0)), **(inputs or {})}
                     assert_close(package.run(given), interpret(reference or graph, given), tolerance)
     return plan
 

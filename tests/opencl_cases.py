@@ -7,12 +7,10 @@ from kernels import ONE_KERNEL, model, plan_of, random_inputs
 
 from sketchfuse.codegen.build import build_variant
 from sketchfuse.codegen.opencl import (
-    DepthFirst,
     Direct,
-    Expansion,
+    Pipeline,
     Pointwise,
     Rows,
-    RunningSoftmax,
     Scan,
     SlidingWindow,
     Tiled,
@@ -166,12 +164,12 @@ CASES = {
     ),
     "chain-depthwise": Case(
         chain("N, 6, 9, 11", "12, 6, 1, 1", "pad=0", "depthwise_conv2d(c, d, pad=1)"),
-        DepthFirst((4, 5), 4, 8, 2, 2),
+        Pipeline((1, 8, 4, 5), 0, 32, (2,), (2,), (4,)),
         sizes=BATCHES,
     ),
     "chain-pool": Case(
         chain("N, 3, 12, 13", "8, 3, 3, 3", "pad=1", "pool2d(c, kind=max, size=3, stride=2, pad=1)"),
-        DepthFirst((3, 3), 8, 16, 2, 1),
+        Pipeline((1, 8, 3, 3), 0, 32, (2,), (1,), (8,)),
         sizes=BATCHES,
     ),
     "expansion-depthwise": Case(
@@ -182,7 +180,7 @@ CASES = {
             "y = conv2d(relu(depthwise_conv2d(relu(conv2d(x, a) + 0.5), d, pad=1)), b) + x",
             dimensions=BATCH,
         ),
-        Expansion((4, 5), 4, 8, 2, 2, 2),
+        Pipeline((1, 6, 4, 5), 8, 32, (2, 2), (2, 1), (4, 8)),
         sizes=BATCHES,
     ),
     "expansion-matmuls": Case(
@@ -191,14 +189,16 @@ CASES = {
             "a = weight f32[10, 16] seeded; b = weight f32[16, 21] seeded; y = matmul(tanh(matmul(x, a) + 1), b) * 2",
             dimensions=TOKENS,
         ),
-        Expansion((1, 12), 4, 4, 2, 1, 4),
+        Pipeline((1, 12, 21), 8, 8, (2, 4), (1, 1), (4, 8)),
         sizes=LENGTHS,
     ),
-    "attention": Case(attention("T", "T", 8, 12, TOKENS), RunningSoftmax(2, 2, 4, 4), sizes=LENGTHS),
-    "attention-odd": Case(attention(11, 35, 7, 21), RunningSoftmax(1, 4, 8, 4)),
+    "attention": Case(
+        attention("T", "T", 8, 12, TOKENS), Pipeline((1, 8, 12), 8, 16, (2, 4), (1, 1), (8, 8)), sizes=LENGTHS
+    ),
+    "attention-odd": Case(attention(11, 35, 7, 21), Pipeline((1, 8, 21), 16, 32, (4, 4), (1, 1), (8, 8))),
     "attention-f16": Case(
         model("q: f16[9, 8], k: f16[8, 21], v: f16[21, 4]", "y = matmul(softmax(matmul(q, k)), v)"),
-        RunningSoftmax(1, 2, 4, 4),
+        Pipeline((4, 4), 8, 16, (2, 1), (1, 1), (8, 8)),
         tolerance=4e-3,
     ),
     "network": Case(NETWORK),

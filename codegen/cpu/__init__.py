@@ -1,21 +1,11 @@
-"""Schedules for CPUs."""
+"""CPUs: their configs and prices, their micro-kernels, and the lowering of tile programs."""
 
 from ..schedule import Schedule
-from .attention import RunningSoftmax
-from .chain import DepthFirst
-from .direct import Direct
-from .pointwise import Pointwise, Scan
-from .rows import Rows
+from .map import Pointwise, Scan
+from .pipeline import Pipeline
+from .product import Direct
+from .reduce import Rows
 from .stencil import SlidingWindow
 from .winograd import Winograd
 
-TEMPLATES: tuple[type[Schedule], ...] = (
-    Pointwise,
-    Scan,
-    Rows,
-    SlidingWindow,
-    Direct,
-    Winograd,
-    DepthFirst,
-    RunningSoftmax,
-)
+TEMPLATES: tuple[type[Schedule], ...] = (Pointwise, Scan, Rows, SlidingWindow, Direct, Winograd, Pipeline)

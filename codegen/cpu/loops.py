@@ -17,11 +17,6 @@ from ..tir.vectors import lanes
 if TYPE_CHECKING:
     from ..tir.code import Code
 
-MOST_TASKS = 32
-"""Enough to balance many threads. The count is fixed at compile time, and the threads are not."""
-
-SHORTEST_TASK_SECONDS = 1.5e-6
-
 
 def cpu(job: Job) -> CpuTarget:
     assert isinstance(job.target, CpuTarget)
@@ -29,27 +24,11 @@ def cpu(job: Job) -> CpuTarget:
 
 
 def native_lanes(job: Job, dtype: DType = DType.F32) -> int:
-    return cpu(job).vector_bytes // max(dtype.arithmetic.size, 4)
-
-
-def task_count(seconds: float) -> int:
-    """A power of two, so that the usual numbers of threads get equal shares."""
-    count = 1
-    while count < MOST_TASKS and seconds / (2 * count) >= SHORTEST_TASK_SECONDS:
-        count *= 2
-    return count
+    return cpu(job).lanes(dtype)
 
 
 def shares_of(extent: Dimension, wanted: int) -> int:
     return max(min(wanted, index.largest(extent)), 1)
-
-
-def share_bounds(code: Code, extent: Dimension, share: Index, shares: int) -> tuple[Index, Index]:
-    """The start and length of one of several nearly equal shares."""
-    start = code.in_range(share * extent // shares, extent + 1, "start")
-    if isinstance(extent, int) and extent % shares == 0:
-        return share * (extent // shares), extent // shares
-    return start, (share + 1) * extent // shares - start
 
 
 @contextmanager
@@ -61,7 +40,9 @@ def span(code: Code, name: str, start: Index, count: Index, extent: Dimension) -
 
 @contextmanager
 def share_loop(code: Code, name: str, extent: Dimension, share: Index, shares: int) -> Iterator[Index]:
-    with span(code, name, *share_bounds(code, extent, share, shares), extent) as position:
+    """One of several nearly equal shares of an extent."""
+    start, stop = share * extent // shares, (share + 1) * extent // shares
+    with span(code, name, start, stop - start, extent) as position:
         yield position
 
 
@@ -82,7 +63,7 @@ def vectors(
     if unroll and isinstance(full, int):
         for number in range(full):
             body(number * width + lanes(width))
-    elif full != 0:
+    elif index.largest(full) > 0:
         with share_loop(code, "vector", full, share, shares) as step:
             body(step * width + lanes(width))
     if rest != 0:

@@ -1,1 +1,1 @@
-"""What the algorithms share between targets."""
+"""The algorithms. Each turns a sketch into a tile program, for any target."""

@@ -6,9 +6,9 @@ from sketchfuse.ir import index, ops
 from sketchfuse.ir.builder import Builder
 from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.graph import Node, Value
-from sketchfuse.ir.types import DType
 
 from ..schedule import Job
+from ..tile.microkernel import MicroKernel
 
 
 def is_packed(job: Job, root: Node) -> bool:
@@ -40,10 +40,10 @@ def panel_counts(roots: Sequence[Node], columns: int) -> list[index.Dimension]:
     return [index.ceiling_divide(Product.of(root).columns, columns) for root in roots]
 
 
-def pack_panels(builder: Builder, roots: Sequence[Node], columns: int, paired: bool = False) -> Value:
+def pack_panels(builder: Builder, roots: Sequence[Node], columns: int, kernel: MicroKernel | None = None) -> Value:
     """`[groups, panels, depth, columns]`. Each of several products starts a panel of its own.
 
-    Paired weights are bfloat16, with each two channels side by side: half the depth, and twice the columns.
+    For a micro-kernel that takes several steps of depth at once, each column has those side by side.
     """
     counts = panel_counts(roots, columns)
     total: Value | None = None
@@ -53,10 +53,10 @@ def pack_panels(builder: Builder, roots: Sequence[Node], columns: int, paired: b
         total = padded if total is None else builder.add(ops.Add(), total, padded)
     assert total is not None
     product = Product.of(roots[0])
-    if paired:
-        even = pad_axis(builder, total, 3, 0, product.channels + product.channels % 2)
-        split = builder.add(ops.Reshape((product.groups, sum(counts), columns, -1, 2)), even)
-        turned = builder.add(ops.Transpose((0, 1, 3, 2, 4)), builder.add(ops.Cast(DType.BF16), split))
-        return builder.add(ops.Reshape((product.groups, sum(counts), -1, 2 * columns)), turned)
+    if kernel and kernel.depth > 1:
+        filled = pad_axis(builder, total, 3, 0, index.ceiling_divide(product.channels, kernel.depth) * kernel.depth)
+        split = builder.add(ops.Reshape((product.groups, sum(counts), columns, -1, kernel.depth)), filled)
+        turned = builder.add(ops.Transpose((0, 1, 3, 2, 4)), builder.add(ops.Cast(kernel.operand), split))
+        return builder.add(ops.Reshape((product.groups, sum(counts), -1, kernel.depth * columns)), turned)
     split = builder.add(ops.Reshape((product.groups, sum(counts), columns, product.depth)), total)
     return builder.add(ops.Transpose((0, 1, 3, 2)), split)

@@ -1,66 +1,65 @@
-"""A window or a depthwise convolution seen as one thing: a window that slides over every axis."""
+"""Pooling, LRN's window and depthwise convolution."""
 
-from __future__ import annotations
-
-import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import replace
 
 from sketchfuse.ir import index, ops
 from sketchfuse.ir.builder import Builder
-from sketchfuse.ir.graph import Node, Value
-from sketchfuse.ir.ops.components.reductions import Sliding
+from sketchfuse.ir.fusion import placement
+from sketchfuse.ir.fusion.sketch import Sketch
+from sketchfuse.ir.fusion.stencil import Stencil
+from sketchfuse.ir.fusion.tiling import blocks
+from sketchfuse.ir.graph import Value
+from sketchfuse.ir.index import Index, Variable
+
+from ..tile.operations import Axis, Formula, Grid, Window, in_registers
+from .accesses import Access, Views, accesses_of, reads
+from .map import epilogue
 
 
-def is_stencil(root: Node) -> bool:
-    is_depthwise = isinstance(root.operator, ops.Convolve) and root.inputs[1].shape[1] == 1
-    return is_depthwise or isinstance(root.operator, ops.Window)
+def pack_taps(builder: Builder, stencil: Stencil) -> tuple[Value, ...]:
+    """Weights as `[*window, channels]`."""
+    if not stencil.has_weights:
+        return ()
+    weights = stencil.root.inputs[1]
+    flat = builder.add(ops.Reshape((weights.shape[0], *weights.shape[2:])), weights)
+    return (builder.add(ops.Transpose((*range(1, flat.rank), 0)), flat),)
 
 
-@dataclass(frozen=True)
-class Stencil:
-    root: Node
-    sliding: Sliding
-    multiplier: int = 1
-    """Output channels for each input channel."""
+def whole_window(sketch: Sketch, weights: Value | None) -> Window:
+    """One operation over all of the result. A target arranges its axes, and `window_grid` then cuts them."""
+    (root,) = sketch.roots
+    stencil = Stencil.of(root)
+    every = [Axis.whole(f"i{number}", extent) for number, extent in enumerate(root.output.shape)]
+    axes, at = tuple(axis for axis in every if axis.variable.extent != 1), tuple(axis.position for axis in every)
+    result = in_registers(root.output.name, root.output.dtype, axes)
+    after = epilogue(sketch, root.output, result, axes, placement.place(sketch, at))
+    return Window(stencil, axes, at, Formula(sketch.part([stencil.operand])), weights, result, after)
 
-    @staticmethod
-    def of(root: Node) -> Stencil:
-        if isinstance(root.operator, ops.Window):
-            return Stencil(root, root.operator.sliding)
-        assert isinstance(root.operator, ops.Convolve) and is_stencil(root)
-        own = root.operator.sliding(root.inputs[1].type)
-        sliding = Sliding(
-            (1, 1, *own.size), (1, 1, *own.stride), (1, 1, *own.dilation), (0, 0, *own.before), (0, 0, *own.after)
-        )
-        return Stencil(root, sliding, index.largest(root.output.shape[1]) // root.operator.groups)
 
-    @property
-    def operand(self) -> Value:
-        return self.root.inputs[0]
+def window_grid(window: Window, sizes: Mapping[Variable, int]) -> Grid:
+    """A point takes a block of each axis in `sizes`, and one position of the others."""
+    counters: list[Index] = []
+    axes = []
+    for axis in window.axes:
+        variable = axis.variable
+        if variable in sizes:
+            counter, block = blocks(f"{variable}_block", variable.extent, sizes[variable])
+            axes.append(Axis(variable, block))
+        counters.append(counter if variable in sizes else axis.position)
+    result = in_registers(window.result.name, window.result.dtype, tuple(axes))
+    formula = replace(
+        window.epilogue.formula, loads=tuple(replace(load, tile=result) for load in window.epilogue.formula.loads)
+    )
+    after = replace(window.epilogue, axes=tuple(axes), formula=formula)
+    return Grid(tuple(counters), (replace(window, axes=tuple(axes), result=result, epilogue=after),))
 
-    @property
-    def has_weights(self) -> bool:
-        return len(self.root.inputs) > 1
 
-    @property
-    def summed_taps(self) -> int:
-        """How many terms each output adds up."""
-        is_sum = not isinstance(self.root.operator, ops.Window) or self.root.operator.kind == "sum"
-        return math.prod(self.sliding.size) if is_sum else 0
+def window_accesses(window: Window, views: Views) -> tuple[list[Access], list[Access]]:
+    """What the first tap reads, and what the epilogue touches."""
+    source = tuple(window.stencil.position(axis, subscript, 0) for axis, subscript in enumerate(window.at))
+    return reads(window.formula, [(window.stencil.operand, source)], views), accesses_of(window.epilogue, views)
 
-    @property
-    def moving(self) -> list[int]:
-        return [axis for axis in range(self.operand.rank) if self.sliding.moves(axis)]
 
-    def position(self, axis: int, output: index.Index, tap: index.Index) -> index.Index:
-        return (
-            output // self.multiplier if axis == 1 and self.multiplier > 1 else self.sliding.position(axis, output, tap)
-        )
-
-    def pack(self, builder: Builder) -> tuple[Value, ...]:
-        """Weights as `[*window, channels]`."""
-        if not self.has_weights:
-            return ()
-        weights = self.root.inputs[1]
-        flat = builder.add(ops.Reshape((weights.shape[0], *weights.shape[2:])), weights)
-        return (builder.add(ops.Transpose((*range(1, flat.rank), 0)), flat),)
+def slides_along(window: Window, axis: Axis) -> bool:
+    return any(window.at[moving] == index.of(axis.variable) for moving in window.stencil.moving)

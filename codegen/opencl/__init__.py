@@ -1,25 +1,11 @@
-"""Schedules for OpenCL devices."""
+"""OpenCL devices: their profiles, configs and prices, and the lowering of tile programs."""
 
 from ..schedule import Schedule
-from .attention import RunningSoftmax
-from .chain import DepthFirst
-from .direct import Direct
-from .expansion import Expansion
-from .pointwise import Pointwise, Scan
-from .rows import Rows
+from .map import Pointwise, Scan
+from .pipeline import Pipeline
+from .product import Direct, Tiled
+from .reduce import Rows
 from .stencil import SlidingWindow
-from .tiled import Tiled
 from .winograd import Winograd
 
-TEMPLATES: tuple[type[Schedule], ...] = (
-    Pointwise,
-    Scan,
-    Rows,
-    SlidingWindow,
-    Direct,
-    Tiled,
-    Winograd,
-    DepthFirst,
-    Expansion,
-    RunningSoftmax,
-)
+TEMPLATES: tuple[type[Schedule], ...] = (Pointwise, Scan, Rows, SlidingWindow, Direct, Tiled, Winograd, Pipeline)

@@ -10,8 +10,9 @@ from sketchfuse.ir.index import Dimension
 from sketchfuse.ir.types import DType
 
 from .. import cost
-from ..schedule import Job, Schedule
+from ..schedule import Job, TileSchedule
 from ..target.device import MOST_ELEMENTS, VECTOR_WIDTHS, DeviceProfile
+from ..tile.operations import Axis, Lanes
 
 OVERLAP = 0.75
 POINTER_BYTES = 8
@@ -28,6 +29,14 @@ def profile(job: Job) -> DeviceProfile:
 def dividing(width: int, extent: Dimension) -> int:
     """The largest factor of `width` that divides the extent, whatever its symbols are."""
     return math.gcd(width, *(factor for _, factor in index.terms(extent)))
+
+
+def lanes_along(axis: Axis, most: int) -> Lanes:
+    """The widest vectors that tile the axis and every block of it."""
+    width = dividing(most, axis.variable.extent)
+    for end in () if axis.is_whole else (axis.range.start, axis.range.stop):
+        width = dividing(width, end)
+    return Lanes(axis.variable, width)
 
 
 def power_of_two(at_most: float) -> int:
@@ -49,7 +58,7 @@ def vector_width(rule: str, name: str, width: int) -> Verdict:
 
 
 @dataclass(frozen=True)
-class DeviceSchedule(Schedule):
+class DeviceSchedule(TileSchedule):
     @abstractmethod
     def check(self, job: Job) -> Verdict:
         """Whether the config makes sense. The device's limits are checked afterwards."""

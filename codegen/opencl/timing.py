@@ -1,18 +1,29 @@
-"""Prices kernels that multiply matrices.
+"""Prices the work of a work-group.
 
 A GPU's compute unit is bound either by the instructions of all the groups that it is given, or by the latency of
 one group, as often as groups must follow one another. Costs are in cycles of a unit that starts 128 operations in
 each. They were fitted to an H100, and are scaled by the profile's rates for other devices.
 """
 
+from __future__ import annotations
+
+from dataclasses import dataclass
 from math import hypot
 from typing import NamedTuple
 
+from sketchfuse.ir import index
+from sketchfuse.ir.fusion.product import Product
+from sketchfuse.ir.index import ceiling_divide
+
+from ..schedule import Job
 from ..target.device import DeviceProfile
-from .multiplier import Tile
-from .products import Problem
+from .configs import QUAD, GroupTiling
+from .limits import dividing
 
 LANES = 128
+ITEMS_FILLING_A_UNIT = 1024
+SERIAL_STEP_SECONDS = 2e-8
+"""What a step takes in a loop that too few work-items run to hide its latency."""
 WARP = 32
 SLOWEST_CYCLE_SECONDS = 1.2e-9
 REGISTERS = 65536
@@ -50,13 +61,38 @@ SECOND_LAUNCH = 0.9
 TRANSFORM_LAUNCHES = 2.0
 """These two are in the profile's launch times."""
 
-WAITS_PER_PANEL = 9.2
 WAITS_PER_QUAD = 1.1
 
 PER_MOBILE_LOAD = 8
 """An estimate, in instructions: a mobile GPU's cache gives about two bytes for each multiply-add."""
 SLOW_LOCAL_MEMORY = 3
 """How much longer a staged kernel takes where local memory is ordinary memory."""
+
+
+class Problem(NamedTuple):
+    """All that the price of a product's config depends on, in a likely run."""
+
+    groups: int
+    rows: int
+    columns: tuple[int, ...]
+    """Of each sibling."""
+    depth: int
+    taps: int
+    piece: int
+    """How many elements of the left operand one load can fetch."""
+    element_bytes: int
+
+    @staticmethod
+    def of(job: Job) -> Problem:
+        products = [Product.of(root) for root in job.sketch.roots]
+        first, columns = products[0], tuple(index.likely(product.columns) for product in products)
+        groups, rows, depth = map(index.likely, (first.groups, first.rows, first.depth))
+        return Problem(
+            groups, rows, columns, depth, first.taps, dividing(QUAD, first.channels), first.dtype.arithmetic.size
+        )
+
+    def blocks(self, rows: int, columns: int) -> int:
+        return self.groups * ceiling_divide(self.rows, rows) * sum(ceiling_divide(own, columns) for own in self.columns)
 
 
 class Needs(NamedTuple):
@@ -67,113 +103,113 @@ class Needs(NamedTuple):
     local_bytes: int
 
 
-class Step(NamedTuple):
-    """What one work-item does between two fetches of operands."""
+@dataclass(frozen=True)
+class Work:
+    """Cycles of one group: those for which it keeps the unit busy, and those that it takes alone."""
 
-    arithmetic: float
-    local_reads: float
-    loads: float
-    fetched_bytes: float
-    """By the whole group."""
-    waits: float = 1
+    busy: float = 0
+    latency: float = 0
 
+    def __add__(self, other: Work) -> Work:
+        return Work(self.busy + other.busy, self.latency + other.latency)
 
-def _seconds(device: DeviceProfile, groups: int, needs: Needs, busy: float, latency: float) -> float:
-    each = -(-groups // device.compute_units)
-    items = max(needs.items, WARP)
-    resident = min(
-        REGISTERS // (min(needs.registers, 255) * items),
-        MOST_RESIDENT_ITEMS // items,
-        MOST_RESIDENT_GROUPS,
-        LOCAL_MEMORY_PER_LIMIT * device.local_memory_bytes // needs.local_bytes if needs.local_bytes else each,
-    )
-    cycle = LANES * device.compute_units / device.rates.operations
-    # A narrower unit takes longer over its instructions, but waits no longer for memory.
-    return hypot(each * busy * cycle, -(-each // max(resident, 1)) * latency * min(cycle, SLOWEST_CYCLE_SECONDS))
+    def __mul__(self, times: float) -> Work:
+        return Work(self.busy * times, self.latency * times)
 
 
-def staged_seconds(
-    device: DeviceProfile, groups: int, needs: Needs, steps: int, step: Step, once: float = 0, stored_bytes: float = 0
-) -> float:
-    """For a kernel that brings its operands to local memory. `once` is a work-item's instructions outside the steps."""
-    warps = -(-needs.items // WARP)
-    instructions = step.arithmetic + step.local_reads + PER_LOAD * step.loads + PER_STEP
-    memory = warps * (LOCAL_READ * step.local_reads + STAGED_LOAD * step.loads)
-    busy = steps * hypot(ISSUE * warps * instructions, memory, FETCHED_BYTE * step.fetched_bytes)
-    busy += ISSUE * warps * (once + PER_ITEM) + STORED_BYTE * stored_bytes
-    latency = steps * (hypot(step.waits * WAIT, DEPENDENT_ISSUE * instructions) + BARRIER)
-    seconds = _seconds(device, groups, needs, busy, latency + START + DEPENDENT_ISSUE * once)
+def instructions(items: int, count: float) -> Work:
+    """For each work-item."""
+    return Work(ISSUE * ceiling_divide(items, WARP) * count, DEPENDENT_ISSUE * count)
+
+
+def stores(size: float) -> Work:
+    """Of this many bytes."""
+    return Work(STORED_BYTE * size)
+
+
+def waits(loads: float = 0, barriers: float = 0) -> Work:
+    return Work(0, WAIT * loads + BARRIER * barriers)
+
+
+def dot_work(problem: Problem, tile: GroupTiling) -> Work:
+    """Over all the depth, with at least one operand in local memory."""
+    warps, depth, sums = ceiling_divide(tile.items, WARP), tile.depth, tile.m0 * tile.n0
+    lefts, rights = _fetches(problem, tile)
+    arithmetic = sums * tile.k0 + (PER_BORDER_TEST * max(lefts, 1) if problem.taps > 1 else 0)
+    local_reads = tile.k0 * (tile.m0 + tile.n0 * tile.stages_right) / tile.width
+    cached = 0 if tile.stages_right else tile.k0 * tile.vectors
+    count = arithmetic + local_reads + PER_LOAD * (lefts + rights) + PER_CACHED_LOAD * cached + PER_STEP
+    memory = warps * (LOCAL_READ * local_reads + STAGED_LOAD * (lefts + rights))
+    fetched = (tile.rows * tile.stages_left + tile.columns) * depth * problem.element_bytes
+    busy = hypot(ISSUE * warps * count, memory, FETCHED_BYTE * fetched)
+    waiting = WAIT if tile.stages_right else WAIT * WAITS_PER_QUAD * tile.k0 / QUAD
+    step = Work(busy, hypot(waiting, DEPENDENT_ISSUE * count) + BARRIER * tile.stages_right)
+    return step * ceiling_divide(problem.depth, depth) + instructions(tile.items, _ending(tile))
+
+
+def dot_registers(problem: Problem, tile: GroupTiling) -> float:
+    lefts, rights = _fetches(problem, tile)
+    return tile.m0 * tile.n0 + tile.width * (tile.m0 + rights) + (problem.piece + 2) * lefts + 40
+
+
+def staged_seconds(device: DeviceProfile, groups: int, needs: Needs, work: Work) -> float:
+    """For a kernel that works through local memory."""
+    seconds = _seconds(device, groups, needs, work + Work(ISSUE * ceiling_divide(needs.items, WARP) * PER_ITEM, START))
     return seconds if device.fast_local_memory else SLOW_LOCAL_MEMORY * seconds
 
 
-def _ending(tile: Tile) -> float:
-    return tile.m0 * tile.n0 * (PER_SUM / tile.slices + (PER_PARTIAL_SUM if tile.slices > 1 else 0))
+def tiled_seconds(device: DeviceProfile, problem: Problem, tile: GroupTiling, splits: int) -> float:
+    part = problem._replace(depth=ceiling_divide(problem.depth, splits))
+    work = dot_work(part, tile) + stores(tile.rows * tile.columns * problem.element_bytes * (3 if splits > 1 else 1))
+    needs = Needs(tile.items, dot_registers(problem, tile), tile.local_elements * problem.element_bytes)
+    adding = SECOND_LAUNCH * len(problem.columns) * device.rates.launch_seconds if splits > 1 else 0
+    return staged_seconds(device, problem.blocks(tile.rows, tile.columns) * splits, needs, work) + adding
 
 
-def _tiled_step(problem: Problem, tile: Tile, k0: int) -> tuple[Step, float]:
-    """And the registers that it needs."""
-    depth, sums = k0 * tile.slices, tile.m0 * tile.n0
-    lefts, rights = (
-        -(-count * depth // tile.items) for count in (tile.rows / problem.piece, tile.columns / tile.width)
-    )
-    step = Step(
-        arithmetic=sums * k0 + (PER_BORDER_TEST * lefts if problem.taps > 1 else 0),
-        local_reads=k0 * (tile.m0 + tile.n0) / tile.width,
-        loads=lefts + rights,
-        fetched_bytes=(tile.rows + tile.columns) * depth * problem.element_bytes,
-    )
-    return step, sums + tile.width * (tile.m0 + rights) + (problem.piece + 2) * lefts + 40
-
-
-def tiled_seconds(
-    device: DeviceProfile, problem: Problem, tile: Tile, k0: int, local_bytes: int, splits: int, taps: int = 0
-) -> float:
-    """`taps` counts the vectors that a following stencil reads from a group's results."""
-    step, registers = _tiled_step(problem, tile, k0)
-    groups, steps = problem.blocks(tile.rows, tile.columns) * splits, -(-problem.depth // (k0 * tile.slices * splits))
-    once = _ending(tile) + PER_STENCIL_TAP * taps / tile.items
-    stored = 0 if taps else tile.rows * tile.columns * problem.element_bytes * (3 if splits > 1 else 1)
-    seconds = staged_seconds(device, groups, Needs(tile.items, registers, local_bytes), steps, step, once, stored)
-    return seconds + (SECOND_LAUNCH * device.rates.launch_seconds if splits > 1 else 0)
-
-
-def expansion_seconds(
-    device: DeviceProfile, problem: Problem, tile: Tile, k0: int, local_bytes: int, taps: int, last: Tile
-) -> float:
-    """A group takes the first product's panels in turn, and adds each one's share to its tile of the `last`."""
-    step, registers = _tiled_step(problem, tile, k0)
-    panels, steps = problem.columns[0] // tile.columns, -(-problem.depth // (k0 * tile.slices))
-    adding = tile.columns * (last.m0 * last.n0 + last.m0 / tile.width + PER_CACHED_LOAD * last.vectors)
-    between = _ending(tile) + PER_STENCIL_TAP * taps / tile.items + adding
-    step = step._replace(
-        arithmetic=step.arithmetic + between / steps,
-        fetched_bytes=step.fetched_bytes + tile.columns * last.columns * problem.element_bytes / steps,
-        waits=1 + (WAITS_PER_PANEL + WAITS_PER_QUAD * tile.columns / tile.width) / steps,
-    )
-    needs = Needs(tile.items, registers + last.m0 * last.n0, local_bytes)
-    return staged_seconds(device, -(-problem.rows // tile.rows), needs, panels * steps, step, _ending(last))
-
-
-def direct_seconds(device: DeviceProfile, problem: Problem, tile: Tile, k0: int) -> float:
-    groups, steps = problem.blocks(tile.rows, tile.columns), -(-problem.depth // (k0 * tile.slices))
+def direct_seconds(device: DeviceProfile, problem: Problem, tile: GroupTiling) -> float:
+    k0, groups, steps = tile.k0, problem.blocks(tile.rows, tile.columns), ceiling_divide(problem.depth, tile.depth)
     lefts, rights = k0 * tile.m0 / problem.piece, k0 * tile.vectors
     if device.is_cpu:
         # A multiply-add's latency needs eight sums in flight. Weights come from further away for the first row.
         step = k0 * max(tile.m0 * tile.vectors, 8) + lefts * (4 if problem.taps > 1 else 1)
         step += k0 * tile.m0 / 4 + rights * (0.25 + 0.5 / tile.row_items)
         return groups * (tile.items * steps * step + 500) * device.vector_lanes / device.rates.operations
-    warps, sums = -(-tile.items // WARP), tile.m0 * tile.n0
+    warps, sums = ceiling_divide(tile.items, WARP), tile.m0 * tile.n0
     instructions = sums * k0 + 2 * rights + lefts * (2 + PER_BORDER_TEST * (problem.taps > 1)) + PER_STEP
     if not device.fast_local_memory:
         instructions += PER_MOBILE_LOAD * (lefts + rights)
     # A warp's load takes a turn for each cache line that it touches.
     slices = min(tile.slices, max(WARP // tile.column_items, 1))
     rows = min(tile.row_items, max(WARP // (tile.column_items * tile.slices), 1))
-    lines = lefts * rows * -(-slices // 8) + rights * slices
+    lines = lefts * rows * ceiling_divide(slices, 8) + rights * slices
     fetched = (tile.rows + tile.columns) * k0 * tile.slices * problem.element_bytes
     memory = warps * (DIRECT_LOAD * (lefts + rights) + CACHE_LINE * lines)
     busy = steps * hypot(ISSUE * warps * instructions, memory, FETCHED_BYTE * fetched)
     busy += ISSUE * warps * (_ending(tile) + PER_ITEM) + STORED_BYTE * tile.rows * tile.columns * problem.element_bytes
     latency = steps * (DIRECT_WAIT * k0 / problem.piece + DEPENDENT_ISSUE * instructions) + START
     needs = Needs(tile.items, 2 * sums + 40, tile.partial_elements * problem.element_bytes)
-    return _seconds(device, groups, needs, busy, latency)
+    return _seconds(device, groups, needs, Work(busy, latency))
+
+
+def _seconds(device: DeviceProfile, groups: int, needs: Needs, work: Work) -> float:
+    per_unit, items = ceiling_divide(groups, device.compute_units), max(needs.items, WARP)
+    resident = min(
+        int(REGISTERS // (min(needs.registers, 255) * items)),
+        MOST_RESIDENT_ITEMS // items,
+        MOST_RESIDENT_GROUPS,
+        LOCAL_MEMORY_PER_LIMIT * device.local_memory_bytes // needs.local_bytes if needs.local_bytes else per_unit,
+    )
+    cycle = LANES * device.compute_units / device.rates.operations
+    # A narrower unit takes longer over its instructions, but waits no longer for memory.
+    waves = ceiling_divide(per_unit, max(resident, 1))
+    return hypot(per_unit * work.busy * cycle, waves * work.latency * min(cycle, SLOWEST_CYCLE_SECONDS))
+
+
+def _fetches(problem: Problem, tile: GroupTiling) -> tuple[int, int]:
+    """How many loads a work-item makes at each step, to stage the left and the right operand."""
+    lefts = ceiling_divide(tile.rows * tile.depth, problem.piece * tile.items) if tile.stages_left else 0
+    return lefts, ceiling_divide(tile.columns * tile.depth, tile.width * tile.items) if tile.stages_right else 0
+
+
+def _ending(tile: GroupTiling) -> float:
+    return tile.m0 * tile.n0 * (PER_SUM / tile.slices + (PER_PARTIAL_SUM if tile.slices > 1 else 0))

@@ -1,11 +1,18 @@
 """What schedules and the cost model know about a CPU."""
 
+import math
 from dataclasses import dataclass
+from functools import cached_property
+
+from sketchfuse.ir.types import DType
 
 from .rates import Rates
 
-ASSUMED_CORES = 2
-"""A package serves any number of threads. Estimates assume few, where arithmetic weighs most."""
+FEW_CORES, MANY_CORES = 2, 16
+"""A package serves any number of threads. Unless it is for one machine, it is priced for few cores, where arithmetic
+weighs most, and cut into tasks for many."""
+
+CORES_THAT_SATURATE_MEMORY = 12
 
 ASSUMED_HERTZ = 3e9
 
@@ -25,17 +32,28 @@ class CpuTarget:
     level1_bytes: int = 32 << 10
     level2_bytes: int = 512 << 10
     """Per core, as is level 1."""
+    cores: int | None = None
+    """Of the machine to schedule for."""
 
     @property
     def triple(self) -> str:
         return f"{self.architecture}-linux-gnu"
 
     @property
-    def multiplies_bf16(self) -> bool:
-        return "avx512bf16" in self.features
+    def priced_cores(self) -> int:
+        return self.cores or FEW_CORES
 
     @property
+    def most_cores(self) -> int:
+        return self.cores or MANY_CORES
+
+    def lanes(self, dtype: DType = DType.F32) -> int:
+        """Of a register. Narrower types count as 32 bits, which most of their arithmetic needs."""
+        return self.vector_bytes // max(dtype.arithmetic.size, 4)
+
+    @cached_property
     def rates(self) -> Rates:
-        cycles = ASSUMED_CORES * ASSUMED_HERTZ
-        caches = ((ASSUMED_CORES * self.level2_bytes, 16 * cycles), (16 << 20, 10 * cycles))
-        return Rates(1e-6, 2 * (self.vector_bytes // 4) * cycles, caches, 5 * cycles)
+        cores = self.priced_cores
+        cycles, memory_cycles = cores * ASSUMED_HERTZ, min(cores, CORES_THAT_SATURATE_MEMORY) * ASSUMED_HERTZ
+        caches = ((cores * self.level2_bytes, 16 * cycles), (max(16, 2 * cores) << 20, 10 * cycles))
+        return Rates(1e-6 * max(math.log2(cores) / 2, 1), 2 * self.lanes() * cycles, caches, 5 * memory_cycles)

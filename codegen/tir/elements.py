@@ -1,7 +1,7 @@
 """Computes the elements of a sketch's tensors, wherever a schedule asks for them.
 
-This is what makes schedules composable. A schedule builds the loops around its root, calls `read` for the
-root's operands and `finish` with its results, and so takes any prologue and any epilogue.
+Lowering builds the loops around a root, and gets any prologue and any epilogue from here. A plug-in's template does
+the same with `read` and `finish`.
 """
 
 from __future__ import annotations
@@ -38,10 +38,12 @@ class Elements:
     """Given a lookup, and the extent of its axis."""
     held: Mapping[Value, StridedArray] = field(default_factory=dict)
     """Virtual tensors of which the schedule keeps a piece in memory of its own."""
+    given: Mapping[Value, Expr] = field(default_factory=dict)
+    """Values whose element is in hand, wherever it is asked for."""
 
-    def within(self, part: Sketch, held: Mapping[Value, StridedArray]) -> Elements:
-        """For one part of a compound sketch, whose links to the other parts are `held`."""
-        return replace(self, sketch=part, held={**self.held, **held})
+    def within(self, part: Sketch, held: Mapping[Value, StridedArray], given: Mapping[Value, Expr]) -> Elements:
+        """For one formula of a tile program."""
+        return replace(self, sketch=part, held=held, given=given)
 
     def tensor(self, value: Value) -> StridedArray:
         return self.held[value] if value in self.held else self.stored(value)
@@ -60,11 +62,13 @@ class Elements:
 
     def give(self, value: Value, at: Subscripts, element: Expr) -> None:
         """Say what an element is, for the rest of the open block: a root's result, or one kept from before."""
-        self.code.record((value, at), self.code.bind(element))
+        self.code.record((self, value, at), self.code.bind(element))
 
     def read(self, value: Value, at: Subscripts) -> Expr:
         """An element, computed once however many ask. It is a scalar if it is the same in all lanes."""
-        return self.code.remember((value, at), lambda: self._compute(value, at))
+        if value in self.given:
+            return self.given[value]
+        return self.code.remember((self, value, at), lambda: self._compute(value, at))
 
     def read_padded(self, value: Value, at: Subscripts, fill: Expr) -> Expr:
         """Like `read`, but gives `fill` outside the tensor. No prologue is applied to the fill."""
@@ -101,25 +105,16 @@ class Elements:
         """Run the epilogue and store every output, given the root's `result` at this point of the domain."""
         placed = placement.place(self.sketch, at)
         if result is not None:
-            self._give_root(placed, result)
+            root = placement.anchor(self.sketch)
+            self.give(root, placed.at[root], result)
         for value in self.sketch.outputs:
-            self.write(value, placed)
-
-    def result(self, value: Value, at: Subscripts, result: Expr) -> Expr:
-        """Like `finish`, but gives one value of the epilogue and stores nothing."""
-        placed = placement.place(self.sketch, at)
-        self._give_root(placed, result)
-        return self.placed(value, placed)
-
-    def _give_root(self, placed: placement.Placement, result: Expr) -> None:
-        root = placement.anchor(self.sketch)
-        self.give(root, placed.at[root], result)
-
-    def write(self, value: Value, placed: placement.Placement) -> None:
-        self.tensor(value).store(placed.at[value], self.placed(value, placed))
+            self.tensor(value).store(placed.at[value], self.placed(value, placed))
 
     def placed(self, value: Value, placed: placement.Placement) -> Expr:
         """The value's element where it is placed, found forwards from what has been given."""
+
+        if value in self.given or value not in self.sketch.producers:
+            return self.read(value, placed.at[value])
 
         def compute() -> Expr:
             node = self.sketch.producers[value]
@@ -130,7 +125,7 @@ class Elements:
                     self.placed(each, placed)
             return self._compute(value, placed.at[value])
 
-        return self.code.remember((value, placed.at[value]), compute)
+        return self.code.remember((self, value, placed.at[value]), compute)
 
     def _compute(self, value: Value, at: Subscripts) -> Expr:
         node = self.sketch.producers.get(value)

@@ -46,12 +46,6 @@ class Function(ABC):
             )
         return self.used[value]
 
-    def packed(self, number: int = 0) -> StridedArray:
-        return self.tensor(self.step.packed[number])
-
-    def temporary(self, number: int = 0) -> StridedArray:
-        return self.tensor(self.step.temporaries[number])
-
     def pairwise_sum(self, totals: Registers, terms: Dimension, of_products: bool = False) -> PairwiseSum:
         return PairwiseSum(self.code, totals, terms, PRODUCTS if of_products else SUMS)
 
@@ -71,5 +65,5 @@ class Function(ABC):
         """The finished function as TIR."""
 
     def _report_bad_index(self, lookup: Node, extent: Index) -> None:
-        word = self.status_offset + checked_lookups(self.step.sketch).index(lookup)
+        word = self.status_offset + [node.output for node in checked_lookups(self.step.sketch)].index(lookup.output)
         self.code.append(tirx.BufferStore(self._status, self.code.index(extent + 1), [word]))

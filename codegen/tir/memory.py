@@ -49,6 +49,9 @@ class StridedArray:
             self, strides=self.strides[count:], offset=self.offset + index.dot(leading, self.strides[:count])
         )
 
+    def flat(self) -> StridedArray:
+        return replace(self, strides=(1,))
+
     def moved(self, origin: Sequence[Index]) -> StridedArray:
         """The same memory, with its first element now at `origin`."""
         return replace(self, offset=self.offset - index.dot(origin, self.strides))
@@ -56,8 +59,6 @@ class StridedArray:
 
 class Registers:
     """Mutable vectors, such as accumulators. They stay in registers if every subscript is a constant in the end."""
-
-    needs_constant_subscripts = True
 
     def __init__(self, code: Code, name: str, dtype: DType, count: int = 1, lanes: int = 1) -> None:
         self._code, self._lanes = code, lanes
@@ -68,8 +69,26 @@ class Registers:
         """More vectors of the same kind."""
         return type(self)(self._code, name, self.dtype, count, self._lanes)
 
+    def lane(self, lane: int) -> Registers:
+        """One lane of each vector."""
+        return _Lane(self, lane)
+
     def __getitem__(self, number: Index) -> Expr:
         return tirx.BufferLoad(self._buffer, [self._code.index(number)])
 
     def __setitem__(self, number: Index, value: Expr) -> None:
         self._code.append(tirx.BufferStore(self._buffer, widen(value, self._lanes), [self._code.index(number)]))
+
+
+class _Lane(Registers):
+    def __init__(self, whole: Registers, lane: int) -> None:
+        self._whole, self._lane = whole, lane
+
+    def __getitem__(self, number: Index) -> Expr:
+        code = self._whole._code
+        return code.shuffle([code.bind(self._whole[number])], [self._lane])
+
+    def __setitem__(self, number: Index, value: Expr) -> None:
+        code, count = self._whole._code, self._whole._lanes
+        picks = [count if lane == self._lane else lane for lane in range(count)]
+        self._whole[number] = code.shuffle([code.bind(self._whole[number]), code.bind(value)], picks)

@@ -7,7 +7,7 @@ level k holds the sum of 2**k blocks, and is in use while bit k of the count of 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ from sketchfuse.ir import index
 from sketchfuse.ir.index import Dimension, Index
 from sketchfuse.ir.types import DType
 
-from .code import Code, Expr
+from .code import Code
 from .memory import Registers
 from .scalar import storage
 
@@ -64,13 +64,6 @@ class PairwiseSum:
             with self._levels_in_use() as level:
                 self._add_level(level, totals)
 
-    def scale(self, numbers: Iterable[Index], factor: Expr) -> None:
-        """Multiply the blocks that some of the accumulators have set aside."""
-        if self.is_long:
-            with self._levels_in_use() as level:
-                for number in numbers:
-                    self._stack[level * self._totals.count + number] *= factor
-
     def _push(self) -> None:
         """Add one to the count of blocks. Each carry of that addition joins two sums of equal length."""
         code, totals = self._code, self._totals
@@ -97,7 +90,7 @@ class PairwiseSum:
                 yield level
 
     def _numbers(self) -> AbstractContextManager[Index]:
-        return self._code.loop("total", self._totals.count, unroll=self._totals.needs_constant_subscripts)
+        return self._code.loop("total", self._totals.count, unroll=True)
 
     def _counter(self, name: str) -> Registers:
         counter = Registers(self._code, name, DType.I64 if self._code.index_type == "int64" else DType.I32)

@@ -10,6 +10,8 @@ from sketchfuse.codegen.plan.scheduler import Choice, Scheduler
 from sketchfuse.codegen.schedule import Job
 from sketchfuse.ir import ops
 from sketchfuse.ir.errors import UserError
+from sketchfuse.ir.fusion.analysis import analyse
+from sketchfuse.ir.fusion.placement import Form
 from sketchfuse.ir.fusion.rules import OUR_RULES, Rule, judge
 from sketchfuse.ir.fusion.sketch import Sketch, is_floating
 from sketchfuse.ir.fusion.verdict import ACCEPTED, Verdict
@@ -113,6 +115,17 @@ class Grouping:
             self._judged[key] = self._judge(parts) if known is None else replace(known, parts=parts)
         return self._judged[key]
 
+    def adds_stages(self, *groups: Group) -> bool:
+        """Whether a merge would have more loops than the most that a part has. This is far cheaper than its price."""
+        parts = {self.current(group) for group in groups}
+        if sum(bool(part.sketch.roots) for part in parts) == 0:
+            return False
+        if sum(any(not isinstance(root.operator, ops.Reduce) for root in part.sketch.roots) for part in parts) > 1:
+            return True
+        merged = analyse(self._sketch(self._nodes_of(parts)))
+        most = max(len(part.job.stages) if part.job.form is Form.COMPOUND else 1 for part in parts)
+        return merged.form is Form.COMPOUND and (most == 1 or len(merged.stages) > most)
+
     def merge(self, proposal: Proposal) -> Group:
         """Carry out a legal proposal, made since the last merge."""
         parts, merged = proposal.parts, proposal.merged
@@ -160,8 +173,11 @@ class Grouping:
             raise UserError(f"cannot build node {', '.join(map(repr, node.origins))}: {choice.reason}")
         return Group((node,), job, choice)
 
+    def _nodes_of(self, parts: Iterable[Group]) -> tuple[Node, ...]:
+        return tuple(sorted((node for part in parts for node in part.nodes), key=self._numbers.__getitem__))
+
     def _judge(self, parts: tuple[Group, ...]) -> Proposal:
-        nodes = tuple(sorted((node for part in parts for node in part.nodes), key=self._numbers.__getitem__))
+        nodes = self._nodes_of(parts)
         job = self._scheduler.job(self._sketch(nodes))
         if not (verdict := judge(job.sketch, self._rules)):
             return Proposal(parts, verdict)

@@ -1,19 +1,19 @@
 """The built-in policies."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from sketchfuse.ir import ops
-from sketchfuse.ir.fusion import placement
 from sketchfuse.ir.fusion.acl import operator_group
+from sketchfuse.ir.fusion.placement import Form
 from sketchfuse.ir.fusion.rules import Rule
 from sketchfuse.ir.fusion.sketch import Sketch
 from sketchfuse.ir.fusion.verdict import ACCEPTED, Verdict
 from sketchfuse.ir.graph import Source
 from sketchfuse.ir.ops.components.contractions import Contraction
 
-from .grouping import Group, Grouping
+from .grouping import Group, Grouping, Proposal
 from .kinds import kinds_in
 
 SIBLING_REACH = 6
@@ -39,11 +39,18 @@ def merge_by_cost(grouping: Grouping) -> None:
     Kinds go in rounds. A prologue looks cheap while its nodes stand alone, but would take them from the
     epilogue or the row kernel where they are free; and compound kernels are only priced fairly when whole.
     """
-    _merge_best(grouping, _neighbours, {"elementwise", "epilogue", "reductions"})
-    _merge_best(grouping, _attention)
-    _merge_best(grouping, _siblings(grouping))
-    _merge_best(grouping, _neighbours, {"elementwise", "epilogue", "reductions", "prologue", "siblings", "attention"})
+    _merge_best(grouping, _neighbours_in_one_domain, _kinds_among("elementwise", "epilogue", "reductions"))
+    _merge_best(grouping, _triples_around_rows, lambda merged: "attention" in kinds_in(merged.sketch))
+    _merge_best(grouping, _siblings(grouping), lambda merged: merged.job.is_one_product)
+    _merge_best(grouping, _neighbours_in_one_domain)
     _merge_best(grouping, _neighbours_and_triples)
+
+
+def merge_most(grouping: Grouping) -> None:
+    """Make the merges that pay, and then every other that is legal."""
+    merge_by_cost(grouping)
+    _merge_best(grouping, _neighbours_and_triples, least_saving=-math.inf)
+    _merge_best(grouping, _siblings(grouping), least_saving=-math.inf)
 
 
 def merge_operators(grouping: Grouping) -> None:
@@ -54,7 +61,7 @@ def merge_operators(grouping: Grouping) -> None:
     for source, groups in members.items():
         if source is None or len(groups) == 1:
             continue
-        if whole := grouping.propose(*groups):
+        if _is_sound(whole := grouping.propose(*groups)):
             grouping.merge(whole)
             continue
         for group in groups:
@@ -63,7 +70,7 @@ def merge_operators(grouping: Grouping) -> None:
 
 
 def merge_whatever_is_legal(grouping: Grouping) -> None:
-    """Append each operator, in order, to the sketches that feed it. Cost plays no part."""
+    """Append each operator, in order, to the sketches that feed it."""
     merge_operators(grouping)
     for group in grouping.groups:
         _join(grouping, group, grouping.producers(grouping.current(group)))
@@ -71,17 +78,24 @@ def merge_whatever_is_legal(grouping: Grouping) -> None:
 
 def _join(grouping: Grouping, group: Group, producers: list[Group]) -> None:
     for producer in reversed(producers):
-        if grouping.current(producer) is not grouping.current(group) and (
+        if grouping.current(producer) is not grouping.current(group) and _is_sound(
             proposal := grouping.propose(producer, group)
         ):
             grouping.merge(proposal)
+
+
+def _is_sound(proposal: Proposal) -> bool:
+    """A kernel of several stages is nearly always legal, and can be very slow. So even here it must pay."""
+    return proposal.merged is not None and (proposal.merged.job.form is not Form.COMPOUND or proposal.saving > 0)
 
 
 Finder = Callable[[Grouping, Group], Iterable[tuple[Group, ...]]]
 """Gives the merges worth pricing that involve a group."""
 
 
-def _merge_best(grouping: Grouping, find: Finder, kinds: set[str] | None = None) -> None:
+def _merge_best(
+    grouping: Grouping, find: Finder, is_wanted: Callable[[Group], bool] = lambda _: True, least_saving: float = 0
+) -> None:
     """Each sweep takes its merges best first, and a group takes part in at most one.
 
     Groups thus double in size. Were one to grow a node at a time, judging it would take quadratic time.
@@ -92,12 +106,23 @@ def _merge_best(grouping: Grouping, find: Finder, kinds: set[str] | None = None)
         offers = {proposal.parts: proposal for parts in found.values() if (proposal := grouping.propose(*parts))}
         changed = []
         for parts, offer in sorted(offers.items(), key=lambda each: -each[1].saving):
-            if offer.saving <= 0 or any(grouping.current(part) is not part for part in parts):
+            if offer.saving <= least_saving or any(grouping.current(part) is not part for part in parts):
                 continue
             # An earlier merge of this sweep may have closed a path between the parts.
             proposal = grouping.propose(*parts)
-            if proposal.merged and (kinds is None or kinds >= kinds_in(proposal.merged.sketch)):
+            if proposal.merged and is_wanted(proposal.merged):
                 changed.append(grouping.merge(proposal))
+
+
+def _kinds_among(*kinds: str) -> Callable[[Group], bool]:
+    return lambda merged: kinds_in(merged.sketch).issubset(kinds)
+
+
+def _neighbours_in_one_domain(grouping: Grouping, group: Group) -> Iterator[tuple[Group, ...]]:
+    """Those that would need no further stage. Pricing the others is dear, and waits until their parts are whole."""
+    for pair in _neighbours(grouping, group):
+        if not grouping.adds_stages(*pair):
+            yield pair
 
 
 def _neighbours(grouping: Grouping, group: Group) -> Iterator[tuple[Group, ...]]:
@@ -112,13 +137,10 @@ def _neighbours_and_triples(grouping: Grouping, group: Group) -> Iterator[tuple[
         yield from ((producer, group, *consumers) for producer in grouping.producers(group) if producer.sketch.roots)
 
 
-def _attention(grouping: Grouping, group: Group) -> Iterator[tuple[Group, ...]]:
-    def matmuls(groups: list[Group]) -> list[Group]:
-        return [each for each in groups if [root.operator for root in each.sketch.roots] == [ops.MatMul()]]
-
-    if group.job.form is placement.Form.ROWS:
-        for producer in matmuls(grouping.producers(group)):
-            yield from ((producer, group, consumer) for consumer in matmuls(grouping.consumers(group)))
+def _triples_around_rows(grouping: Grouping, group: Group) -> Iterator[tuple[Group, ...]]:
+    """Reductions between two other roots, where a stream could carry them."""
+    if group.job.form is Form.ROWS and len(consumers := grouping.consumers(group)) == 1 and consumers[0].sketch.roots:
+        yield from ((producer, group, *consumers) for producer in grouping.producers(group) if producer.sketch.roots)
 
 
 def _siblings(grouping: Grouping) -> Finder:
@@ -150,6 +172,7 @@ def one_operator(sketch: Sketch) -> Verdict:
 
 POLICIES: Mapping[str, Policy] = {
     "cost": Policy("cost", merge_by_cost),
+    "most": Policy("most", merge_most),
     "acl": Policy("acl", merge_whatever_is_legal, (operator_group,), keeps_operators_apart=True),
     "none": Policy("none", merge_operators, (one_operator,), keeps_operators_apart=True),
 }

@@ -20,6 +20,9 @@ from ..types import Shape, broadcast_subscripts
 from .sketch import Sketch, is_root
 from .verdict import Refusal
 
+DATA_POSITION = "position"
+"""The name of the variable that stands for a position which is data."""
+
 LARGEST_SUBSCRIPT = 96
 """In atoms. Each reshape that splits an axis anew nests its subscripts deeper, and can double their size."""
 
@@ -45,10 +48,31 @@ class Form(Enum):
     PRODUCT = "product"
     """One convolution or matmul."""
     COMPOUND = "compound"
-    """Several roots in any other arrangement."""
+    """Several stages, each with loops of its own."""
 
 
 def form(sketch: Sketch) -> Form:
+    """A sketch is compound unless all its results can be computed while one domain's element is at hand."""
+    simple = _form_of_roots(sketch)
+    if simple in (Form.COMPOUND, Form.MAP):
+        return simple
+    # The commonest proposals in a large graph need no subscripts.
+    if (
+        all(isinstance(node.operator, Elementwise) or is_root(node) for node in sketch.nodes)
+        and simple is not Form.ROWS
+    ):
+        (root,) = sketch.roots
+        placed = sketch.downstream([root.output])
+        if placed.issuperset(sketch.outputs) and all(value.shape == root.output.shape for value in placed):
+            return simple
+    try:
+        place(sketch, variables(anchor(sketch).shape))
+    except Refusal:
+        return Form.COMPOUND
+    return simple
+
+
+def _form_of_roots(sketch: Sketch) -> Form:
     operators = [root.operator for root in sketch.roots]
     match operators:
         case []:
@@ -63,7 +87,7 @@ def form(sketch: Sketch) -> Form:
 
 
 def anchor(sketch: Sketch) -> Value:
-    """The tensor whose shape is the domain. A compound sketch has one for each of its parts instead."""
+    """The tensor whose shape is the domain. A compound sketch has one for each of its stages instead."""
     if not sketch.roots:
         return sketch.outputs[0]
     root = sketch.roots[0]
@@ -100,25 +124,38 @@ def place(sketch: Sketch, at: Subscripts) -> Placement:
 
     Raises `Refusal` if they cannot all be computed there.
     """
+    return _moved(_place(sketch, anywhere := variables(anchor(sketch).shape)), anywhere, at)
+
+
+def place_epilogue(epilogue: Sketch, root: Value, at: Subscripts) -> Placement:
+    """The same for nodes that follow a root's result, which is `at` this element."""
+    placed = {root: (anywhere := variables(root.shape))}
+    for node in epilogue.nodes:
+        if not placed.keys().isdisjoint(node.inputs):
+            placed[node.output] = place_dependant(node, placed)
+    return _moved(Placement(placed, frozenset(placed)), anywhere, at)
+
+
+def _moved(general: Placement, anywhere: Subscripts, at: Subscripts) -> Placement:
     # Two paths that meet are compared at any point, since a schedule's own subscripts may hide that they agree.
-    anywhere = variables(anchor(sketch).shape)
-    general = _place(sketch, anywhere)
     if at == anywhere:
         return general
-    values = {leaf: given for each, given in zip(anywhere, at, strict=True) for leaf in index.leaves(each)}
-    here = {each: tuple(index.substitute(part, values) for part in each) for each in set(general.at.values())}
-    return Placement({value: here[each] for value, each in general.at.items()}, general.forwards)
+    values: dict[index.Symbol | index.Variable, index.Index] = {
+        leaf: given for axis, given in zip(anywhere, at, strict=True) for leaf in index.leaves(axis)
+    }
+    here = {old: tuple(index.substitute(subscript, values) for subscript in old) for old in set(general.at.values())}
+    return Placement({value: here[old] for value, old in general.at.items()}, general.forwards)
 
 
 def _place(sketch: Sketch, at: Subscripts) -> Placement:
     domain = anchor(sketch)
-    is_rows = form(sketch) is Form.ROWS
+    is_rows = _form_of_roots(sketch) is Form.ROWS
     placed: dict[Value, Subscripts] = {} if is_rows else {domain: at}
     for node in sketch.nodes:
         if isinstance(node.operator, Reduce):
             placed[node.output] = _place_reduction(sketch, node, placed, at)
         elif not placed.keys().isdisjoint(node.inputs):
-            placed[node.output] = _place_dependant(node, placed, domain.shape if is_rows else None, at)
+            placed[node.output] = place_dependant(node, placed, domain.shape if is_rows else None, at)
     forwards = frozenset(placed)
     for value in sketch.outputs:
         if value not in placed:
@@ -138,7 +175,10 @@ def _place_reduction(sketch: Sketch, node: Node, placed: Mapping[Value, Subscrip
     return broadcast_subscripts(at, node.output.shape)
 
 
-def _place_dependant(node: Node, placed: Mapping[Value, Subscripts], rows: Shape | None, at: Subscripts) -> Subscripts:
+def place_dependant(
+    node: Node, placed: Mapping[Value, Subscripts], rows: Shape | None = None, at: Subscripts = ()
+) -> Subscripts:
+    """Only in a sketch of `rows` may a result be broadcast, back to the domain, where it is `at` that point."""
     operator, result = node.operator, node.output
     if isinstance(operator, Permutation):
         return require_simple(operator.destination(placed[node.inputs[0]], node.inputs[0].shape), result)
@@ -172,7 +212,7 @@ def operands_at(node: Node, at: Subscripts) -> Sequence[tuple[Value, Subscripts]
         consulted = operator.position(at, table.rank, positions.rank)
         # The position moves unevenly with whatever its own subscripts move with.
         extent = table.shape[operator.axis]
-        unknown = index.variable("position", extent) + index.ravel(consulted, positions.shape)
+        unknown = index.of(index.Variable(DATA_POSITION, extent)) + index.ravel(consulted, positions.shape)
         uneven = index.of(index.Minimum(unknown, extent - 1))
         return [(table, operator.source(at, table.rank, uneven)), (positions, consulted)]
     return [(value, broadcast_subscripts(at, value.shape)) for value in inputs]

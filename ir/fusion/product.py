@@ -48,7 +48,7 @@ class Product:
     def groups(self) -> Dimension:
         if isinstance(self.operator, Convolve):
             return self.operator.groups
-        return index.product(self.shape[axis] for axis in self._group_axes)
+        return index.product(self.shape[axis] for axis in self.group_axes)
 
     @cached_property
     def rows(self) -> Dimension:
@@ -77,7 +77,7 @@ class Product:
 
     @property
     def multiplications(self) -> int:
-        return index.largest(self.groups * self.rows * self.columns * self.depth)
+        return index.likely(self.groups * self.rows * self.columns * self.depth)
 
     def result(self, group: Index, row: Index, column: Index) -> Subscripts:
         at = self._leading(group, row)
@@ -97,8 +97,12 @@ class Product:
             return (group * self.columns + column, channel, *tap)
         return (*broadcast_subscripts(self._leading(group, 0)[:-2], self.right_type.shape[:-2]), channel, column)
 
+    @property
+    def column_axis(self) -> int:
+        return 1 if self.sliding else len(self.shape) - 1
+
     @cached_property
-    def _group_axes(self) -> tuple[int, ...]:
+    def group_axes(self) -> tuple[int, ...]:
         if self.sliding:
             return ()
         missing = len(self.shape) - self.right_type.rank
@@ -106,12 +110,12 @@ class Product:
 
     @cached_property
     def _row_axes(self) -> tuple[int, ...]:
-        others = (1,) if self.sliding else (*self._group_axes, len(self.shape) - 1)
+        others = (1,) if self.sliding else (*self.group_axes, len(self.shape) - 1)
         return tuple(axis for axis in range(len(self.shape)) if axis not in others)
 
     def _leading(self, group: Index, row: Index) -> list[Index]:
         at: list[Index] = [0] * len(self.shape)
-        for position, axes in ((group, self._group_axes), (row, self._row_axes)):
+        for position, axes in ((group, self.group_axes), (row, self._row_axes)):
             for axis, subscript in zip(axes, index.unravel(position, [self.shape[axis] for axis in axes]), strict=True):
                 at[axis] = subscript
         return at

@@ -6,7 +6,8 @@ from typing import TypeAlias
 from ..ops.components.elementwise import Elementwise
 from ..ops.components.index_maps import Concat, Lookup, Pad, Reshape
 from . import placement
-from .compound import parts
+from .analysis import analyse
+from .placement import Form
 from .sketch import Sketch
 from .verdict import ACCEPTED, Refusal, Verdict
 from .work import count_work
@@ -38,20 +39,24 @@ def has_no_concat(sketch: Sketch) -> Verdict:
     return ACCEPTED
 
 
-def fits_its_loops(sketch: Sketch) -> Verdict:
-    """Every result can be computed while the tile that it needs is at hand."""
+def follows_from_a_tile(sketch: Sketch) -> Verdict:
+    """Every result can be computed from what one tile of the output needs. Whether that fits is a target's to say."""
     shape = sketch.nodes[-1].output.shape
     if all(isinstance(node.operator, Elementwise) and node.outputs[0].shape == shape for node in sketch.nodes):
         return ACCEPTED  # The commonest proposal in a large graph, and it needs no subscripts.
+    analysis = analyse(sketch)
+    if analysis.form is Form.COMPOUND and not analysis.has_independent_stages:
+        return analysis.regions if isinstance(analysis.regions, Verdict) else ACCEPTED
     try:
-        for part in parts(sketch):
-            _require_simple_subscripts(part, placement.place(part, placement.variables(placement.anchor(part).shape)))
+        for part in (stage.sketch for stage in analysis.stages) if analysis.form is Form.COMPOUND else (sketch,):
+            _require_simple_subscripts(part)
     except Refusal as refusal:
         return refusal.verdict
     return ACCEPTED
 
 
-def _require_simple_subscripts(part: Sketch, placed: placement.Placement) -> None:
+def _require_simple_subscripts(part: Sketch) -> None:
+    placed = placement.place(part, placement.variables(placement.anchor(part).shape))
     # Only these nest a subscript in a quotient or a minimum.
     if not any(isinstance(node.operator, Reshape | Pad | Lookup) for node in part.nodes):
         return
@@ -62,7 +67,7 @@ def _require_simple_subscripts(part: Sketch, placed: placement.Placement) -> Non
         placement.require_simple(at, value)
 
 
-OUR_RULES: tuple[Rule, ...] = (has_no_concat, bounded, fits_its_loops)
+OUR_RULES: tuple[Rule, ...] = (has_no_concat, bounded, follows_from_a_tile)
 """What code generation needs. Other rule sets add to these."""
 
 

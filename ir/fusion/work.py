@@ -27,11 +27,11 @@ def count_work(sketch: Sketch, most_copies: int = 1 << 16) -> Work:
     # of index maps from a store, or from a root, which then starts the path.
     asked: defaultdict[Value, dict[tuple[object, ...], int]] = defaultdict(dict)
     for value in sketch.outputs:
-        asked[value][("store",)] = index.largest(value.type.elements)
+        asked[value][("store",)] = index.likely(value.type.elements)
     prologue = other = copies = 0
     for node in reversed(sketch.nodes):
         operator, result = node.operator, node.output
-        ways = {("store",): index.largest(result.type.elements)} if result in placed else asked[result]
+        ways = {("store",): index.likely(result.type.elements)} if result in placed else asked[result]
         copies += len(ways)
         if copies > most_copies:
             break
@@ -45,11 +45,16 @@ def count_work(sketch: Sketch, most_copies: int = 1 << 16) -> Work:
             for operand in pulled:
                 if is_root(node):
                     way: tuple[object, ...] = ("store",) if isinstance(operator, Reduce) else (node,)
-                    asked[operand][way] = index.largest(operand.type.elements)
+                    asked[operand][way] = index.likely(operand.type.elements)
                 else:
                     way = path if isinstance(operator, Elementwise) else (*path, node)
                     asked[operand][way] = max(asked[operand].get(way, 0), count)
     return Work(prologue, other, copies)
+
+
+def operations_in(sketch: Sketch) -> int:
+    """Of a sketch with no root, if each node gives one element."""
+    return sum(map(_cost, sketch.nodes))
 
 
 def _cost(node: Node) -> int:

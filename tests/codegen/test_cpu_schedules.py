@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from kernels import ONE_KERNEL, check, model, packaged, plan_of, templates
 
 from sketchfuse.codegen.cpu.architectures import cpu_target
-from sketchfuse.codegen.cpu.chain import DepthFirst
-from sketchfuse.codegen.cpu.direct import Direct
+from sketchfuse.codegen.cpu.pipeline import Pipeline
+from sketchfuse.codegen.cpu.product import Direct
 from sketchfuse.codegen.cpu.winograd import Winograd
 from sketchfuse.codegen.emission import kernel_source
 from sketchfuse.compiler.frontends.sf import parse_sf
@@ -188,8 +188,8 @@ def test_depth_first_convolutions(data, target):
         f"a = conv2d(x, w, pad={first // 2}) + 1; {middle}; {ending}",
         dimensions="dim N = 1..2",
     )
-    schedules = forcing(DepthFirst, lines=draw(st.integers(1, 5)))
-    assert templates(check(text, target, [{"N": 2}], fusion=ONE_KERNEL, schedules=schedules)) == ["depth_first"]
+    schedules = forcing(Pipeline, tile=(1, 64, draw(st.integers(1, 5)), 64))
+    assert templates(check(text, target, [{"N": 2}], fusion=ONE_KERNEL, schedules=schedules)) == ["pipeline"]
 
 
 @pytest.mark.parametrize("pack_at_load", [False, True])
@@ -236,8 +236,8 @@ def test_bf16_uses_the_dot_product_instruction():
 def test_depth_first_matmuls(tokens):
     body = "u = weight f32[13, 50] seeded; v = weight f32[50, 13] seeded; y = matmul(tanh(matmul(x, u)), v) + x"
     text = model("x: f32[2, S, 13]", body, dimensions=f"dim S = {tokens}")
-    plan = check(text, sizes=[{"S": 1}, {"S": 35}], fusion=ONE_KERNEL, schedules=forcing(DepthFirst, lines=12))
-    assert templates(plan) == ["depth_first"]
+    plan = check(text, sizes=[{"S": 1}, {"S": 35}], fusion=ONE_KERNEL, schedules=forcing(Pipeline, tile=(1, 12, 13)))
+    assert templates(plan) == ["pipeline"]
 
 
 @pytest.mark.parametrize("pack_at_load", [False, True])
@@ -263,7 +263,7 @@ def test_attention(arch, tokens, mask):
     inputs = f"q: f32[2, 3, S, 10], k: f32[2, 1, S, 10], v: f32[2, 3, S, 13], mask: f32[{mask}]"
     text = model(inputs, ATTENTION, dimensions=f"dim S = {tokens}")
     assert templates(check(text, SHAPED_LIKE[arch], [{"S": 1}, {"S": 33}, {"S": 288}], fusion=ONE_KERNEL)) == [
-        "attention"
+        "pipeline"
     ]
 
 

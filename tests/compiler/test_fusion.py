@@ -10,7 +10,8 @@ from sketchfuse.codegen.emission import tensor_expression
 from sketchfuse.codegen.program import Space
 from sketchfuse.compiler.fusion.grouping import Grouping
 from sketchfuse.compiler.fusion.kinds import kinds_in
-from sketchfuse.compiler.fusion.policies import POLICIES
+from sketchfuse.compiler.fusion.policies import POLICIES, Policy
+from sketchfuse.ir.fusion.placement import Form
 from sketchfuse.ir.fusion.sketch import Memory
 
 WEIGHTS = (
@@ -58,17 +59,36 @@ def test_one_kernel(body, outputs, kinds):
 
 
 @pytest.mark.parametrize(
-    ("body", "inputs", "rule"),
+    ("body", "outputs", "rule"),
     [
-        ("c = conv2d(x, w); y = c + big", "big: f32[3, 16, 9, 9]", "no-enlarging"),
-        ("c = conv2d(x, w); y = c + transpose(c, order=[0, 1, 3, 2])", "z: f32[]", "same-element"),
-        ("c = conv2d(x, w); y = exp(slice(c, axis=1, start=0, count=4))", "z: f32[]", "one-to-one"),
-        ("c = reduce(x, kind=sum, axes=[1]); y = reduce(x - c, kind=sum, axes=[2])", "z: f32[]", "same-rows"),
-        ("c = conv2d(x, w); y = softmax(c, axis=1)", "z: f32[]", "one-root"),
+        ("c = conv2d(x, w); y = conv2d(c, k, pad=1, stride=2)", "c, y", "overlap"),
+        ("c = conv2d(x, w); y = cumulative_sum(c, axis=1)", "y", "scan"),
+        ("c = conv2d(k, w); y = conv2d(x, c)", "y", "weights"),
+        ("c = conv2d(x, w); y = conv2d(c, v, pad=1)", "y", "padding"),
+        ("c = conv2d(x, w); y = conv2d(c, v, stride=2); z = reduce(c, kind=sum, axes=[1])", "y, z", "one-domain"),
     ],
 )
-def test_a_refused_edge_names_its_rule(body, inputs, rule):
-    assert refusals(check(model(body, inputs=f"x: f32[1, 16, 9, 9], {inputs}")))["c"] == rule
+def test_a_refused_edge_names_its_rule(body, outputs, rule):
+    def propose(grouping):
+        assert grouping.propose(*grouping.groups).verdict.rule == rule
+
+    plan_of(model(body, outputs, "x: f32[1, 16, 9, 9], k: f32[16, 16, 3, 3]"), fusion=Policy("propose", propose))
+
+
+@pytest.mark.parametrize(
+    ("body", "kinds"),
+    [
+        ("c = conv2d(x, w); y = c + big", {"depth-first"}),
+        ("c = conv2d(x, w); y = c + transpose(c, order=[0, 1, 3, 2])", {"depth-first"}),
+        ("c = conv2d(x, w); y = exp(slice(c, axis=1, start=0, count=4))", {"depth-first"}),
+        ("c = reduce(x, kind=sum, axes=[1]); y = reduce(x - c, kind=sum, axes=[2])", {"reductions"}),
+        ("y = softmax(conv2d(x, w), axis=1)", {"reductions"}),
+        ("y = conv2d(x, w) * conv2d(x, v)", {"siblings", "epilogue"}),
+    ],
+)
+def test_what_one_domain_cannot_hold_takes_several_stages(body, kinds):
+    (step,) = check(model(body, inputs="x: f32[1, 16, 9, 9], big: f32[3, 16, 9, 9]"), fusion=POLICIES["most"]).steps
+    assert (step.job.form, kinds_in(step.sketch)) == (Form.COMPOUND, kinds)
 
 
 def test_a_merge_that_would_close_a_cycle_is_refused():
@@ -98,7 +118,7 @@ def test_the_search_for_cycles_grows_in_step_with_the_readers_of_one_tensor(monk
 
 
 def test_tensors_are_user_auxiliary_or_virtual():
-    plan = plan_of(model("c = conv2d(x, w); r = relu(c); y = softmax(r, axis=1)"))
+    plan = plan_of(model("c = conv2d(x, w); r = relu(c); y = softmax(r, axis=1)"), disable=frozenset({"reductions"}))
     sketch = plan.steps[0].sketch
     memory = {value.name: sketch.memory(value, plan.graph) for value in (*sketch.inputs, *sketch.producers)}
     assert memory == {"x": Memory.USER, "w": Memory.USER, "c": Memory.VIRTUAL, "r": Memory.AUXILIARY}
@@ -128,7 +148,7 @@ def test_depth_first_is_chosen_only_once_the_tensor_between_leaves_the_cache():
         )
         return templates(plan_of(model(body, inputs=f"x: f32[1, 16, {size}, {size}]"), cpu_target("x86-64-v3")))
 
-    assert (chosen(7), chosen(224)) == (["direct", "window"], ["depth_first"])
+    assert (chosen(7), chosen(224)) == (["direct", "window"], ["pipeline"])
 
 
 def test_attention_never_stores_its_scores():
@@ -137,7 +157,7 @@ def test_attention_never_stores_its_scores():
         return plan_of(model(body, inputs=f"x: f32[4, {tokens}, 64], mask: f32[{tokens}]"))
 
     short, long = plan(512), plan(5120)
-    assert templates(long)[-1] == "attention"
+    assert templates(long)[-1] == "pipeline"
     assert long.workspace_bytes == 10 * short.workspace_bytes == 4 * 5120 * 64 * 4
 
 

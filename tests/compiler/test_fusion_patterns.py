@@ -2,14 +2,14 @@
 
 import numpy as np
 import pytest
-from kernels import assert_close, check, model, plan_of, random_inputs, templates
+from kernels import ONE_KERNEL, assert_close, check, model, plan_of, random_inputs, templates
 
 from sketchfuse.codegen.build import build_variant
 from sketchfuse.codegen.package import write_package
 from sketchfuse.codegen.program import Program
 from sketchfuse.compiler.driver.options import Options
 from sketchfuse.compiler.frontends.sf import parse_sf
-from sketchfuse.compiler.fusion.policies import Policy
+from sketchfuse.compiler.fusion.kinds import kinds_in
 from sketchfuse.ir.interpreter import interpret
 from sketchfuse.runtime import load
 
@@ -30,11 +30,12 @@ TOKENS = "q: f32[1, 402, 4, 16], k: f32[1, 402, 4, 16], v: f32[1, 402, 4, 16]"
             TOKENS,
             's = einsum(k, q / 3, equation="aecd,abcd->acbe"); y = einsum(softmax(s), v, equation="acbe,aecd->abcd")',
         ),
+        (HEADS, "y = softmax(cast(q @ k, to=f64)) @ cast(v, to=f64)"),
     ],
-    ids=["flattened", "einsum", "keras"],
+    ids=["flattened", "einsum", "keras", "wider"],
 )
 def test_attention_in_other_shapes_is_one_kernel(inputs, body):
-    assert templates(check(model(inputs, body))) == ["attention"]
+    assert templates(check(model(inputs, body))) == ["pipeline"]
 
 
 def test_attention_over_bounded_tokens_may_flatten_its_heads():
@@ -42,7 +43,7 @@ def test_attention_over_bounded_tokens_may_flatten_its_heads():
         "s = q @ transpose(q, order=[0, 1, 3, 2]); y = reshape(softmax(reshape(s, shape=[-1, T])), shape=s.shape) @ q"
     )
     text = "dim T = 1..600\n" + model("q: f32[2, 3, T, 8]", body)
-    assert templates(check(text, sizes=[{"T": 1}, {"T": 600}])) == ["attention"]
+    assert templates(check(text, sizes=[{"T": 1}, {"T": 600}])) == ["pipeline"]
 
 
 def test_attention_gives_zeros_where_pytorch_guards_against_nan(target, tmp_path):
@@ -52,7 +53,7 @@ def test_attention_gives_zeros_where_pytorch_guards_against_nan(target, tmp_path
     graph = parse_sf(text)
     (device,) = Options(target=target).targets
     plan = plan_of(graph, device)
-    assert templates(plan) == ["attention"]
+    assert templates(plan) == ["pipeline"]
     write_package(Program("model", {}, (build_variant(plan, "model"),)), tmp_path / "package")
     inputs = random_inputs(graph, {}) | {"mask": mask}
     with load(tmp_path / "package") as loaded:
@@ -61,7 +62,7 @@ def test_attention_gives_zeros_where_pytorch_guards_against_nan(target, tmp_path
 
 def test_attention_in_half_precision_is_one_kernel():
     text = model(HEADS.replace("f32", "f16"), "y = softmax(q @ k / 3 + mask) @ v")
-    assert templates(check(text, tolerance=4e-3)) == ["attention"]
+    assert templates(check(text, tolerance=4e-3)) == ["pipeline"]
 
 
 @pytest.mark.parametrize(
@@ -70,16 +71,13 @@ def test_attention_in_half_precision_is_one_kernel():
         (HEADS, "y = transpose(softmax(q @ k), order=[0, 1, 3, 2]) @ v"),
         (HEADS, "y = transpose(softmax(transpose(q @ k, order=[0, 1, 3, 2])), order=[0, 1, 3, 2]) @ v"),
         (HEADS, "y = reshape(softmax(reshape(q @ k, shape=[804, 804])), shape=[1, 4, 402, 402]) @ v"),
-        (HEADS, "y = softmax(cast(q @ k, to=f64)) @ cast(v, to=f64)"),
         (HEADS, "p = softmax(q @ k); y = where(not(equal(p, p)), 1, p) @ v"),
     ],
-    ids=["transposed", "along-queries", "two-rows", "wider", "ones-for-nan"],
+    ids=["transposed", "along-queries", "two-rows", "ones-for-nan"],
 )
-def test_what_only_looks_like_attention_is_refused(inputs, body):
-    def propose(grouping):
-        assert grouping.propose(*grouping.groups).verdict.rule == "attention"
-
-    plan_of(model(inputs, body), fusion=Policy("propose", propose))
+def test_what_only_looks_like_attention_is_not_streamed(inputs, body):
+    (step,) = check(model(inputs, body), fusion=ONE_KERNEL).steps
+    assert "attention" not in kinds_in(step.sketch)
 
 
 @pytest.mark.parametrize(("after", "is_absorbed"), [([0, 1, 2, 0], True), ([0, 1, 0, 1], False)])

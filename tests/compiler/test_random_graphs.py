@@ -12,15 +12,15 @@ from random_graphs import check_cases, make_case
 
 CASES_IN_A_MODEL = 16
 
-CPU = [{}, {"fusion": "none"}, {"fusion": "acl"}, {"arch": "x86-64-v2", "pack_at_load": True}]
-OPENCL = [{"target": "opencl"}, {"target": "opencl", "device_profile": "cpu", "fusion": "acl"}]
+CPU = [{}, {"fusion": "most"}, {"fusion": "none"}, {"fusion": "acl"}, {"arch": "x86-64-v2", "pack_at_load": True}]
+OPENCL = [{"target": "opencl"}, {"target": "opencl", "fusion": "most"}, {"target": "opencl", "device_profile": "cpu", "fusion": "acl"}]
 
 
 def check_seeds(first, options):
     check_cases([make_case(seed) for seed in range(first, first + CASES_IN_A_MODEL)], **options)
 
 
-@pytest.mark.parametrize(("batch", "options"), list(enumerate([{}, {}, *CPU, *OPENCL])), ids=str)
+@pytest.mark.parametrize(("batch", "options"), list(enumerate([{}, *CPU, *OPENCL])), ids=str)
 def test_seeded_graphs(request, batch, options):
     if options.get("target") == "opencl":
         request.getfixturevalue("opencl")
@@ -28,7 +28,7 @@ def test_seeded_graphs(request, batch, options):
 
 
 def test_fresh_graphs(explore_minutes, target):
-    choices = [CPU[0]] * 3 + CPU if target == "cpu" else [OPENCL[0]] * 2 + OPENCL
+    choices = CPU[:2] * 2 + CPU if target == "cpu" else OPENCL[:2] + OPENCL
     deadline, models = time.monotonic() + 60 * explore_minutes, 0
     while time.monotonic() < deadline:
         check_seeds(random.randrange(1 << 32), random.choice(choices))

@@ -13,33 +13,14 @@ from sketchfuse.ir.types import DType
 from ...program import ALIGNMENT, Argument, CpuLaunch
 from ...step import Step
 from ...target.cpu import CpuTarget
+from ...tile.microkernel import MicroKernel
 from ...view import View
 from ..code import Expr
 from ..function import Function
 from ..memory import Registers, StridedArray
 from ..scalar.storage import storage_type
-from ..vectors import lanes
-from . import pairs
+from . import words
 from .denormals import flushing_denormals
-
-
-class ScratchVectors(Registers):
-    """Accumulators that are too many for registers, in the thread's scratch."""
-
-    needs_constant_subscripts = False
-
-    def __init__(self, function: "CpuFunction", name: str, dtype: DType, count: int, width: int) -> None:
-        self._function, self._lanes, self.dtype, self.count = function, width, dtype, count
-        self.tensor = function.scratch(name, dtype, (count, width))
-
-    def like(self, name: str, count: int) -> Registers:
-        return ScratchVectors(self._function, name, self.dtype, count, self._lanes)
-
-    def __getitem__(self, number: Index) -> Expr:
-        return self.tensor.load(number, lanes(self._lanes))
-
-    def __setitem__(self, number: Index, value: Expr) -> None:
-        self.tensor.store((number, lanes(self._lanes)), value)
 
 
 class CpuFunction(Function):
@@ -51,7 +32,7 @@ class CpuFunction(Function):
         self._scratch_parameter, self._scratch = self.code.pointer("scratch", "uint8")
         self._scratch_bytes = 0
         self._tasks: Dimension = 1
-        self._uses_dot_product = False
+        self._instructions: dict[MicroKernel, None] = {}
 
     def task(self, *counts: Dimension) -> tuple[Index, ...]:
         """Share a grid of tasks among the threads, and give this call's place in it.
@@ -93,9 +74,6 @@ class CpuFunction(Function):
     def registers(self, name: str, dtype: DType, count: int = 1, lanes: int = 1) -> Registers:
         return Registers(self.code, name, dtype, count, lanes)
 
-    def scratch_vectors(self, name: str, dtype: DType, count: int, width: int) -> ScratchVectors:
-        return ScratchVectors(self, name, dtype, count, width)
-
     def prefetch(self, tensor: StridedArray, address: Index, level: int = 2) -> None:
         """Ask for a line to be brought to a cache level. The address may lie outside the tensor."""
         element = tirx.BufferLoad(tensor.buffer, [self.code.index(address)])
@@ -103,15 +81,15 @@ class CpuFunction(Function):
             tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", tirx.address_of(element), 0, 4 - level, 1))
         )
 
-    def load_pairs(self, tensor: StridedArray, address: Index, count: int = 1) -> Expr:
-        return pairs.load_pairs(tensor, address, count)
+    def load_words(self, array: StridedArray, address: Index, kernel: MicroKernel, count: int) -> Expr:
+        return words.load_words(array, address, kernel, count)
 
-    def half_of_pairs(self, loaded: Expr, half: int) -> Expr:
-        return pairs.half_of_pairs(self.code, loaded, half)
+    def part_of_words(self, loaded: Expr, kernel: MicroKernel, part: int) -> Expr:
+        return words.part_of_words(self.code, loaded, kernel, part)
 
-    def dot_pairs(self, left: Expr, right: Expr, total: Expr) -> Expr:
-        self._uses_dot_product = True
-        return pairs.dot_pairs(left, right, total)
+    def multiply_words(self, kernel: MicroKernel, left: Expr, right: Expr, total: Expr) -> Expr:
+        self._instructions[kernel] = None
+        return words.multiply_words(kernel, left, right, total)
 
     def add_tensor_parameter(self, view: View) -> tuple[Any, Index]:
         parameter, buffer = self.code.pointer("tensor", storage_type(self.code, view.dtype))
@@ -126,7 +104,7 @@ class CpuFunction(Function):
         body = self.code.body()
         if any(convolution.fast_relaxed_math for convolution in self.step.job.convolutions):
             body = flushing_denormals(self.code, self.target, body)
-        if self._uses_dot_product:
-            body = tirx.AttrStmt(0, "pragma_import_llvm", ir.StringImm(pairs.DOT_PRODUCT), body)
+        for kernel in self._instructions:
+            body = tirx.AttrStmt(0, "pragma_import_llvm", ir.StringImm(words.wrapper(kernel)), body)
         function = tirx.PrimFunc([*self.tensor_parameters, *self.size_parameters, *own], body)
         return function.with_attr({"global_symbol": self.name, "tirx.noalias": True})

@@ -62,13 +62,6 @@ class OpenClFunction(Function):
         group, item = (tirx.call_pure_extern("int32", f"(int)get_{each}_id", 0) for each in ("group", "local"))
         return self.places(self.code.name(group, self._groups), counts), self.code.name(item, group_size)
 
-    def items(self, count: Dimension, group_size: int) -> tuple[Index, Expr | bool]:
-        """Launch `count` work-items that need not cooperate. Gives this one's number, and whether it is needed."""
-        group_size = min(group_size, index.largest(count))
-        (group,), item = self.grid([index.ceiling_divide(count, group_size)], group_size)
-        number = group * group_size + item
-        return number, self.code.at_most((number + 1, count))
-
     def places(self, number: Index, counts: Sequence[Dimension]) -> tuple[Index, ...]:
         """A row-major position within the counts, as a variable for each."""
         places = index.unravel(number, counts)

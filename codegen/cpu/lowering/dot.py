@@ -1,0 +1,205 @@
+"""A `dot` as register tiles over panels of its right operand."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from sketchfuse.ir import index
+from sketchfuse.ir.fusion.work import operations_in
+from sketchfuse.ir.index import Index
+
+from ...tile.operations import Axis, Dot, Map, Panels
+from ...tir.lowering import Point
+from ...tir.memory import StridedArray
+from ..configs import RegisterTiling
+from ..loops import by_width, span, vectors
+from .accumulators import Accumulators, Location
+from .staging import LeftOperand, Locate, is_stale
+from .task import Task
+
+LINE_BYTES = 64
+LIGHT_EPILOGUE = 12
+"""Up to this many operations per element, the epilogue is unrolled and runs straight from the registers."""
+
+LONGEST_UNROLLED_RUN = 24
+
+
+@dataclass(frozen=True)
+class RowTile:
+    number: Index
+    first: Index
+    height: int
+    real: Index
+    """How many of its rows exist. The others repeat the last of those."""
+
+    @property
+    def rows(self) -> list[Index]:
+        last = self.height - 1 if self.real == self.height else self.real - 1
+        return [self.first + index.minimum(row, last) for row in range(self.height)]
+
+
+class Multiplier:
+    def __init__(self, task: Task, dot: Dot, point: Point) -> None:
+        assert isinstance(dot.config, RegisterTiling)
+        self.task, self.code, self.dot, self.point, self.config = task, task.code, dot, point, dot.config
+        self.width = task.function.target.lanes(dot.result.dtype)
+        (self.rows,) = dot.rows
+        start, count = task.bounds(self.rows, point)
+        extent, most = self.rows.variable.extent, self.rows.range.most
+        is_simple = index.size(start) <= 1
+        self.first_row = start if is_simple else self.code.in_range(start, extent + 1, "start")
+        self.row_count = self.code.in_range(count, most + 1, "count")
+
+    def multiply(self) -> None:
+        with self.code.when(self.code.differ(self.row_count, 0)):
+            self.left = LeftOperand(self.task, self.dot, self.point, self.config)
+            locate = self.left.prepare(self.first_row, self.row_count, self.rows.range.most)
+
+            def by_panels(panel: Index, breadth: int) -> None:
+                right = self._panel(panel)
+                self._each_row_tile(lambda rows: self._tile(rows, locate, right, panel, breadth))
+
+            def by_rows(rows: RowTile) -> None:
+                self._each_panel(lambda panel, breadth: self._tile(rows, locate, self._panel(panel), panel, breadth))
+
+            if self.config.rows_outermost:
+                self._each_row_tile(by_rows)
+            else:
+                self._each_panel(by_panels)
+
+    def _each_row_tile(self, body: Callable[[RowTile], None]) -> None:
+        code, start, height = self.code, self.first_row, self.config.rows
+        full, rest = self.row_count // height, self.row_count % height
+        if index.largest(full) > 0:
+            with code.loop("tile", full) as number:
+                body(RowTile(number, start + number * height, height, height))
+        known = _leftovers(self.point.axis(self.rows), height)
+        if known is None:
+            with code.when(code.differ(rest, 0)):
+                body(RowTile(full, start + full * height, height, rest))
+        for count in known or ():
+            with code.when(code.at_most((rest, count), (count, rest))):
+                body(RowTile(full, start + full * height, count, count))
+
+    def _each_panel(self, body: Callable[[Index, int], None]) -> None:
+        """`body` is given a panel and how many of its columns to compute. The last may need fewer vectors."""
+        code, size, columns = self.code, self.config.columns, self.point.axis(self.dot.columns)
+        extent = columns.variable.extent
+        rest = extent % size
+        narrow = index.ceiling_divide(rest, self.width) * self.width if isinstance(rest, int) and rest else size
+        assert isinstance(narrow, int)
+        whole = index.ceiling_divide(extent, size) - (narrow < size)
+        first, last = (0, whole + 1) if columns.is_whole else (columns.range.start // size, columns.range.stop // size)
+        if whole != 0:
+            with span(code, "panel", first, index.minimum(last, whole) - first, whole) as panel:
+                body(panel, size)
+        if narrow < size:
+            with code.when(code.at_most((first, whole), (whole + 1, last))):
+                body(whole, narrow)
+
+    def _panel(self, panel: Index) -> StridedArray:
+        """As `[steps, columns]`, from the first step of the operation's depth."""
+        dot, code, left, size = self.dot, self.code, self.left, self.config.columns
+        if isinstance(dot.right, Panels):
+            packed = self.task.function.tensor(dot.right.tensor).slice(*self.point.subscripts(dot.right.leading))
+            first_step = left.first_channel // self.config.micro_kernel.depth
+            return packed.slice(panel - self.point.index(dot.right.first)).moved((-first_step, 0))
+        right, steps = dot.right, index.product(left.window) * left.channels
+
+        def at(step: Index, column: Index) -> tuple[Index, ...]:
+            here = self.point.at(dot.depth.variable, left.first_channel + step)
+            return here.at(dot.columns.variable, column).subscripts(right.at)
+
+        if self.config.right_in_place:
+            probe = index.variable("probe", dot.depth.range.most)
+            located = left.elements.locate(right.value, at(probe, panel * size))
+            assert located is not None
+            array, address = located
+            stride = index.stride(address, probe)
+            assert stride is not None
+            return replace(array, strides=(stride, 1), offset=address - stride * probe)
+        staged = self.task.function.scratch("panel", dot.result.dtype, (dot.depth.range.most, size))
+
+        def stage(first: Index, count: Index) -> None:
+            with code.loop("depth", steps) as step:
+
+                def copy(column: Index) -> None:
+                    staged.store((step, column), left.elements.read(right.value, at(step, first + column)))
+
+                if count != size:
+                    vectors(code, size, self.width, lambda column: staged.store((step, column), left.zero))
+                vectors(code, count, self.width, copy)
+
+        with code.when(dot.columns.range.most > size or is_stale(self.task, dot, right, self.point)):
+            by_width(code, dot.columns.variable.extent, size, panel, stage)
+        return staged
+
+    def _tile(self, rows: RowTile, locate: Locate, right: StridedArray, panel: Index, breadth: int) -> None:
+        kernel, places = self.config.micro_kernel, rows.rows
+        shape = (*self.left.window, self.left.steps)
+        totals = Accumulators(self.task.function, kernel, rows.height, breadth, index.product(shape))
+
+        def left(row: int, step: Index) -> Location:
+            *tap, channel = index.unravel(step, shape)
+            return locate(places[row], tuple(tap), channel * kernel.depth)
+
+        # The inner loop takes in the window's last axis too, if its taps are contiguous or it is short.
+        run = index.product(shape[-2:])
+        probe = index.variable("probe", run)
+        is_short = isinstance(run, int) and run <= LONGEST_UNROLLED_RUN and index.product(shape[:-1]) != 1
+        if not is_short and index.stride(left(0, probe)[1], probe) is None:
+            run = shape[-1]
+        with self.code.loop("tap", index.product(shape[:-1] if run == shape[-1] else shape[:-2])) as outer:
+
+            def step(position: Index) -> None:
+                number = outer * run + position
+                totals.step(lambda row: left(row, number), (right, right.address((number, 0))))
+
+            def fetch(position: Index) -> None:
+                self._prefetch(right, rows.number, index.largest(index.product(shape)), outer * run + position)
+
+            unroll = index.largest(run) if is_short else self.config.unroll
+            totals.accumulate(run, unroll, step, fetch if self.config.prefetch else None)
+        results = totals.spill()
+        for epilogue in self.dot.epilogues:
+            self._finish(epilogue, results, rows, panel, breadth)
+
+    def _prefetch(self, panel: StridedArray, row_tile: Index, steps: int, position: Index) -> None:
+        """While the row tiles work on one panel, each fetches its part of the one after it in memory."""
+        config = self.config
+        step_size = config.columns * config.micro_kernel.depth
+        share = index.ceiling_divide(step_size, max(self.rows.range.most // config.rows, 1))
+        start = panel.offset + steps * step_size + (row_tile * steps + position) * share
+        for offset in range(0, config.unroll * index.largest(share), LINE_BYTES // panel.dtype.size):
+            self.task.function.prefetch(panel, start + offset)
+
+    def _finish(self, epilogue: Map, results: StridedArray, rows: RowTile, panel: Index, breadth: int) -> None:
+        code, size, columns = self.code, self.config.columns, epilogue.axes[-1].variable
+        is_light = operations_in(epilogue.formula.sketch) <= LIGHT_EPILOGUE
+
+        def finish(first: Index, count: Index) -> None:
+            with code.loop("row", rows.real, unroll=is_light, below=self.config.rows) as row:
+                here = self.point.at(self.rows.variable, rows.first + row)
+
+                def store(column: Index) -> None:
+                    result = results.load(row, column)
+                    self.task.compute(epilogue, here.at(columns, first + column).with_result(self.dot.result, result))
+
+                vectors(code, count, min(self.width, breadth), store, unroll=True)
+
+        if self.config.overruns:
+            finish(panel * size, breadth)
+        else:
+            by_width(code, columns.extent, size, panel - self.dot.first_column(epilogue) // size, finish)
+
+
+def _leftovers(rows: Axis, height: int) -> list[int] | None:
+    """What whole tiles can leave of a range, other than 0; None if only a run knows."""
+    extent, start, length = rows.variable.extent, rows.range.start, rows.range.stop - rows.range.start
+    if rows.is_aligned(height):
+        counts = [extent % height]
+    elif isinstance(length, int) and start % length == 0 and index.at_most(0, start):
+        counts = [length % height, extent % length % height]
+    else:
+        return None
+    known = [count for count in counts if isinstance(count, int)]
+    return sorted(set(known) - {0}) if len(known) == len(counts) else None

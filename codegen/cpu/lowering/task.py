@@ -1,0 +1,140 @@
+"""One point of a grid on a CPU: its memory, its loops over boxes, and maps and reductions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+from sketchfuse.ir import index
+from sketchfuse.ir.index import Index, Variable
+
+from ...tile import operations as tile
+from ...tile.operations import Axis, Lanes, Place, Tile
+from ...tir.code import Expr
+from ...tir.cpu.function import CpuFunction
+from ...tir.lowering import Lowering, Point
+from ...tir.memory import StridedArray
+from ...tir.vectors import lanes
+from ..loops import span, vectors
+
+
+class Task(Lowering[CpuFunction]):
+    def __init__(self, function: CpuFunction, counters: Sequence[Variable]) -> None:
+        """`counters` are the grid's if each point is a task, and otherwise none."""
+        super().__init__(function)
+        self.grid_counters = list(counters)
+        self.loop_counters: list[Variable] = []
+
+    def allocate(self, target: Tile) -> StridedArray:
+        allocate = self.function.scratch if target.place is Place.SCRATCH else self.function.tile
+        return replace(allocate("tile", target.dtype, (target.elements,)), strides=target.strides)
+
+    def is_stale(self, subscripts: Iterable[Index], point: Point) -> Expr | bool:
+        """Whether what the thread last computed at these subscripts may have been something else."""
+        moving = {leaf for subscript in subscripts for leaf in index.leaves(subscript)}
+        if not moving.isdisjoint(self.loop_counters):
+            return True
+        run: Index = 1
+        for counter in reversed(self.grid_counters):
+            if counter in moving:
+                break
+            run *= counter.extent
+        is_first_turn = self.code.at_most(*((point.values[counter], 0) for counter in self.loop_counters))
+        starts_run = self.function.starts_run(run)
+        return (
+            starts_run if is_first_turn is True else is_first_turn if starts_run is True else is_first_turn & starts_run
+        )
+
+    def bounds(self, axis: Axis, point: Point) -> tuple[Index, Index]:
+        """The first position within the extent, and how many follow from there."""
+        own, extent = point.axis(axis), axis.variable.extent
+        if own.is_whole:
+            return 0, extent
+        start = index.maximum(own.range.start, 0)
+        return start, index.maximum(index.minimum(own.range.stop, extent) - start, 0)
+
+    def cover(
+        self, axes: Sequence[Axis], along: Lanes | None, point: Point, body: Callable[[Point, int], None]
+    ) -> None:
+        """Call `body` at each element or vector of a box, with its width. The lanes' axis goes innermost."""
+        if not axes:
+            body(point, 1)
+            return
+        axis = next((axis for axis in axes if along is None or axis.variable != along.variable), None)
+        if axis is None:
+            assert along is not None
+            self.vectors(axes[0], along, point, lambda at: body(point.at(along.variable, at), self.code.width(at)))
+            return
+        with span(self.code, "i", *self.bounds(axis, point), axis.variable.extent) as position:
+            self.cover([other for other in axes if other is not axis], along, point.at(axis.variable, position), body)
+
+    def vectors(self, axis: Axis, along: Lanes, point: Point, body: Callable[[Index], None]) -> None:
+        code, own, extent, width = self.code, point.axis(axis), axis.variable.extent, along.width
+        if not own.is_aligned(width):
+            start, count = self.bounds(axis, point)
+            first, length = code.in_range(start, extent + 1), code.in_range(count, own.range.most + 1, "count")
+
+            def shifted(offset: Index) -> None:
+                lane = lanes(code.width(offset))
+                body(code.in_range(first + offset - lane, extent - index.largest(lane)) + lane)
+
+            vectors(code, length, width, shifted)
+            return
+        overruns = along.may_overrun and not isinstance(extent % width, int)
+        full, rest = (index.ceiling_divide(extent, width), 0) if overruns else (extent // width, extent % width)
+        first, last = (
+            (0, full) if own.is_whole else (index.maximum(own.range.start // width, 0), own.range.stop // width)
+        )
+        if full != 0:
+            with span(code, "vector", first, index.minimum(last, full) - first, full) as number:
+                body(number * width + lanes(width))
+        if rest != 0:
+            with code.when(own.is_whole or code.at_most((first, full), (full + 1, last))):
+                vectors(code, rest, width, lambda offset: body(full * width + offset))
+
+    def map(self, operation: tile.Map, point: Point) -> None:
+        self.cover(operation.axes, operation.lanes, point, lambda here, _: self.compute(operation, here))
+
+    def reduce(self, operation: tile.Reduce, point: Point) -> None:
+        is_along = operation.lanes is not None and any(
+            axis.variable == operation.lanes.variable for axis in operation.over
+        )
+        across = None if is_along else operation.lanes
+
+        def row(here: Point, width: int) -> None:
+            total = self._total(operation, operation.lanes if is_along else None, here, width)
+            self.compute(operation.epilogue, here.with_result(operation.result, total))
+
+        self.cover(operation.axes, across, point, row)
+
+    def _total(self, operation: tile.Reduce, along: Lanes | None, point: Point, rows: int) -> Expr:
+        """Of one row, or of a vector of `rows`."""
+        function, operator, dtype = self.function, operation.operator, operation.result.dtype
+        width = along.width if along else rows
+        terms = tile.volume(operation.over) if operator.kind == "sum" else 0
+        # What whole vectors leave of a row goes to a total of its own.
+        totals = [function.registers("total", dtype, lanes=count) for count in ((width, 1) if along else (width,))]
+        counts = [terms // width, terms] if along else [terms]
+        sums = [function.pairwise_sum(total, count) for total, count in zip(totals, counts, strict=True)]
+        for total in totals:
+            total[0] = function.elements.constant(operator.identity(dtype), dtype)
+        used = {0}
+
+        def combine(left: Expr, right: Expr) -> Expr:
+            return function.elements.apply(operator.combiner, dtype, left, right)
+
+        def add(here: Point, count: int) -> None:
+            element = self.evaluator(operation.formula, here)(operation.operand)
+            for store in operation.keeps:
+                self.store(store, here, element)
+            number = int(along is not None and count != width)
+            element = self.code.fold_lanes(self.code.spread(element, count), combine) if number else element
+            totals[number][0] = combine(totals[number][0], element)
+            sums[number].advance()
+            used.add(number)
+
+        self.cover(operation.over, along, point, add)
+        for number in sorted(used):
+            sums[number].finish()
+        total = self.code.fold_lanes(totals[0][0], combine) if along else totals[0][0]
+        return combine(total, totals[1][0]) if 1 in used else total

@@ -1,0 +1,61 @@
+"""Decides, from their layouts, how a `dot` on a CPU gets at its operands."""
+
+from dataclasses import replace
+
+from sketchfuse.ir import index
+from sketchfuse.ir.fusion import placement
+from sketchfuse.ir.fusion.product import Product
+from sketchfuse.ir.index import Index
+
+from ..kernels.accesses import Views, addresses, in_memory, may_overrun, reads
+from ..tile.microkernel import MicroKernel
+from ..tile.operations import Dot, Formula, Read
+from .configs import RegisterTiling, Staging
+
+
+def is_padded(product: Product) -> bool:
+    return product.sliding is not None and any((*product.sliding.before, *product.sliding.after))
+
+
+def with_operands(dot: Dot, config: RegisterTiling, views: Views) -> Dot:
+    """The operation under a config, to which this adds how the operands are read."""
+    left = left_staging(dot, config.micro_kernel, views)
+    is_uneven = not isinstance(dot.columns.variable.extent, int) and len(dot.epilogues) == 1
+    overruns = is_uneven and may_overrun(dot.epilogues[0], dot.epilogues[0].axes[-1], config.columns, views)
+    return replace(dot, config=replace(config, left=left, right_in_place=_is_panel(dot, config), overruns=overruns))
+
+
+def left_staging(dot: Dot, kernel: MicroKernel, views: Views) -> Staging:
+    formula, value, product = dot.formula, dot.left.value, dot.convolution
+    source = in_memory(formula, dot.left)
+    dtype = source and (formula.held[source.value] if source.value in formula.held else views[source.value]).dtype
+    can_stay = dtype == kernel.operand and (kernel.depth == 1 or dot.channels % kernel.depth == 0)
+    if product is None:
+        steps = [_stride(formula, dot.left, axis.position, views) for axis in (dot.depth, *dot.rows)]
+        # A scalar at a time, any even step will do. But rows must lie side by side if a step of depth leaves the line.
+        is_even = steps[0] in (0, 1) or (kernel.depth == 1 and steps[0] is not None and steps[1] == 1)
+        return Staging.IN_PLACE if can_stay and is_even else Staging.ROWS
+    anywhere = Read(value, placement.variables(value.shape))
+    is_contiguous = _stride(formula, anywhere, anywhere.at[1], views) in (0, 1)
+    if can_stay and is_contiguous and not is_padded(product):
+        return Staging.IN_PLACE
+    if kernel.depth == 1 and not is_contiguous and _stride(formula, anywhere, anywhere.at[-1], views) is not None:
+        return Staging.PLANES
+    return Staging.BAND if product.taps > 1 or is_padded(product) else Staging.ROWS
+
+
+def _is_panel(dot: Dot, config: RegisterTiling) -> bool:
+    """Whether the right operand lies in a tile whose rows are long enough for a panel."""
+    source = in_memory(dot.formula, dot.right) if isinstance(dot.right, Read) else None
+    held = dot.formula.held.get(source.value) if source else None
+    if source is None or held is None or held.padded % config.columns:
+        return False
+    along, down = (index.stride(held.address(source.at), axis.position) for axis in (dot.columns, dot.depth))
+    start = index.substitute(held.address(source.at), {dot.columns.variable: dot.columns.range.start})
+    return along == 1 and down is not None and all(factor % held.padded == 0 for _, factor in index.terms(start))
+
+
+def _stride(formula: Formula, read: Read, along: Index, views: Views) -> Index | None:
+    """In the largest tensor that goes into the operand."""
+    touched = addresses(reads(formula, [(read.value, read.at)], views))
+    return index.stride(touched[0], along) if touched and along != 0 else 0

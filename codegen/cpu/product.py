@@ -1,0 +1,247 @@
+"""Configs and prices for direct convolution and matmul, alone or as siblings."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from typing import Self
+
+from sketchfuse.ir import index
+from sketchfuse.ir.builder import Builder
+from sketchfuse.ir.fusion.product import Product
+from sketchfuse.ir.fusion.sketch import is_floating
+from sketchfuse.ir.fusion.tiling import blocks
+from sketchfuse.ir.fusion.verdict import Verdict
+from sketchfuse.ir.graph import Value
+from sketchfuse.ir.index import ceiling_divide
+
+from .. import cost
+from ..kernels.panels import is_packed, pack_panels, panel_counts
+from ..kernels.product import Blocking, Cut, product_grid, shares
+from ..schedule import Job, Tensors, TileSchedule, within
+from ..target.cpu import CpuTarget
+from ..tile.operations import Dot, Grid, TileProgram
+from .configs import RegisterTiling, Staging
+from .loops import cpu, native_lanes, shares_of
+from .microkernels import micro_kernel
+from .operands import is_padded, left_staging, with_operands
+from .pricing import imbalance, product_cycles, seconds_of, task_count, tile_shapes, with_streaming
+
+UNROLL = 4
+
+
+@dataclass(frozen=True)
+class _Problem:
+    """The sizes on which a config's price depends, in a likely run."""
+
+    groups: int
+    rows: int
+    weights: int
+    left: int
+    """Bytes: all of the right operands, and what one group reads of the left one."""
+    column: int
+    """The bytes of one packed column."""
+
+    @staticmethod
+    @lru_cache(maxsize=64)
+    def of(job: Job) -> "_Problem":
+        roots = job.sketch.roots
+        product, size = Product.of(roots[0]), micro_kernel(job, roots[0]).operand.size
+        pixels_per_row = (
+            min(index.likely(index.product(product.sliding.stride)), product.taps) if product.sliding else 1
+        )
+        weights = sum(index.likely(root.inputs[1].type.elements) for root in roots) * size
+        left = index.likely(product.rows * product.channels) * pixels_per_row * size
+        return _Problem(
+            index.likely(product.groups), index.likely(product.rows), weights, left, index.likely(product.depth) * size
+        )
+
+
+@dataclass(frozen=True)
+class Direct(TileSchedule):
+    name = "direct"
+    rows: int
+    columns: int
+    unroll: int
+    """These three are the register tile, ACL's m0, n0 and k0."""
+    row_blocks: int
+    column_blocks: int
+    """A task is one block of rows by one of columns."""
+    order: str
+    """`rows`: threads share the rows, and each row tile meets all its weights, which stay in the cache.
+    `panels`: threads share the rows, and each panel of weights meets all its rows while the next is fetched.
+    `columns`: the same, but threads share the columns, so that each reads only part of the weights."""
+
+    @classmethod
+    def suits(cls, job: Job) -> bool:
+        return job.is_one_product
+
+    @classmethod
+    def candidates(cls, job: Job) -> Iterable[Self]:
+        products = tuple(map(Product.of, job.sketch.roots))
+        width = native_lanes(job, products[0].dtype)
+        tiles = (
+            [job.descriptor] if job.descriptor else [(*tile, UNROLL) for tile in best_tiles(cpu(job), products, width)]
+        )
+        return [config for tile in tiles for config in cls(*tile, 1, 1, "rows")._blockings(job)]
+
+    def _blockings(self, job: Job) -> Iterator[Self]:
+        """This tile, with blocks that fit the cache and an order that shares the larger operand among threads."""
+        target, problem, root = cpu(job), _Problem.of(job), job.sketch.roots[0]
+        product, (tiles, panels), level2 = Product.of(root), self._units(job), target.level2_bytes
+        weights = panels * self.columns * problem.column
+        tasks = ceiling_divide(
+            task_count(target, self._arithmetic_seconds(job) + cost.overhead_seconds(job)), problem.groups
+        )
+        fitting = ceiling_divide(problem.left, level2 // 2)
+        if weights <= level2 // 4 and problem.left >= weights // 2 and is_packed(job, root):
+            order, fewest = "rows", max(tasks if product.taps == 1 else tasks // 2, 2 * fitting)
+        elif not isinstance(product.rows, int):
+            # A small run has a single block of rows, so the columns alone must give every thread work.
+            yield replace(self, row_blocks=fitting, column_blocks=shares_of(panels, target.most_cores), order="panels")
+            return
+        else:
+            order, fewest = ("panels", fitting + fitting % 2) if problem.left > weights else ("columns", fitting)
+        if tasks == 1:
+            yield replace(self, order=order)
+            return
+        # Few panels may not divide evenly among the cores, unless the rows are cut further.
+        cores = ceiling_divide(target.most_cores, problem.groups)
+        even = [count for count in range(fewest, fewest + cores) if cores % count == 0 or count % cores == 0]
+        for row_blocks in dict.fromkeys(shares_of(tiles, count) for count in (fewest, *even)):
+            wanted = ceiling_divide(tasks // 2 if order == "rows" else tasks, row_blocks)
+            for column_blocks in dict.fromkeys(
+                shares_of(panels, count) for count in (wanted, ceiling_divide(wanted, 2))
+            ):
+                yield replace(self, row_blocks=row_blocks, column_blocks=column_blocks, order=order)
+
+    def _units(self, job: Job) -> tuple[int, int]:
+        """How many row tiles, and how many panels."""
+        panels = index.likely(sum(panel_counts(job.sketch.roots, self.columns)))
+        return ceiling_divide(_Problem.of(job).rows, self.rows), panels
+
+    def supports(self, job: Job) -> Verdict:
+        if self.order not in ("rows", "panels", "columns"):
+            return Verdict(self.name, f"order must be rows, panels or columns, not {self.order}")
+        if self.order == "rows" and not is_packed(job, job.sketch.roots[0]):
+            return Verdict(self.name, "the order `rows` needs packed weights")
+        if job.uses_image:
+            return Verdict("export_to_cl_image", "export_to_cl_image needs the opencl target: a CPU has no images")
+        width = native_lanes(job, job.sketch.roots[0].output.dtype)
+        return (
+            job.allows_tile((self.rows, self.columns, self.unroll))
+            and check_register_tile(self.name, self.rows, self.columns, width)
+            and within(
+                self.name,
+                unroll=(self.unroll, 32),
+                row_blocks=(self.row_blocks, 1 << 24),
+                column_blocks=(self.column_blocks, 1 << 24),
+            )
+        )
+
+    def _arithmetic_seconds(self, job: Job) -> float:
+        products = tuple(map(Product.of, job.sketch.roots))
+        cycles = _tile_cycles(products, (self.rows, self.columns), native_lanes(job, products[0].dtype))
+        return seconds_of(cpu(job), cycles) * micro_kernel(job, job.sketch.roots[0]).relative_time
+
+    def estimate(self, job: Job) -> float:
+        """The arithmetic, the weights that stream past it, and the staging of operands."""
+        target, problem, sketch, root = cpu(job), _Problem.of(job), job.sketch, job.sketch.roots[0]
+        rates, arithmetic = target.rates, self._arithmetic_seconds(job)
+        # Each thread stages the rows that it meets.
+        stagings = min(self.column_blocks, ceiling_divide(target.priced_cores, self.row_blocks))
+        stagings = self.column_blocks if self.order == "columns" and self.row_blocks > 1 else stagings
+        copied = 0 if is_packed(job, root) else problem.weights * self.row_blocks
+        has_prologue = not all(map(is_floating, sketch.part(root.inputs[:1]).nodes))
+        if is_padded(Product.of(root)) or micro_kernel(job, root).depth > 1 or has_prologue:
+            copied += index.likely(root.inputs[0].type.elements) * root.output.dtype.size * stagings
+        if root.inputs[1].is_constant:
+            passes = min(target.priced_cores, self.row_blocks) if self.order == "rows" else self.row_blocks
+            arithmetic = with_streaming(
+                target, arithmetic, problem.weights, passes, self.order != "columns" and self.row_blocks > 1
+            )
+        # A panel is read once for each row tile. It must share the cache with the next one, and with the rows.
+        resident = 2 * self.columns * problem.column + problem.left / self.row_blocks
+        overflow = min(max(resident / target.level2_bytes - 1, 0), 1)
+        rereading = overflow * problem.weights * (problem.rows // self.rows) / rates.caches[1][1]
+        tasks, longest = problem.groups, 1.0
+        for units, count in zip(self._units(job), (self.row_blocks, self.column_blocks), strict=True):
+            count = min(count, units)
+            tasks, longest = tasks * count, longest * ceiling_divide(units, count) * count / units
+        multiplying = (arithmetic + 0.15 * rereading) * imbalance(target, tasks, longest)
+        return cost.overhead_seconds(job, stagings) + multiplying + copied / rates.caches[0][1]
+
+    def pack(self, job: Job, builder: Builder) -> tuple[Value, ...]:
+        roots = job.sketch.roots
+        return (
+            (pack_panels(builder, roots, self.columns, micro_kernel(job, roots[0])),)
+            if is_packed(job, roots[0])
+            else ()
+        )
+
+    def program(self, job: Job, tensors: Tensors) -> TileProgram:
+        kernel, grid = micro_kernel(job, job.sketch.roots[0]), self._grid(job, tensors, by_image=False)
+        if left_staging(_only_dot(grid), kernel, tensors.views) in (Staging.BAND, Staging.PLANES):
+            grid = self._grid(job, tensors, by_image=True)
+        dot = _only_dot(grid)
+        prefetch = self.order != "rows" and bool(tensors.packed) and dot.rows[0].range.most > self.rows
+        config = RegisterTiling(
+            self.rows, self.columns, self.unroll, kernel, rows_outermost=self.order == "rows", prefetch=prefetch
+        )
+        return (replace(grid, body=(with_operands(dot, config, tensors.views),)),)
+
+    def _grid(self, job: Job, tensors: Tensors, by_image: bool) -> Grid:
+        product = Product.of(job.sketch.roots[0])
+        images = product.shape[0] if by_image else 1
+        tiles = ceiling_divide(product.rows // images, self.rows)
+        # Small weights allow any number of blocks. Large ones are read once for each, so a small run makes fewer.
+        count = ceiling_divide(
+            self.row_blocks, max(index.bounds(images)[0], 1) if self.order == "rows" else index.likely(images)
+        )
+        rows: Cut = partial(shares, count=count, unit=self.rows)
+        if self.order != "rows" and not isinstance(tiles, int):
+            rows = partial(blocks, size=ceiling_divide(index.likely(tiles), count) * self.rows)
+        columns = partial(shares, count=self.column_blocks, unit=self.columns)
+        is_one_block = count == 1 and images == 1 and isinstance(tiles, int)
+        blocking = Blocking(rows, columns, self.columns, by_image, self.order == "columns" and not is_one_block)
+        return product_grid(job.sketch, job.stages, blocking, next(iter(tensors.packed), None))
+
+
+def check_register_tile(rule: str, rows: int, columns: int, width: int) -> Verdict:
+    if columns > width and columns % width:
+        return Verdict(rule, f"columns must be under {width} or a multiple of it, not {columns}")
+    return within(rule, rows=(rows, 32), columns=(columns, 256))
+
+
+@lru_cache(maxsize=4096)
+def best_tiles(target: CpuTarget, products: tuple[Product, ...], width: int) -> list[tuple[int, int]]:
+    rows, columns = index.likely(products[0].rows), max(index.likely(product.columns) for product in products)
+    shapes = tile_shapes(target, width)
+    if rows <= 2:
+        shapes.insert(0, (rows, 8 // rows * width))
+    if columns <= width // 2:
+        shapes = [(height, width // 2) for height, breadth in shapes if breadth == width]
+    if products[0].taps > 1:
+        shapes = [(min(height, 8), breadth) for height, breadth in shapes]
+    shapes = [(min(height, rows), breadth) for height, breadth in shapes]
+    ranked = sorted(shapes, key=lambda tile: _tile_cycles(products, tile, width))
+    # The best height for each width, since width also decides how panels fit the cache and divide among threads.
+    return [
+        next(tile for tile in ranked if tile[1] == breadth) for breadth in dict.fromkeys(tile[1] for tile in ranked)
+    ]
+
+
+@lru_cache(maxsize=4096)
+def _tile_cycles(products: tuple[Product, ...], tile: tuple[int, int], width: int) -> float:
+    first = products[0]
+    # Only the last of several products may end on a narrow panel.
+    columns = (
+        sum(ceiling_divide(product.columns, tile[1]) * tile[1] for product in products[:-1]) + products[-1].columns
+    )
+    rows, columns, depth, groups = map(index.likely, (first.rows, columns, first.depth, first.groups))
+    return groups * product_cycles(rows, columns, depth, tile, width)
+
+
+def _only_dot(grid: Grid) -> Dot:
+    (dot,) = grid.body
+    assert isinstance(dot, Dot)
+    return dot

@@ -1,0 +1,66 @@
+"""Configs and prices for reductions over the same rows."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Self
+
+from sketchfuse.ir.fusion.placement import Form
+from sketchfuse.ir.fusion.verdict import Verdict
+from sketchfuse.ir.index import ceiling_divide
+from sketchfuse.ir.types import TensorType
+
+from .. import cost
+from ..kernels.nest import Vectors
+from ..kernels.reduce import partial_types, reduce_grids, rows_and_length
+from ..schedule import Job, Tensors, TileSchedule, within
+from ..tile.operations import TileProgram
+from .configs import Tasks
+from .loops import cpu, native_lanes
+from .map import operations_per_element
+from .pricing import task_count
+
+SHORTEST_SPLIT_ROW = 1024
+
+
+@dataclass(frozen=True)
+class Rows(TileSchedule):
+    """The lanes lie along a row or across several, whichever memory favours."""
+
+    name = "rows"
+    lanes: int
+    """Several registers' worth, so that additions need not wait for one another."""
+    tasks: int
+    splits: int = 1
+    """Into how many parts each row is cut."""
+
+    @classmethod
+    def suits(cls, job: Job) -> bool:
+        return job.form is Form.ROWS
+
+    @classmethod
+    def candidates(cls, job: Job) -> Iterable[Self]:
+        target, (rows, length) = cpu(job), rows_and_length(job.sketch)
+        lanes, tasks = min(4 * native_lanes(job), 64), task_count(target, cost.overhead_seconds(job))
+        # Layouts are not settled yet. If the lanes come to lie across the rows, a point takes that many of them.
+        points = ceiling_divide(rows, lanes)
+        is_split = points < target.most_cores and length >= SHORTEST_SPLIT_ROW and tasks > points
+        is_kept_in_cache = len(job.sketch.roots) > 1 and rows >= tasks and 4 * length * lanes <= target.level2_bytes
+        return [cls(lanes, tasks, tasks if is_split and not is_kept_in_cache else 1)]
+
+    def supports(self, job: Job) -> Verdict:
+        most_splits = min(rows_and_length(job.sketch)[1], 4096)
+        return within(self.name, lanes=(self.lanes, 64), tasks=(self.tasks, 4096), splits=(self.splits, most_splits))
+
+    def estimate(self, job: Job) -> float:
+        rates, roots = job.target.rates, job.sketch.roots
+        launches = len(roots) * rates.launch_seconds if self.splits > 1 else 0
+        return cost.overhead_seconds(job) + 2 * sum(map(cost.root_operations, roots)) / rates.operations + launches
+
+    def temporaries(self, job: Job) -> tuple[TensorType, ...]:
+        return partial_types(job.sketch, self.splits)
+
+    def program(self, job: Job, tensors: Tensors) -> TileProgram:
+        operations = operations_per_element(job) + len(job.sketch.roots)
+        vectors = Vectors(native_lanes(job), lambda _: self.lanes, operations=operations)
+        grids = reduce_grids(job.sketch, tensors.views, vectors, tensors.temporaries, cpu(job).level2_bytes // 4)
+        return tuple(replace(grid, config=Tasks(self.tasks)) for grid in grids)

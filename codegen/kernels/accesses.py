@@ -1,0 +1,132 @@
+"""The addresses that a formula touches, from which loops and vector lanes are chosen."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from sketchfuse.ir import index, ops
+from sketchfuse.ir.fusion import placement
+from sketchfuse.ir.graph import Value
+from sketchfuse.ir.index import Index
+from sketchfuse.ir.ops.components.index_maps import Generator, IndexMap, Subscripts
+
+from ..tile.operations import Axis, Element, Formula, Lanes, Map, Place, Read, Reduce
+from ..view import View, first_step
+
+Views = Mapping[Value, View]
+
+
+@dataclass(frozen=True)
+class Access:
+    address: Index
+    size: int
+    """The elements of the tensor or tile."""
+    padded: int = 0
+    """For a tile in scratch, the room along its innermost axis."""
+
+
+def reads(formula: Formula, wanted: Sequence[tuple[Value, Subscripts]], views: Views) -> list[Access]:
+    """What computing these elements touches.
+
+    Subscripts that are tested against a border or used as numbers count too, as they also tie loops down.
+    """
+    loaded = {load.value for load in formula.loads}
+    found = writes([load for load in formula.loads if load.at], views)
+    for value, at in placement.pulls(formula.sketch, wanted):
+        node = formula.sketch.producers.get(value)
+        if value in formula.held:
+            found.append(
+                Access(formula.held[value].address(at), formula.held[value].elements, formula.held[value].padded)
+            )
+        elif node is None and value in views and value not in loaded:
+            found.append(Access(views[value].address(at), index.largest(value.type.elements)))
+        elif node is not None and isinstance(node.operator, Generator):
+            found.append(Access(node.operator.element(at), 0))
+        elif node is not None and isinstance(node.operator, ops.Pad):
+            sides = zip(at, node.inputs[0].shape, value.shape, strict=True)
+            found += [Access(subscript, 0) for subscript, old, new in sides if old != new]
+    return found
+
+
+def writes(stores: Iterable[Element], views: Views) -> list[Access]:
+    return [
+        Access(views[store.tile.tensor].address(store.at), math.prod(store.tile.extents))
+        if store.tile.tensor
+        else Access(store.tile.address(store.at), store.tile.elements, store.tile.padded)
+        for store in stores
+    ]
+
+
+def accesses_of(operation: Map | Reduce, views: Views) -> list[Access]:
+    """Not counting a reduction's epilogue."""
+    formula = operation.formula
+    stores = operation.stores if isinstance(operation, Map) else operation.keeps
+    results = [store.value for store in stores] if isinstance(operation, Map) else [operation.operand]
+    return writes(stores, views) + reads(formula, [(value, formula.placement.at[value]) for value in results], views)
+
+
+def addresses(accesses: Iterable[Access]) -> list[Index]:
+    """The largest tensor's first."""
+    return [access.address for access in sorted(accesses, key=lambda access: -access.size)]
+
+
+def in_memory(formula: Formula, read: Read) -> Read | None:
+    """The same element of a stored or held tensor, if only index maps lie between the two."""
+    value, at = read.value, read.at
+    while (node := formula.sketch.producers.get(value)) is not None:
+        if not isinstance(node.operator, IndexMap):
+            return None
+        ((value, at),) = placement.operands_at(node, at)
+    return None if value.data is not None and value.data.size == 1 else Read(value, at)
+
+
+def lane_cost(extent: int, strides: Iterable[Index | None], lanes: int, operations: float) -> float:
+    """Instructions per element with the lanes along an axis. An access that is not contiguous goes lane by lane."""
+    filled = extent / math.ceil(extent / lanes)
+    return (operations + sum(1 if stride in (0, 1) else 1.5 * filled for stride in strides)) / filled
+
+
+def in_memory_order(axes: Sequence[Axis], accesses: Sequence[Access]) -> tuple[Axis, ...]:
+    ordered = addresses(accesses)
+    return tuple(sorted(axes, key=lambda axis: [-first_step(address, axis.position) for address in ordered]))
+
+
+def best_lane_axis(axes: Sequence[Axis], accesses: Sequence[Access], lanes: int, operations: float) -> Axis | None:
+    def cost(axis: Axis) -> float:
+        strides = [index.stride(access.address, axis.position) for access in accesses]
+        return lane_cost(axis.range.likely, strides, lanes, operations)
+
+    return min((axis for axis in reversed(axes) if axis.range.most > 1), key=cost, default=None)
+
+
+def vectorised(operation: Map | Reduce, views: Views, lanes: int) -> Map | Reduce:
+    """With its axes in the order of memory, and vectors of `lanes` along the one that suits them best."""
+    accesses = accesses_of(operation, views)
+    operation = replace(operation, axes=in_memory_order(operation.axes, accesses))
+    axes = operation.axes
+    if isinstance(operation, Reduce):
+        operation = replace(operation, over=in_memory_order(operation.over, accesses))
+        axes = (*axes, *operation.over)
+    best = best_lane_axis(axes, accesses, lanes, len(operation.formula.sketch.nodes) + 1)
+    return replace(operation, lanes=Lanes(best.variable, lanes) if best else None)
+
+
+def may_overrun(operation: Map | Reduce, axis: Axis, width: int, views: Views) -> bool:
+    """Whether nothing lies along the axis but rows of scratch tiles, whose padding can take the extra lanes."""
+    last = operation.epilogue if isinstance(operation, Reduce) else operation
+    parts: set[Map | Reduce] = {operation, last}
+    if isinstance(operation, Reduce) and axis in operation.over:
+        return False
+    if any(store.tile.place is not Place.SCRATCH for store in last.stores):
+        return False
+    steps = (
+        (access, index.stride(access.address, axis.position)) for part in parts for access in accesses_of(part, views)
+    )
+    return all(step == 0 or (step == 1 and _has_room(access, axis, width)) for access, step in steps)
+
+
+def _has_room(access: Access, axis: Axis, width: int) -> bool:
+    """The axis must start where the tile's row does."""
+    start = index.substitute(access.address, {axis.variable: axis.range.start})
+    is_at_start = access.padded > 0 and all(factor % access.padded == 0 for _, factor in index.terms(start))
+    return is_at_start and index.at_most(index.ceiling_divide(axis.range.most, width) * width, access.padded)

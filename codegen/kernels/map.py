@@ -1,0 +1,33 @@
+"""Sketches with no root, and cumulative sums."""
+
+from sketchfuse.ir.fusion import placement
+from sketchfuse.ir.fusion.placement import Placement
+from sketchfuse.ir.fusion.sketch import Sketch
+from sketchfuse.ir.graph import Value
+
+from ..tile.operations import Axis, Element, Formula, Grid, Map, Scan, Tile, in_registers
+from .accesses import Views
+from .nest import Vectors, domain_nest, output_stores, sweep
+
+
+def map_grid(sketch: Sketch, views: Views, vectors: Vectors) -> Grid:
+    loops = sweep(domain_nest(sketch, views), vectors)
+    placed = placement.place(sketch, loops.at)
+    return Grid(loops.counters, (Map(loops.axes, Formula(sketch, placed), output_stores(sketch, placed), loops.lanes),))
+
+
+def scan_grid(sketch: Sketch, views: Views, vectors: Vectors) -> Grid:
+    """A point runs along the summed axis, with its lanes across it."""
+    (root,) = sketch.roots
+    (operand,) = root.inputs
+    loops = sweep(domain_nest(sketch, views), vectors, may_reduce_lanes=False)
+    result = in_registers(root.output.name, root.output.dtype, loops.axes)
+    formula = Formula(sketch.part([operand]), Placement({operand: loops.at}, frozenset()))
+    after = epilogue(sketch, root.output, result, (*loops.axes, *loops.over), placement.place(sketch, loops.at))
+    return Grid(loops.counters, (Scan(loops.axes, loops.over, formula, operand, result, after, loops.lanes),))
+
+
+def epilogue(sketch: Sketch, root: Value, result: Tile, axes: tuple[Axis, ...], placed: Placement) -> Map:
+    """Stores the outputs of a sketch with one root, given a tile of that root's result."""
+    formula = Formula(sketch.part(sketch.outputs, [root]), placed, loads=(Element(root, result, ()),))
+    return Map(axes, formula, output_stores(sketch, placed))

@@ -1,0 +1,189 @@
+"""Reductions over the same rows, alone or stitched into softmax and the normalisations.
+
+A point of the grid takes one row, or one vector of rows. It passes over the row once for each reduction, and a last
+time to store. Where rows are too few to occupy the machine they are *split*: each pass is then a launch, which
+leaves a partial result for each part of a row, and later launches combine those in a fixed order.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from sketchfuse.ir import index, ops
+from sketchfuse.ir.fusion import placement
+from sketchfuse.ir.fusion.placement import Placement
+from sketchfuse.ir.fusion.sketch import Sketch, is_floating
+from sketchfuse.ir.fusion.tiling import Range
+from sketchfuse.ir.graph import Node, Value
+from sketchfuse.ir.index import Index
+from sketchfuse.ir.types import TensorType
+
+from ..tile.operations import Axis, Element, Formula, Grid, Map, Place, Reduce, Statement, Tile, in_registers, volume
+from .accesses import Views
+from .nest import Sweep, Vectors, domain_nest, output_stores, sweep
+
+
+@dataclass(frozen=True)
+class RowPass:
+    root: Node
+    settles: tuple[Value, ...]
+    """The values with one element for each row that can be computed after this pass."""
+
+    @property
+    def operator(self) -> ops.Reduce:
+        assert isinstance(self.root.operator, ops.Reduce)
+        return self.root.operator
+
+
+def rows_and_length(sketch: Sketch) -> tuple[int, int]:
+    """In a likely run."""
+    (operand,), result = sketch.roots[0].inputs, sketch.roots[0].output
+    rows = index.likely(result.type.elements)
+    return rows, index.likely(operand.type.elements) // rows
+
+
+def partial_types(sketch: Sketch, splits: int) -> tuple[TensorType, ...]:
+    results = (root.output for root in sketch.roots if splits > 1)
+    return tuple(TensorType(result.dtype.arithmetic, (splits, *result.shape)) for result in results)
+
+
+def reduce_grids(
+    sketch: Sketch, views: Views, vectors: Vectors, partials: Sequence[Value], most_kept_bytes: int = 0
+) -> tuple[Grid, ...]:
+    """`partials` are of `partial_types`. An operand that is needed again is kept in scratch if a row of it fits."""
+    loops = sweep(domain_nest(sketch, views), vectors)
+    passes = _passes(sketch)
+    settled = {value for row_pass in passes for value in row_pass.settles}
+    along_rows = [value for value in sketch.outputs if value not in settled]
+    if not partials:
+        row = _Row(sketch, loops)
+        body: list[Statement] = [row.reduce(row_pass, most_kept_bytes) for row_pass in passes]
+        return (Grid(loops.counters, (*body, *row.store(along_rows))),)
+
+    split = index.variable("split", partials[0].shape[0])
+    part = replace(loops, over=_split(loops, split, index.largest(partials[0].shape[0])))
+    grids = []
+    for number in range(len(passes) + bool(along_rows)):
+        row = _Row(sketch, part, stores_settled=False)
+        body = [row.combine(earlier, partial) for earlier, partial in zip(passes[:number], partials, strict=False)]
+        body += [row.reduce_part(passes[number], partials[number], split)] if passes[number:] else row.store(along_rows)
+        grids.append(Grid((*loops.counters, split), tuple(body)))
+    if not settled.isdisjoint(sketch.outputs):
+        row = _Row(sketch, loops)
+        grids.append(Grid(loops.counters, tuple(map(row.combine, passes, partials))))
+    return tuple(grids)
+
+
+class _Row:
+    """Writes one point's operations, and remembers what they have left in tiles."""
+
+    def __init__(self, sketch: Sketch, loops: Sweep, stores_settled: bool = True) -> None:
+        self.sketch, self.loops, self.stores_settled = sketch, loops, stores_settled
+        self.placed, self.row_placed = (placement.place(sketch, at) for at in (loops.at, loops.row_at))
+        self.loads: dict[Value, Element] = {}
+
+    def reduce(self, row_pass: RowPass, most_kept_bytes: int) -> Reduce:
+        (operand,) = row_pass.root.inputs
+        reduce = self._reduce(row_pass)
+        axes = (*self.loops.axes, *self.loops.over)
+        is_needed = operand in self.sketch.outputs or len(self.sketch.readers[operand]) > 1
+        takes_work = not all(map(is_floating, reduce.formula.sketch.nodes))
+        if is_needed and takes_work and volume(axes) * operand.dtype.arithmetic.size <= most_kept_bytes:
+            lanes = self.loops.lanes and self.loops.lanes.variable
+            self.loads[operand] = _element(
+                operand, sorted(axes, key=lambda axis: axis.variable == lanes), Place.SCRATCH
+            )
+            reduce = replace(reduce, keeps=(self.loads[operand],))
+        return replace(reduce, epilogue=self._settle(row_pass, reduce.result))
+
+    def reduce_part(self, row_pass: RowPass, partial: Value, split: Index) -> Reduce:
+        reduce, result = self._reduce(row_pass), row_pass.root.output
+        store = Element(result, Tile.stored(partial), (split, *self.row_placed.at[result]))
+        return replace(reduce, epilogue=replace(reduce.epilogue, stores=(store,)))
+
+    def combine(self, row_pass: RowPass, partial: Value) -> Reduce:
+        result, parts = row_pass.root.output, Axis.whole("part", partial.shape[0])
+        formula = Formula(
+            Sketch((), ()), Placement({partial: (parts.position, *self.row_placed.at[result])}, frozenset())
+        )
+        tile = in_registers(result.name, result.dtype, self.loops.axes)
+        lanes = self.loops.lanes if self.loops.axes else None
+        epilogue = self._settle(row_pass, tile)
+        return Reduce(row_pass.operator, self.loops.axes, (parts,), formula, partial, tile, epilogue, lanes=lanes)
+
+    def store(self, values: Sequence[Value]) -> list[Statement]:
+        stores = tuple(store for store in output_stores(self.sketch, self.placed) if store.value in values)
+        axes = (*self.loops.axes, *self.loops.over)
+        return [Map(axes, self._formula(values, self.placed), stores, self.loops.lanes)] if values else []
+
+    def _reduce(self, row_pass: RowPass) -> Reduce:
+        (operand,), result, loops = row_pass.root.inputs, row_pass.root.output, self.loops
+        formula = self._formula([operand], replace(self.placed, at={**self.placed.at, operand: loops.at}))
+        tile = in_registers(result.name, result.dtype, loops.axes)
+        bare = Map(loops.axes, Formula(Sketch((), ()), self.row_placed, loads=(Element(result, tile, ()),)), ())
+        return Reduce(row_pass.operator, loops.axes, loops.over, formula, operand, tile, bare, lanes=loops.lanes)
+
+    def _settle(self, row_pass: RowPass, result: Tile) -> Map:
+        sketch, settles = self.sketch, row_pass.settles
+        stored = [store for store in output_stores(sketch, self.row_placed) if store.value in settles]
+        needed = [
+            _element(value, self.loops.axes, Place.REGISTERS)
+            for value in settles
+            if any(reader.output not in settles for reader in sketch.readers.get(value, ()))
+        ]
+        stores = (*needed, *(stored if self.stores_settled else ()))
+        self.loads[row_pass.root.output] = Element(row_pass.root.output, result, ())
+        formula = self._formula([store.value for store in stores], self.row_placed)
+        del self.loads[row_pass.root.output]
+        self.loads |= {element.value: element for element in needed}
+        return Map(self.loops.axes, formula, stores)
+
+    def _formula(self, results: Sequence[Value], placed: Placement) -> Formula:
+        # A kept operand is one element for each point of the row. Read any other way, it is computed again.
+        given = [value for value in self.loads if value in placed.forwards or self._is_in_step(value, results, placed)]
+        part = self.sketch.part(results, given)
+        return Formula(
+            part, placed, loads=tuple(self.loads[value] for value in given if value in (*part.inputs, *results))
+        )
+
+    def _is_in_step(self, kept: Value, results: Sequence[Value], placed: Placement) -> bool:
+        anywhere = placement.variables(placement.anchor(self.sketch).shape)
+        general = placement.place(self.sketch, anywhere)
+        wanted = [(value, general.at.get(value, anywhere)) for value in results]
+        asked = {at for value, at in placement.pulls(self.sketch, wanted) if value is kept}
+        return placed is not self.row_placed and asked == {anywhere}
+
+
+def _passes(sketch: Sketch) -> list[RowPass]:
+    passes = []
+    for number, root in enumerate(sketch.roots):
+        waiting = sketch.downstream(later.output for later in sketch.roots[number + 1 :])
+        ready, rows = sketch.downstream([root.output]) - waiting, root.output.type.elements
+        passes.append(
+            RowPass(root, tuple(value for value in sketch.producers if value in ready and value.type.elements == rows))
+        )
+    return passes
+
+
+def _element(value: Value, axes: Sequence[Axis], place: Place) -> Element:
+    """A new dense tile over some axes, and the value's element in it."""
+    extents = tuple(axis.range.most for axis in axes)
+    strides = tuple(map(index.largest, index.dense_strides(extents)))
+    tile = Tile(value.name, value.dtype.arithmetic, extents, place, strides, tuple(axis.range.start for axis in axes))
+    return Element(value, tile, tuple(axis.position for axis in axes))
+
+
+def _split(loops: Sweep, split: Index, splits: int) -> tuple[Axis, ...]:
+    """Cuts the outermost reduced loop that is long enough, or else the longest."""
+
+    def unit(axis: Axis) -> int:
+        return loops.lanes.width if loops.lanes and loops.lanes.variable == axis.variable else 1
+
+    def pieces(axis: Axis) -> int:
+        return min(axis.range.likely // unit(axis), 4 * splits)
+
+    if not loops.over:
+        raise AssertionError("a row of one element is not split")
+    chosen = max(loops.over, key=pieces)
+    length = index.ceiling_divide(chosen.variable.extent, splits * unit(chosen)) * unit(chosen)
+    part = Axis(chosen.variable, Range(split * length, (split + 1) * length, index.largest(length)))
+    return tuple(part if axis is chosen else axis for axis in loops.over)

@@ -1,0 +1,166 @@
+"""What every target must know to choose and to price the tile of a pipeline."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sketchfuse.ir import index, ops
+from sketchfuse.ir.fusion.product import Product
+from sketchfuse.ir.fusion.regions import Phase, Region, Regions
+from sketchfuse.ir.fusion.tiling import Tiling, count_of
+from sketchfuse.ir.fusion.verdict import ACCEPTED, Refusal, Verdict
+from sketchfuse.ir.index import Variable
+
+from ..schedule import Job, within
+from .matrices import Matrix, fixed_axes, is_product
+
+RULE = "regions"
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The output's axes by number, as tiles may treat them. Those in no list stay whole."""
+
+    extents: tuple[int, ...]
+    """Bounds, for all the axes."""
+    single: tuple[int, ...]
+    """A tile takes one position."""
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
+    """Of some product, and so cut between panels."""
+    is_spatial: bool
+
+    def sizes(self, chosen: dict[int, int]) -> tuple[int, ...]:
+        return tuple(
+            1 if axis in self.single else min(chosen.get(axis, extent), extent)
+            for axis, extent in enumerate(self.extents)
+        )
+
+
+def roles_of(regions: Regions) -> Roles:
+    single, columns, whole = set(regions.single), set[Variable](), set[Variable]()
+    everything = {leaf for axis in regions.axes for leaf in index.leaves(axis) if isinstance(leaf, Variable)}
+    for region in regions.regions:
+        root = region.stage.root
+        if root and is_product(region):
+            product = Product.of(root)
+            single.update(*(regions.sources(region.at[axis]) for axis in fixed_axes(root)))
+            (whole if product.sliding and product.groups != 1 else columns).update(
+                regions.sources(region.at[product.column_axis])
+            )
+        # Cutting an axis that a stage does not move with repeats that stage, which only a reduction can afford.
+        if region.stage.stored or (root and not isinstance(root.operator, ops.Reduce)):
+            whole |= everything - _sources(regions, region)
+
+    def numbers(variables: set[Variable]) -> tuple[int, ...]:
+        return tuple(number for number, axis in enumerate(regions.axes) if not variables.isdisjoint(index.leaves(axis)))
+
+    extents = tuple(map(index.largest, regions.regions[-1].stage.domain))
+    is_spatial = any(
+        region.stage.root and isinstance(region.stage.root.operator, ops.Convolve | ops.Window)
+        for region in regions.regions
+    )
+    free = everything - single - whole
+    return Roles(extents, numbers(single), numbers(free - columns), numbers(free & columns), is_spatial)
+
+
+def tiled_stages(regions: Regions) -> list[Region]:
+    """Those with a product or a window, in the order of their operations."""
+    found = [
+        region for region in regions.regions if region.stage.root and not isinstance(region.root.operator, ops.Reduce)
+    ]
+    return sorted(found, key=lambda region: Phase.INSIDE if region.phase is Phase.CARRIED else region.phase)
+
+
+def tiling_of(job: Job, sizes: Sequence[int], chunk: int) -> Tiling | Verdict:
+    """`chunk` is 0 for no stream. Gives a verdict if no target could build such tiles."""
+    regions = job.streamed_regions if chunk else job.regions
+    if isinstance(regions, Verdict):
+        return regions
+    if len(sizes) != len(regions.axes):
+        return Verdict(RULE, f"tile needs a size for each of the output's {len(regions.axes)} axes")
+    if not (
+        verdict := within(
+            RULE, chunk=(chunk or 1, 1 << 31), **{f"tile{axis}": (size, 1 << 31) for axis, size in enumerate(sizes)}
+        )
+    ):
+        return verdict
+    return Tiling(regions, sizes, chunk)
+
+
+def check_tiling(tiling: Tiling) -> Verdict:
+    regions = tiling.regions
+    cut = {
+        leaf
+        for axis, counter in zip(regions.axes, tiling.counters, strict=True)
+        if counter != 0
+        for leaf in index.leaves(axis)
+    }
+    if any(tiling.range_of(variable).most > 1 for variable in regions.single):
+        return Verdict(RULE, "an axis that a reshape joins to another must be cut into single positions")
+    for region in regions.regions:
+        if region.stage.stored and any(isinstance(leaf, Variable) for leaf in cut - _sources(regions, region)):
+            return Verdict(RULE, f"several tiles would store the same part of {region.stage.stored[0].name!r}")
+        if region.stage.root and is_product(region):
+            try:
+                Matrix.of(region.stage.root, tiling.box(region))
+            except Refusal as refusal:
+                return refusal.verdict
+    return ACCEPTED
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """How much of a stage one tile computes at a time, in a likely run."""
+
+    box: tuple[int, ...]
+    combined: int
+    """The terms that the root takes for each element."""
+    turns: int
+    """How often for each tile."""
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.box)
+
+
+def sizes_of(tiling: Tiling, region: Region) -> Sizes:
+    box = tuple(tiling.range_of(variable).likely if variable else 1 for variable in region.moving)
+    combined = math.prod(tiling.range_of(variable).likely for variable in region.over)
+    return Sizes(box, combined, tiling.likely_chunks if region.phase in (Phase.INSIDE, Phase.CARRIED) else 1)
+
+
+def rows_and_columns(region: Region, box: Sequence[int]) -> tuple[int, int]:
+    """Of a product's box, with all its groups side by side."""
+    assert region.stage.root is not None
+    columns = box[Product.of(region.stage.root).column_axis]
+    return math.prod(box) // columns, columns
+
+
+def blocks_of(tiling: Tiling, region: Region, axes: Sequence[int]) -> int:
+    """Into how many blocks the tiles cut some axes of a stage."""
+    sources = frozenset().union(*(tiling.regions.sources(region.at[axis]) for axis in axes))
+    pairs = zip(tiling.regions.axes, tiling.counters, strict=True)
+    return math.prod(
+        index.likely(count_of(counter)) for axis, counter in pairs if not sources.isdisjoint(index.leaves(axis))
+    )
+
+
+def elementwise_operations(tiling: Tiling, region: Region, sizes: Sizes, keeps_left: bool) -> float:
+    """For one tile. A prologue is worked out again for each block that reads it, unless the target `keeps_left`
+    operands from one chunk of columns to the next."""
+    stage = region.stage
+    once = sizes.elements * stage.epilogue_operations * (1 if region.phase is Phase.CARRIED else sizes.turns)
+    left, *right = stage.prologue_operations or (0,)
+    if stage.root and is_product(region):
+        rows, columns = rows_and_columns(region, sizes.box)
+        product = Product.of(stage.root)
+        is_kept = keeps_left and region.moving[product.column_axis] == tiling.regions.stream
+        lefts = (1 if is_kept else sizes.turns) * rows * left / product.taps
+        return once + (lefts + sizes.turns * columns * right[0]) * sizes.combined
+    reads = sizes.combined if stage.root and isinstance(stage.root.operator, ops.Reduce) else math.sqrt(sizes.combined)
+    return once + sizes.turns * sizes.elements * reads * left
+
+
+def _sources(regions: Regions, region: Region) -> frozenset[Variable]:
+    return frozenset().union(*map(regions.sources, region.at))

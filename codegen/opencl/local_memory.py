@@ -1,0 +1,92 @@
+"""Lays out a work-group's local memory, as a stack for each element type.
+
+An operation's own working memory starts at the top. The tiles that it writes overlay that, but for what it still
+needs while it writes them.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from sketchfuse.ir.types import DType
+
+from ..tile import operations as tile
+from ..tile.operations import Place, Tile
+from .configs import QUAD, GroupTiling, RowSharing, Teams
+
+
+@dataclass(frozen=True)
+class Demand:
+    """Of one operation, in elements."""
+
+    owner: object
+    dtype: DType
+    working: int = 0
+    while_writing: int = 0
+    tiles: tuple[Tile, ...] = ()
+
+
+@dataclass(frozen=True)
+class Layout:
+    offsets: Mapping[object, int]
+    """Of each tile, and of each operation's working memory."""
+    sizes: Mapping[DType, int]
+
+    @property
+    def bytes(self) -> int:
+        return sum(dtype.size * size for dtype, size in self.sizes.items())
+
+
+def lay_out(demands: Iterable[Demand]) -> Layout:
+    offsets: dict[object, int] = {}
+    tops: Counter[DType] = Counter()
+    sizes: Counter[DType] = Counter()
+    for demand in demands:
+        offsets[demand.owner] = tops[demand.dtype]
+        sizes[demand.dtype] = max(sizes[demand.dtype], tops[demand.dtype] + _in_quads(demand.working))
+        new = [target for target in demand.tiles if target not in offsets]
+        if any(target.dtype == demand.dtype for target in new):
+            tops[demand.dtype] += _in_quads(demand.while_writing)
+        for target in new:
+            offsets[target] = tops[target.dtype]
+            tops[target.dtype] += _in_quads(target.elements)
+        sizes |= tops
+    return Layout(offsets, +sizes)
+
+
+def demands_of(body: tuple[tile.Statement, ...], teams: Teams) -> Iterator[Demand]:
+    for statement in body:
+        if isinstance(statement, tile.For):
+            # What outlives a turn must not lie where the next one works. A loop that carries nothing fills its tiles.
+            filled = (target for operation in tile.operations(statement.body) for target in tile.tiles_written(operation))
+            yield Demand(statement, DType.F32, tiles=_in_scratch([carried.tile for carried in statement.carried] or filled))
+            yield from demands_of(statement.body, teams)
+            continue
+        written = _in_scratch(tile.tiles_written(statement))
+        if isinstance(statement, tile.Dot):
+            config = statement.config
+            assert isinstance(config, GroupTiling)
+            yield Demand(statement, statement.result.dtype, config.local_elements, config.partial_elements, written)
+        elif isinstance(statement, tile.Reduce) and members_of(statement, teams) > 1:
+            partials = teams.size * teams.count * lanes_across(statement)
+            yield Demand(statement, statement.result.dtype, partials, partials, written)
+        else:
+            yield Demand(statement, DType.F32, tiles=written)
+
+
+def members_of(reduce: tile.Reduce, teams: Teams) -> int:
+    return reduce.config.members if isinstance(reduce.config, RowSharing) else teams.size
+
+
+def lanes_across(reduce: tile.Reduce) -> int:
+    """How many rows a vector holds."""
+    lanes = reduce.lanes
+    return lanes.width if lanes and any(axis.variable == lanes.variable for axis in reduce.axes) else 1
+
+
+def _in_scratch(tiles: Iterable[Tile]) -> tuple[Tile, ...]:
+    return tuple(dict.fromkeys(target for target in tiles if target.place is Place.SCRATCH))
+
+
+def _in_quads(elements: int) -> int:
+    return (elements + QUAD - 1) // QUAD * QUAD

@@ -1,0 +1,221 @@
+"""Configs and prices for convolution and matmul, alone or as siblings."""
+
+from abc import abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self
+
+from sketchfuse.ir import index, ops
+from sketchfuse.ir.builder import Builder
+from sketchfuse.ir.fusion.product import Product
+from sketchfuse.ir.fusion.tiling import blocks
+from sketchfuse.ir.fusion.verdict import ACCEPTED, Verdict
+from sketchfuse.ir.graph import Value
+from sketchfuse.ir.index import ceiling_divide
+from sketchfuse.ir.types import DType, TensorType
+
+from ..kernels.accesses import Views, addresses, reads
+from ..kernels.panels import is_packed, pack_panels, panel_counts
+from ..kernels.product import Blocking, partial_types, product_grid, split_depth
+from ..schedule import Job, Tensors, within
+from ..tile.operations import Dot, Grid, Operation, Read, TileProgram, configured
+from . import timing
+from .configs import QUAD, GroupTiling, Teams
+from .limits import DeviceSchedule, dividing, power_of_two, profile, usual_group_size, vector_width, with_overhead
+from .tiles import SPLITS, best_direct, best_staged, direct_width
+from .timing import Problem
+
+SHORTEST_HALF_STEP = 16
+"""Over fewer products, widening their sum costs what half arithmetic saved."""
+
+
+@dataclass(frozen=True)
+class ProductSchedule(DeviceSchedule):
+    m0: int
+    n0: int
+    k0: int
+    row_items: int
+    column_items: int
+    slices: int
+    """These are as in `GroupTiling`."""
+
+    @classmethod
+    def suits(cls, job: Job) -> bool:
+        return job.is_one_product
+
+    @abstractmethod
+    def tiling(self, job: Job) -> GroupTiling: ...
+
+    def check(self, job: Job) -> Verdict:
+        items = {name: (getattr(self, name), 1024) for name in ("row_items", "column_items", "slices")}
+        if self.slices != power_of_two(self.slices):
+            return Verdict(self.name, f"slices must be a power of two, not {self.slices}")
+        return within(self.name, m0=(self.m0, 32), k0=(self.k0, 64), **items) and vector_width(self.name, "n0", self.n0)
+
+    def work_items(self) -> int:
+        return self.row_items * self.column_items * self.slices
+
+    def local_bytes(self, job: Job) -> int:
+        return (
+            ceiling_divide(self.tiling(job).local_elements, QUAD)
+            * QUAD
+            * job.sketch.roots[0].output.dtype.arithmetic.size
+        )
+
+    def pack(self, job: Job, builder: Builder) -> tuple[Value, ...]:
+        roots = job.sketch.roots
+        return (pack_panels(builder, roots, self.n0 * self.column_items),) if is_packed(job, roots[0]) else ()
+
+    def _panels(self, job: Job) -> int:
+        return index.likely(sum(panel_counts(job.sketch.roots, self.n0 * self.column_items)))
+
+    def _with_overhead(self, job: Job, root_seconds: float, left_readers: int) -> float:
+        """`left_readers` is how many times each element of the left matrix is fetched."""
+        root, problem = job.sketch.roots[0], Problem.of(job)
+        rereads = (
+            left_readers * problem.groups * problem.rows * problem.depth / index.likely(root.inputs[0].type.elements)
+        )
+        if not is_packed(job, root):
+            rereads = max(rereads, ceiling_divide(problem.rows, self.m0 * self.row_items))
+        return with_overhead(job, root_seconds, rereads)
+
+    def _grid(self, job: Job, tensors: Tensors, tiling: GroupTiling) -> Grid:
+        blocking = Blocking(partial(blocks, size=tiling.rows), partial(blocks, size=tiling.columns), tiling.columns)
+        grid = product_grid(job.sketch, job.stages, blocking, next(iter(tensors.packed), None))
+        return configured(grid, partial(with_tiling, tiling=tiling, views=tensors.views), Teams(tiling.items))
+
+
+@dataclass(frozen=True)
+class Direct(ProductSchedule):
+    """ACL's style: register tiles whose operands come straight from memory. With one slice it needs no local memory."""
+
+    name = "direct"
+
+    @classmethod
+    def candidates(cls, job: Job) -> Iterable[Self]:
+        problem = Problem.of(job)
+        is_half = _offers_halves(job) and not job.descriptor and problem.depth >= 4 * SHORTEST_HALF_STEP
+        return [
+            cls(
+                best.m0,
+                best.n0,
+                SHORTEST_HALF_STEP if is_half else best.k0,
+                best.row_items,
+                best.column_items,
+                best.slices,
+            )
+            for best in best_direct(profile(job), problem, job.descriptor, job.uses_image)
+        ]
+
+    def tiling(self, job: Job) -> GroupTiling:
+        width = direct_width(profile(job), self.n0, job.uses_image)
+        return GroupTiling(
+            self.m0, self.n0, self.k0, self.row_items, self.column_items, self.slices, width, image=job.uses_image
+        )
+
+    def check(self, job: Job) -> Verdict:
+        verdict = job.allows_tile((self.m0, self.n0, self.k0)) and super().check(job)
+        return verdict and (self._check_image(job) if job.uses_image else ACCEPTED)
+
+    def _check_image(self, job: Job) -> Verdict:
+        device, weights, product = profile(job), job.sketch.roots[0].inputs[1], Product.of(job.sketch.roots[0])
+        size = self._panels(job) * self.n0 * self.column_items // QUAD, index.largest(product.groups * product.depth)
+        if device.max_image_size == (0, 0):
+            problem = f"the device profile {device.name} has no images"
+        elif weights.dtype not in (DType.F32, DType.F16):
+            problem = f"an image holds f32 or f16, not {weights.dtype}"
+        elif not weights.is_constant:
+            problem = "an image is filled once, so the weights must be constant"
+        elif self.n0 % QUAD:
+            problem = f"a pixel holds four output channels, so n0 must be 4, 8 or 16, not {self.n0}"
+        elif any(side > most for side, most in zip(size, device.max_image_size, strict=True)):
+            sizes = (" by ".join(map(str, sides)) for sides in (size, device.max_image_size))
+            problem = "the weights need an image of {} pixels, but the device profile allows {}".format(*sizes)
+        else:
+            return ACCEPTED
+        return Verdict("export_to_cl_image", f"export_to_cl_image: {problem}")
+
+    def estimate(self, job: Job) -> float:
+        seconds = timing.direct_seconds(profile(job), Problem.of(job), self.tiling(job))
+        return self._with_overhead(job, seconds, self._panels(job) * self.column_items)
+
+    def pack(self, job: Job, builder: Builder) -> tuple[Value, ...]:
+        packed = super().pack(job, builder)
+        # An image has a row for each step of the depth.
+        return (builder.add(ops.Transpose((0, 2, 1, 3)), *packed),) if job.uses_image else packed
+
+    def program(self, job: Job, tensors: Tensors) -> TileProgram:
+        # Halves are multiplied only if both operands are stored as halves, so that both are known to be in range.
+        operand = job.sketch.roots[0].inputs[0]
+        stored = (
+            [tensors.views[value].dtype for value in (operand, *tensors.packed)] if operand in job.sketch.inputs else []
+        )
+        halves = _offers_halves(job) and self.k0 >= SHORTEST_HALF_STEP and stored == [DType.F16] * 2
+        return (self._grid(job, tensors, replace(self.tiling(job), halves=halves)),)
+
+
+@dataclass(frozen=True)
+class Staged(ProductSchedule):
+    """For desktop GPUs: a work-group shares blocks of both operands through local memory."""
+
+    buffers: int
+
+    def tiling(self, job: Job) -> GroupTiling:
+        return GroupTiling(
+            self.m0, self.n0, self.k0, self.row_items, self.column_items, self.slices, QUAD, True, True, self.buffers
+        )
+
+    def check(self, job: Job) -> Verdict:
+        if self.n0 % QUAD or self.k0 % QUAD:
+            return Verdict(self.name, f"n0 and k0 must be multiples of {QUAD}")
+        return super().check(job) and within(self.name, buffers=(self.buffers, 2))
+
+
+@dataclass(frozen=True)
+class Tiled(Staged):
+    name = "tiled"
+    splits: int
+    """This many work-groups share the depth. A further launch then adds up their results."""
+
+    @classmethod
+    def suits(cls, job: Job) -> bool:
+        return super().suits(job) and profile(job).fast_local_memory and job.leaves_tile_open
+
+    @classmethod
+    def candidates(cls, job: Job) -> Iterable[Self]:
+        return [
+            cls(best.m0, best.n0, best.k0, best.row_items, best.column_items, best.slices, best.buffers, splits)
+            for best, splits in best_staged(profile(job), Problem.of(job), SPLITS[-1])
+        ]
+
+    def check(self, job: Job) -> Verdict:
+        return super().check(job) and within(self.name, splits=(self.splits, 64))
+
+    def estimate(self, job: Job) -> float:
+        seconds = timing.tiled_seconds(profile(job), Problem.of(job), self.tiling(job), self.splits)
+        return self._with_overhead(job, seconds, self._panels(job))
+
+    def temporaries(self, job: Job) -> tuple[TensorType, ...]:
+        return partial_types(job.sketch, self.splits)
+
+    def program(self, job: Job, tensors: Tensors) -> TileProgram:
+        tiling = self.tiling(job)
+        grid = self._grid(job, tensors, tiling)
+        if self.splits == 1:
+            return (grid,)
+        first, *adding = split_depth(grid, job.stages, tensors.temporaries, tiling.depth, partial(dividing, QUAD))
+        return first, *(replace(later, config=Teams(1, usual_group_size(job))) for later in adding)
+
+
+def with_tiling(dot: Operation, tiling: GroupTiling, views: Views) -> Operation:
+    """The operation under a tiling, to which this adds the direction in which the right operand is fetched."""
+    assert isinstance(dot, Dot)
+    if isinstance(dot.right, Read) and tiling.stages_right and dot.depth.variable.extent % QUAD == 0:
+        touched = addresses(reads(dot.formula, [(dot.right.value, dot.right.at)], views))
+        tiling = replace(tiling, right_along_depth=bool(touched) and index.stride(touched[0], dot.depth.position) == 1)
+    return replace(dot, config=tiling)
+
+
+def _offers_halves(job: Job) -> bool:
+    return job.precision == DType.F16 and profile(job).half_arithmetic
