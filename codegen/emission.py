@@ -65,6 +65,11 @@ def tile_text(plan: Plan, step: Step) -> str:
     return f"# The template {step.schedule.name} writes its own loops.\n" if program is None else program_text(program)
 
 
+def tile_listing(plan: Plan) -> str:
+    """Every kernel's program, under its name and config."""
+    return "\n".join(f"# {step.name}: {step.schedule}\n{tile_text(plan, step)}" for step in plan.steps)
+
+
 def emit(plan: Plan, step: Step, name: str) -> tuple[Function, ...]:
     """One function for each launch."""
     functions: list[Function] = []

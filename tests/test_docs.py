@@ -126,6 +126,14 @@ def test_c():
         assert run("./a.out") == printed
 
 
+def test_the_architecture_page_shows_real_dumps():
+    run_commands(*examples("docs/architecture.md", "sh"))
+    files = [*Path("dumps").iterdir(), Path("head.toml"), Path("head/manifest.json")]
+    dumps = [" ".join(path.read_text("utf-8").split()) for path in files]
+    for shown in examples("docs/architecture.md", "text"):
+        assert any(" ".join(shown.split()) in dump for dump in dumps), shown
+
+
 def test_a_new_operator():
     needs = (dataclass, Composite, AclClass, Builder, Value, require, ops.Sub, ops.Clamp)
     scope = {each.__name__: each for each in needs} | {"__name__": __name__}

@@ -32,6 +32,17 @@ def fixed_axes(root: Node) -> tuple[int, ...]:
     return (0,) if product.sliding else product.group_axes
 
 
+def row_axes(root: Node, box: Sequence[Range]) -> list[int]:
+    """Leading axes with one position are left out. An image's stay, for the sake of its borders."""
+    product, shape = Product.of(root), root.output.shape
+    axes = [axis for axis in range(len(shape)) if axis not in (*fixed_axes(root), product.column_axis)]
+    while not product.sliding and len(axes) > 1:
+        if box[axes[0]].most > 1 or _may_overhang(box[axes[0]], shape[axes[0]]):
+            break
+        del axes[0]
+    return axes
+
+
 @dataclass(frozen=True)
 class Matrix:
     group: Index
@@ -60,15 +71,7 @@ class Matrix:
         else:
             group = index.ravel([at[axis] for axis in fixed], [shape[axis] for axis in fixed])
             at[column_axis] = columns.position
-        moving = [axis for axis in range(len(shape)) if axis not in (*fixed, column_axis)]
-        # Leading axes with one position need no variable. An image's stay, for the sake of its borders.
-        while (
-            not product.sliding
-            and len(moving) > 1
-            and box[moving[0]].most == 1
-            and not _may_overhang(box[moving[0]], shape[moving[0]])
-        ):
-            del moving[0]
+        moving = row_axes(root, box)
         first, inner = box[moving[0]], [shape[axis] for axis in moving[1:]]
         if all(box[axis] == Range.whole(shape[axis]) for axis in moving[1:]):
             line, extents = index.product(inner), [shape[axis] for axis in moving]

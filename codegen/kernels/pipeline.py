@@ -24,7 +24,7 @@ from ..tile import operations as tile
 from ..tile.operations import Axis, Element, Formula, Map, Place, Read, Statement, Tile, in_registers
 from ..view import channels_last
 from .carrying import Carry
-from .matrices import Matrix, is_product
+from .matrices import Matrix, is_product, row_axes
 
 FOLLOWS = Variable("follows", 2)
 
@@ -105,11 +105,20 @@ def overlap(tiling: Tiling, region: Region, order: Sequence[int]) -> tuple[int, 
         return None
     box = tiling.box(region)
     steps = {axis: index.stride(box[axis].start, counter) for axis in order}
-    outermost = next((axis for axis in order if box[axis].most > 1), order[-1] if order else None)
-    step = steps.pop(outermost, 0) if outermost is not None else 0
-    if outermost is None or not isinstance(step, int) or any(other != 0 for other in steps.values()):
+    moving = [axis for axis in order if region.moving[axis]]
+    if not moving:
         return None
-    return (outermost, step) if 0 <= step < box[outermost].most and region.moving[outermost] else None
+    outermost = next((axis for axis in moving if box[axis].most > 1), moving[-1])
+    if is_product(region):
+        # What is left of the box must still be a run of rows, across whole panels.
+        leading = row_axes(region.root, box)[0]
+        if leading not in moving or (leading != outermost and any(step != 0 for step in steps.values())):
+            return None
+        outermost = leading
+    step = steps.pop(outermost)
+    if not isinstance(step, int) or any(other != 0 for other in steps.values()):
+        return None
+    return (outermost, step) if 0 <= step < box[outermost].most else None
 
 
 class _Writer:

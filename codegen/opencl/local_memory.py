@@ -58,8 +58,12 @@ def demands_of(body: tuple[tile.Statement, ...], teams: Teams) -> Iterator[Deman
     for statement in body:
         if isinstance(statement, tile.For):
             # What outlives a turn must not lie where the next one works. A loop that carries nothing fills its tiles.
-            filled = (target for operation in tile.operations(statement.body) for target in tile.tiles_written(operation))
-            yield Demand(statement, DType.F32, tiles=_in_scratch([carried.tile for carried in statement.carried] or filled))
+            filled = (
+                target for operation in tile.operations(statement.body) for target in tile.tiles_written(operation)
+            )
+            yield Demand(
+                statement, DType.F32, tiles=_in_scratch([carried.tile for carried in statement.carried] or filled)
+            )
             yield from demands_of(statement.body, teams)
             continue
         written = _in_scratch(tile.tiles_written(statement))

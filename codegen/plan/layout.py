@@ -90,6 +90,8 @@ def _root_address(sketch: Sketch, root: Node, at: Subscripts, views: Mapping[Val
         return index.dot(at, strides_in_order(shape, channels_last(len(shape))))
     if isinstance(root.operator, ops.MatMul):
         return index.ravel(at, shape)
-    # All of a sketch's reductions share one domain, so the first speaks for the rest.
-    first = sketch.roots[0] if isinstance(root.operator, ops.Reduce) else root
+    # Of the reductions over one domain, the first speaks for the rest.
+    first = next(
+        other for other in sketch.roots if (other.inputs[0].shape, other.output.shape) == (root.inputs[0].shape, shape)
+    )
     return _leading_address(sketch, first.inputs[0], at, views)[1]

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from sketchfuse.codegen.emission import tile_listing
 from sketchfuse.ir.errors import UserError
 
 from ..driver import api
@@ -24,13 +25,16 @@ _PROFILE_ROUNDS = 3
 @click.command()
 @click.argument("model", type=flags.PATH)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option("--tiles", is_flag=True, help="Print each kernel's tile program too. JSON and the page always have it.")
 @flags.written("--html", metavar="FILE", help="Write a page with the graph and the generated source.")
 @flags.written("--plan", "plan_path", metavar="FILE", help="Write the plan, to edit for --fusion.")
 @click.option("--profile", is_flag=True, help="Build the model and time each kernel. The page gains a roofline plot.")
 @flags.inputs
 @flags.placing
 @flags.compiling
-def explain(model: Path, as_json: bool, html: Path | None, plan_path: Path | None, profile: bool, **given: Any) -> None:
+def explain(
+    model: Path, as_json: bool, tiles: bool, html: Path | None, plan_path: Path | None, profile: bool, **given: Any
+) -> None:
     """Show each sketch, and why each edge between two was not fused."""
     options, placement = flags.options_of(given), flags.placement_of(given)
     if not profile and (given["input_files"] or set(placement.values()) != {None}):
@@ -67,6 +71,8 @@ def explain(model: Path, as_json: bool, html: Path | None, plan_path: Path | Non
     if as_json:
         say_json(report)
         return
+    if tiles:
+        say(tile_listing(plan))
     if not html and (profile or not plan_path):
         _say_tables(report, profile)
     kernels, estimate = counted(len(report["sketches"]), "kernel"), duration(report["estimated_seconds"])

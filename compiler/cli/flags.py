@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
-from ..driver.options import PRECISIONS, TARGETS, Options
+from ..driver.options import MOST_CORES, PRECISIONS, TARGETS, Options
 from ..planning import KINDS
 from .process import notify
 
@@ -73,16 +73,22 @@ compiling = _all_of(
         metavar="CPU",
         help="native (the default), x86-64-v3, x86-64-v4, aarch64 or LLVM's name. Of several, loading picks the best.",
     ),
+    click.option(
+        "--cores",
+        type=click.IntRange(1, MOST_CORES),
+        metavar="N",
+        help="The machine to schedule for. By default a CPU package scales from 1 to 16 cores.",
+    ),
     _word("--device-profile", metavar="NAME|FILE", help="The OpenCL device to schedule for; see `devices`."),
     binding,
     _word("--name", metavar="NAME", help="Starts the package's files and C symbols. By default model."),
     click.option("--precision", type=click.Choice(PRECISIONS, case_sensitive=False), help="By default f32."),
     click.option("--fast-math", is_flag=True, help="Let kernels bend IEEE arithmetic."),
-    _word("--fusion", metavar="cost|acl|none|PLAN_FILE|POLICY", help="Who decides what fuses. By default cost."),
+    _word("--fusion", metavar="cost|most|acl|none|PLAN_FILE|POLICY", help="Who decides what fuses. By default cost."),
     click.option("--tuning", type=PATH, metavar="FILE", help="Follow a log that `tune` wrote."),
     click.option("--disable", multiple=True, metavar="KIND", help=f"Turn off one of: {', '.join(KINDS)}."),
     click.option("--plugin", "plugins", multiple=True, metavar="MODULE", help="Load policies, rules or templates."),
-    click.option("--dump-ir", type=PATH, metavar="DIR", help="Write the graph there after every pass."),
+    click.option("--dump-ir", type=PATH, metavar="DIR", help="Write each pass's graph there, and the tile programs."),
     click.option("--pack-at-load", is_flag=True, help="Keep the weights file small, and pack the weights at load."),
     click.option("--embed-weights", is_flag=True, help="Put the weights in the library."),
     click.option("--runner", is_flag=True, help="Add an executable that checks and times the package."),

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from sketchfuse.codegen.emission import tile_listing
 from sketchfuse.codegen.package import check_destination, check_name
 from sketchfuse.codegen.plan.planner import Plan
 from sketchfuse.codegen.target import Target
@@ -103,14 +104,17 @@ def _write(graphs: Sequence[Graph], options: Options, progress: Progress, output
 
 
 def make_plan(graph: Graph, target: Target, options: Options, dump_part: str = "") -> Plan:
-    observe = None if options.dump_ir is None else _dumper(Path(options.dump_ir, dump_part))
+    dumps = None if options.dump_ir is None else Path(options.dump_ir, dump_part)
+    observe = None if dumps is None else _dumper(dumps)
     if observe:
         observe("input", graph)
     with options.loaded_plugins.blamed():
         log = options.tuning_log
-        return plan_graph(
-            graph, target, tuned(options.settings, target, log.choices) if log else options.settings, observe
-        )
+        settings = tuned(options.settings, target, log.choices) if log else options.settings
+        plan = plan_graph(graph, target, settings, observe)
+    if dumps:
+        write_text(dumps / "tiles.txt", tile_listing(plan))
+    return plan
 
 
 def warn_of_unused_tuning(plans: Iterable[Plan], options: Options) -> None:

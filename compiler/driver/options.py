@@ -34,6 +34,7 @@ Sizes: TypeAlias = int | Sequence[int] | range | str
 TARGETS = ("cpu", "opencl")
 PRECISIONS = ("f32", "bf16", "f16")
 MOST_VARIANTS = 64
+MOST_CORES = 1024
 LARGEST_EXTENT = (1 << 31) - 1
 
 
@@ -60,6 +61,7 @@ class Options:
     embed_weights: bool = False
     runner: bool = False
     no_cache: bool = False
+    cores: int | None = None
 
     def __post_init__(self) -> None:
         for option, given, choices in (("target", self.target, TARGETS), ("precision", self.precision, PRECISIONS)):
@@ -67,12 +69,17 @@ class Options:
                 raise UserError(f"--{option}: {given!r} is not one of {', '.join(choices)}")
         if self.device_profile is not None and self.target != "opencl":
             raise UserError("--device-profile describes an OpenCL device; add --target opencl")
+        if self.cores is not None and not (isinstance(self.cores, Integral) and 1 <= self.cores <= MOST_CORES):
+            raise UserError(f"--cores: {self.cores!r} is not a whole number from 1 to {MOST_CORES}")
+        if self.cores is not None and self.target != "cpu":
+            raise UserError("--cores is for the cpu target; an OpenCL device's --device-profile has its compute units")
 
     @cached_property
     def targets(self) -> tuple[Target, ...]:
         if self.target == "opencl":
             return (device_profile(self.device_profile),)
-        return tuple(dict.fromkeys(map(cpu_target, _words(self.arch) or ["native"])))
+        cores = None if self.cores is None else int(self.cores)
+        return tuple(dict.fromkeys(replace(cpu_target(arch), cores=cores) for arch in _words(self.arch) or ["native"]))
 
     @property
     def host_architecture(self) -> str | None:

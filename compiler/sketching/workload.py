@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from sketchfuse.codegen.emission import kernel_source, scheduled_loops, tensor_expression
+from sketchfuse.codegen.emission import kernel_source, scheduled_loops, tensor_expression, tile_listing
 from sketchfuse.codegen.opencl.profiles import NATIVE
 from sketchfuse.codegen.plan.planner import Plan
 from sketchfuse.codegen.program import ALIGNMENT, Space
@@ -27,7 +27,7 @@ from ..planning import plan_graph
 from ..system.limits import memory_blamed
 from .draft import AS_SKETCHED
 
-_OPTIONS = ("arch", "device_profile", "precision", "fast_math", "pack_at_load", "disable", "no_cache")
+_OPTIONS = ("arch", "cores", "device_profile", "precision", "fast_math", "pack_at_load", "disable", "no_cache")
 
 
 @dataclass(frozen=True)
@@ -116,6 +116,10 @@ class Workload:
     def tensor_expression(self) -> str:
         """What each kernel computes, unscheduled, as TVMScript."""
         return self._per_kernel(lambda _, step: tensor_expression(step))
+
+    def tile_program(self) -> str:
+        """How each kernel gets through its tensors, as a tile program."""
+        return tile_listing(self._plan)
 
     def schedule(self) -> str:
         """Each kernel's template and config, and the loops that they give, as TVMScript."""

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from sketchfuse.codegen.emission import kernel_source, scheduled_loops
+from sketchfuse.codegen.emission import kernel_source, scheduled_loops, tile_text
 from sketchfuse.codegen.plan.planner import Plan
 from sketchfuse.codegen.step import Step
 from sketchfuse.codegen.target.cpu import CpuTarget
@@ -56,6 +56,7 @@ def _step(plan: Plan, step: Step, measured: float | None) -> dict[str, Any]:
         "estimated_seconds": step.estimate.seconds,
         **({} if measured is None else {"measured_seconds": measured}),
         "components": [_component(plan, step.sketch, node) for node in step.sketch.nodes],
+        "tile_program": tile_text(plan, step),
     }
 
 

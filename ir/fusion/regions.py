@@ -100,7 +100,7 @@ class _Inference:
         self.sketch, self.stages, self.streamed = sketch, stages, streamed
         self.holders = {value: stage for stage in stages for value in stage.held}
         self.needs: defaultdict[Stage, dict[Subscripts, None]] = defaultdict(dict)
-        self.axes = placement.variables(stages[-1].domain, "tile")
+        self.axes = placement.variables(stages[-1].domain, "out")
         self.hulls: dict[Variable, tuple[Index, ...]] = {}
         self.single: set[Variable] = set()
         self.stream: Variable | None = None
@@ -152,7 +152,13 @@ class _Inference:
                 continue
             if form == index.of(variable) and variable.extent == extent:
                 return variable
-            if keeps_form and all(index.of(other) in self.axes for other in _variables(form) - {variable}):
+            # A window's subscripts reach into its padding, where only a hull is clipped.
+            is_inside = index.at_most(0, form) and index.at_most(form + 1, extent)
+            if (
+                keeps_form
+                and is_inside
+                and all(index.of(other) in self.axes for other in _variables(form) - {variable})
+            ):
                 return variable
         return None
 

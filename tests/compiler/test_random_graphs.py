@@ -13,7 +13,11 @@ from random_graphs import check_cases, make_case
 CASES_IN_A_MODEL = 16
 
 CPU = [{}, {"fusion": "most"}, {"fusion": "none"}, {"fusion": "acl"}, {"arch": "x86-64-v2", "pack_at_load": True}]
-OPENCL = [{"target": "opencl"}, {"target": "opencl", "fusion": "most"}, {"target": "opencl", "device_profile": "cpu", "fusion": "acl"}]
+OPENCL = [
+    {"target": "opencl"},
+    {"target": "opencl", "fusion": "most"},
+    {"target": "opencl", "device_profile": "cpu", "fusion": "acl"},
+]
 
 
 def check_seeds(first, options):

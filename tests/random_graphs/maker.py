@@ -197,7 +197,8 @@ class Maker:
         self.widths = WIDE
         if kind == "layer":
             batch = self.pick(1, 1, 2, SYMBOLS["A"])
-            return [batch, self.pick(*WIDE), *(self.random.randint(6, 45 if batch == 1 else 24) for _ in "hw")]
+            sides = [self.random.randint(6, 45 if batch == 1 else 24) for _ in "hw"]
+            return [batch, self.pick(*WIDE), *(SYMBOLS["B"] if self.chance(0.2) else side for side in sides)]
         self.most_elements, self.most_steps = MOST_ELEMENTS_OF_IMAGES, 5
         if kind == "long":
             shape = [self.pick(1, 2, 5, 16), self.random.randint(3000, 60_000)]

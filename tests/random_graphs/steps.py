@@ -233,7 +233,8 @@ def window(maker, x):
     require_filled(x)
     if not 3 <= x.rank <= 5:
         raise Unsuitable("needs one to three spatial axes")
-    space = [fixed(x, axis) for axis in range(1, x.rank)][1:]
+    fixed(x, 1)
+    space = [min(array.shape[axis] for array in x.arrays) for axis in range(2, x.rank)]
     if maker.chance(0.5):
         size, stride = maker.pick(1, 3), maker.pick(1, 1, 2)
         sizes, strides, dilations = [size] * len(space), [stride] * len(space), [1] * len(space)

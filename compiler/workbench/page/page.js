@@ -58,6 +58,8 @@ function showSketch(sketch) {
     heading("Components"),
     table(["Component", "Type", "Memory"], sketch.components.map((each) => row([each.text, each.type, each.memory]))),
     edges.length ? [heading("Why it ends here"), reasons(edges)] : [],
+    heading("Tile program"),
+    html("pre", {}, sketch.tile_program),
     heading("Generated source"),
     html("pre", {}, sources.texts[sources.numbers[sketch.name]]),
   );

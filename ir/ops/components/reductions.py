@@ -90,10 +90,12 @@ class Sliding:
         require(min((*self.before, *self.after, 0)) >= 0, "padding cannot be negative")
         result = list(shape)
         for axis in filter(self.moves, range(len(shape))):
-            padded = static([shape[axis]], "an axis that a window moves over")[0] + self.before[axis] + self.after[axis]
+            padded = shape[axis] + self.before[axis] + self.after[axis]
+            least, _ = index.bounds(padded)
+            at_least = "" if padded == least else ", at the low end of the range"
             require(
-                self.span[axis] <= padded,
-                f"a window of {self.span[axis]} does not fit in {padded} padded elements",
+                self.span[axis] <= least,
+                f"a window of {self.span[axis]} does not fit in {least} padded elements{at_least}",
             )
             result[axis] = (padded - self.span[axis]) // self.stride[axis] + 1
         return tuple(result)

@@ -12,7 +12,7 @@ from ...builder import Builder
 from ...errors import require
 from ...graph import Value
 from ...operator import Composite
-from ...types import Array, static
+from ...types import Array, Shape, static
 from ..components.elementwise import Add, Div, Mul, Pow, Sqrt
 from ..components.index_maps import Extent
 from ..components.reductions import Kind, Reduce, Sliding, Window
@@ -41,11 +41,11 @@ class Pool(Composite):
         require(self.kind in ("max", "average"), f"kind must be max or average, not {self.kind!r}")
         if self.size is None:
             return self._whole(builder, x)
-        sliding = self._sliding(self.size, static(x.shape[2:], "the pooled axes"))
+        sliding = self._sliding(self.size, x.shape[2:])
         if self.kind == "max":
             return builder.add(_window("max", sliding), x)
         total = builder.add(_window("sum", sliding), widened(builder, x))
-        share = 1 / np.maximum(self._counts(sliding, static(x.shape[2:])), 1)
+        share = 1 / np.maximum(self._counts(sliding, x.shape[2:]), 1)
         return cast(builder, builder.add(Mul(), total, builder.constant(share, total.dtype, "share")), x.dtype)
 
     def _whole(self, builder: Builder, x: Value) -> Value:
@@ -61,25 +61,28 @@ class Pool(Composite):
             mean = builder.add(Div(), total, cast(builder, builder.add(Extent(count)), total.dtype))
         return cast(builder, mean, x.dtype)
 
-    def _sliding(self, size: PerAxis, space: tuple[int, ...]) -> Sliding:
+    def _sliding(self, size: PerAxis, space: Shape) -> Sliding:
         axes = len(space)
         stride, dilation = per_axis(self.stride, axes, "stride"), per_axis(self.dilation, axes, "dilation")
         before, after = padding(self.pad, axes)
         sliding = Sliding(per_axis(size, axes, "size"), stride, dilation, before, after)
         if not self.ceil_mode or min(stride) < 1 or min(after) < 0:
             return sliding
-        ends = []
-        for extent, span, step, start, end in zip(space, sliding.span, stride, before, after, strict=True):
+        ends, extents = [], static(space, "an axis that is pooled with ceil_mode")
+        for extent, span, step, start, end in zip(extents, sliding.span, stride, before, after, strict=True):
             last = -(-(start + extent + end - span) // step) * step
             if last >= start + extent:
                 last -= step
             ends.append(max(last + span - start - extent, 0))
         return Sliding(sliding.size, stride, dilation, before, tuple(ends))
 
-    def _counts(self, sliding: Sliding, space: tuple[int, ...]) -> Array:
+    def _counts(self, sliding: Sliding, extents: Shape) -> Array:
         """How many elements each window averages. An axis along which that never varies has extent 1."""
+        if not any((*sliding.before, *sliding.after)):
+            return np.full((1,) * len(extents), math.prod(sliding.size))
+        space = static(extents, "an axis of a padded average")
         before, after = padding(self.pad, len(space))
-        # Without padding every window is whole, and one speaks for all.
+        # Along an axis without padding every window is whole, and one speaks for all.
         shape = static(sliding.result_shape(space))
         shape = tuple(count if sliding.before[axis] or sliding.after[axis] else 1 for axis, count in enumerate(shape))
         require(

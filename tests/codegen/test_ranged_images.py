@@ -1,0 +1,45 @@
+"""Windows that move over axes whose size is known only at run time."""
+
+import pytest
+from kernels import ONE_KERNEL, check, model, plan_of
+
+from sketchfuse.compiler.driver.options import Options
+from sketchfuse.compiler.planning import Settings, make_scheduler
+from sketchfuse.ir.errors import UserError
+
+RANGES = "dim H = 3..40\ndim W = 3..45"
+SIZES = [{"H": 3, "W": 3}, {"H": 4, "W": 45}, {"H": 40, "W": 5}, {"H": 19, "W": 26}, {"H": 40, "W": 45}]
+POOL = "kind=max, size=3, stride=2, pad=1"
+
+CASES = {
+    "3x3": "w = weight f32[24, 20, 3, 3] seeded; y = relu(conv2d(x, w, pad=1))",
+    "unpadded": "w = weight f32[24, 20, 3, 3] seeded; y = conv2d(x, w)",
+    "strided": "w = weight f32[9, 20, 5, 5] seeded; y = conv2d(x, w, pad=2, stride=2)",
+    "dilated": "w = weight f32[9, 20, 3, 3] seeded; y = conv2d(x, w, pad=2, dilation=2)",
+    "depthwise": "w = weight f32[20, 1, 5, 5] seeded; y = depthwise_conv2d(x, w, pad=2)",
+    "pooling": f"y = pool2d(x, {POOL})",
+    "convolution, pooling": f"w = weight f32[24, 20, 3, 3] seeded; y = pool2d(conv2d(x, w, pad=1), {POOL})",
+    "average": "y = pool2d(x, kind=average, size=2, stride=2)",
+    "inverted residual": """
+        u = weight f32[48, 20, 1, 1] seeded; v = weight f32[48, 1, 3, 3] seeded; w = weight f32[20, 48, 1, 1] seeded
+        y = conv2d(relu(depthwise_conv2d(relu(conv2d(x, u)), v, pad=1)), w) + x
+    """,
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_template_that_suits(target, name):
+    (device,) = Options(target=target).targets
+    text = model("x: f32[2, 20, H, W]", CASES[name], dimensions=RANGES)
+    (step,) = plan_of(text, device, fusion=ONE_KERNEL).steps
+    ranked = [choice.schedule for choice in make_scheduler(device, Settings()).rank(step.job)]
+    best = {schedule.name: schedule for schedule in reversed(ranked)}
+    assert name != "3x3" or "winograd" in best
+    for schedule in best.values():
+        check(text, device, SIZES, fusion=ONE_KERNEL, schedules=lambda _, chosen=schedule: chosen)
+
+
+def test_a_window_must_fit_the_smallest_image():
+    text = model("x: f32[1, 2, H, W]", "w = weight f32[2, 2, 5, 5] seeded; y = conv2d(x, w)", dimensions=RANGES)
+    with pytest.raises(UserError, match="a window of 5 does not fit in 3 padded elements, at the low end of the range"):
+        plan_of(text)
