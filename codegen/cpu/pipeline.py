@@ -50,6 +50,9 @@ MOST_TILE_ROWS = 8
 ROW_UNIT = 12
 """A multiple of the usual heights of register tiles."""
 USUAL_CHUNK = 192
+INTERLEAVING = 1.04
+"""Stages that take turns evict one another's weights, and restart the prefetcher. Apart, their products would also
+have hidden some of the traffic that fusing saves."""
 WEIGHT_OF_SMALLEST_RUN = 0.1
 """Tiles have one size, so at the low end of a range there may be too few for the cores."""
 
@@ -179,7 +182,7 @@ class Pipeline(TileSchedule):
         spilled = tasks * 2 * held / rates.bandwidth(working_set) if working_set > rates.caches[0][0] else 0
         passing = tasks * tiling.likely_chunks * held / rates.caches[0][1] * (held > target.level1_bytes)
         longest = math.prod(size * ceiling_divide(extent, size) / extent for size, extent in self._likely_axes(tiling))
-        busy = (seconds + passing + 0.5 * spilled) / longest + cost.traffic_seconds(job)
+        busy = (INTERLEAVING * seconds + passing + 0.5 * spilled) / longest + cost.traffic_seconds(job)
         fewest = math.prod(max(index.bounds(count_of(counter))[0], 1) for counter in tiling.counters)
         idling = WEIGHT_OF_SMALLEST_RUN * max(imbalance(target, fewest) - imbalance(target, tasks), 0)
         return rates.launch_seconds + busy * (imbalance(target, tasks, longest) + idling)
@@ -277,7 +280,7 @@ def _usual_tiles(job: Job, roles: Roles) -> Iterator[tuple[int, ...]]:
     """Runs of whole lines, from long to short. Columns are cut too where rows are few, or weights many."""
     target, domain = cpu(job), job.stages[-1].domain
     extents = [index.likely(extent) for extent in domain]
-    rows = [axis for axis in roles.rows if not roles.is_spatial or axis <= 2]
+    rows = [axis for axis in roles.rows if axis not in (*roles.channels, *roles.sides[1:])]
     fixed = math.prod(extents[axis] for axis in roles.single)
     weights = sum(root.inputs[1].type.largest_bytes for root in job.sketch.roots if len(root.inputs) > 1)
     work = seconds_of(target, sum(map(cost.root_operations, job.sketch.roots)) / (2 * native_lanes(job)))
@@ -286,9 +289,7 @@ def _usual_tiles(job: Job, roles: Roles) -> Iterator[tuple[int, ...]]:
     for wanted in (1, 2, 4, *(target.most_cores * count // 2 for count in (1, 2, 4, 8, 32))):
         chosen, remaining = {}, ceiling_divide(max(wanted, 1), fixed)
         for axis in rows:
-            unit = (
-                ROW_UNIT if axis == rows[-1] and not roles.is_spatial and extents[axis] >= ROW_UNIT * remaining else 1
-            )
+            unit = ROW_UNIT if axis == rows[-1] and not roles.sides and extents[axis] >= ROW_UNIT * remaining else 1
             if remaining > 1 or extents[axis] < roles.extents[axis]:
                 chosen[axis] = ceiling_divide(extents[axis], remaining * unit) * unit
             remaining = ceiling_divide(remaining, extents[axis])

@@ -1,5 +1,7 @@
 """What the CPU's schedules share in their estimates. The factors are fitted to whole-model profiles."""
 
+from collections.abc import Sequence
+
 from sketchfuse.ir.index import ceiling_divide
 
 from ..target.cpu import ASSUMED_HERTZ, CpuTarget
@@ -7,11 +9,15 @@ from ..target.cpu import ASSUMED_HERTZ, CpuTarget
 SHORTEST_STEP = 4.4
 """Cycles from one multiply-add to the next on the same accumulator, with some slack."""
 
-SHORTEST_TASK_SECONDS = 3e-6
+SHORTEST_SHARED_SECONDS = 4e-6
+"""On one core. Less work than this is done before other threads could join in."""
+SHORTEST_TASK_SECONDS = 0.5e-6
+SHORTEST_SPARE_TASK_SECONDS = 3e-6
+"""For tasks beyond one for each core, which only even out the load."""
 USUAL_TASKS = 32
 """Enough that a thread which falls behind holds up little."""
 
-WEIGHT_OF_MOST_CORES = 0.1
+WEIGHT_OF_MOST_CORES = 0.2
 """A package that is not built for one machine is priced for few cores. Idle cores of a larger one count this much."""
 
 MOST_ROWS = 12
@@ -20,10 +26,12 @@ MOST_ROWS = 12
 
 def task_count(target: CpuTarget, seconds: float) -> int:
     """For work of these estimated seconds. It gives the cores equal shares, unless tasks would be too short."""
-    cores = target.most_cores
-    count = cores * max(USUAL_TASKS // cores, 2) if cores > 1 else 1
-    while count > 1 and seconds * target.priced_cores / count < SHORTEST_TASK_SECONDS:
-        count = max(count // (2 * cores) * cores, cores) if count > cores else count // 2
+    cores, work = target.most_cores, (seconds - target.rates.launch_seconds) * target.priced_cores
+    if cores == 1 or work < SHORTEST_SHARED_SECONDS:
+        return 1
+    count = cores * max(min(int(work / SHORTEST_SPARE_TASK_SECONDS) // cores, max(USUAL_TASKS // cores, 2)), 1)
+    while work / count < SHORTEST_TASK_SECONDS:
+        count //= 2
     return count
 
 
@@ -44,8 +52,14 @@ def tile_shapes(target: CpuTarget, width: int) -> list[tuple[int, int]]:
         # NEON has no broadcasting load worth the name: LLVM keeps each row's value in a register of its own.
         per_row = count + (target.architecture == "aarch64")
         most = min((target.registers - count - 1) // per_row, MOST_ROWS)
-        shapes += [(rows, count * width) for rows in range(most, max(most - 3, 0), -1)]
+        shapes += [(rows, count * width) for rows in range(most, max(most - (3 if count > 1 else 4), 0), -1)]
     return shapes
+
+
+def best_of_each_width(ranked: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Width also decides how panels fit the cache and divide among threads, so no width is ruled out by its speed."""
+    widths = dict.fromkeys(columns for _, columns in ranked)
+    return [next(tile for tile in ranked if tile[1] == width) for width in widths]
 
 
 def product_cycles(rows: int, columns: int, depth: int, tile: tuple[int, int], width: int) -> float:
@@ -56,7 +70,9 @@ def product_cycles(rows: int, columns: int, depth: int, tile: tuple[int, int], w
             if height and breadth:
                 count = ceiling_divide(breadth, width)
                 # Two multiply-adds and two loads a cycle, which never overlap perfectly.
-                step = max(height * count / 2, (height + count) / 2, SHORTEST_STEP) + (height + count) / 16
+                step = max(height * count / 2, (height + count) / 2, SHORTEST_STEP)
+                # With AVX-512, a broadcast that is used once is part of its multiply-add.
+                step += (count if count == 1 and width == 16 else height + count) / 16
                 cycles += down * across * (depth * step + height * count + 12)
     return cycles
 

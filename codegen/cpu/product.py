@@ -24,7 +24,7 @@ from .configs import RegisterTiling, Staging
 from .loops import cpu, native_lanes, shares_of
 from .microkernels import micro_kernel
 from .operands import is_padded, left_staging, with_operands
-from .pricing import imbalance, product_cycles, seconds_of, task_count, tile_shapes, with_streaming
+from .pricing import best_of_each_width, imbalance, product_cycles, seconds_of, task_count, tile_shapes, with_streaming
 
 UNROLL = 4
 
@@ -109,9 +109,9 @@ class Direct(TileSchedule):
         even = [count for count in range(fewest, fewest + cores) if cores % count == 0 or count % cores == 0]
         for row_blocks in dict.fromkeys(shares_of(tiles, count) for count in (fewest, *even)):
             wanted = ceiling_divide(tasks // 2 if order == "rows" else tasks, row_blocks)
-            for column_blocks in dict.fromkeys(
-                shares_of(panels, count) for count in (wanted, ceiling_divide(wanted, 2))
-            ):
+            equal = ceiling_divide(panels, max(panels // wanted, 1))
+            counts = (wanted, ceiling_divide(wanted, 2), equal)
+            for column_blocks in dict.fromkeys(shares_of(panels, count) for count in counts):
                 yield replace(self, row_blocks=row_blocks, column_blocks=column_blocks, order=order)
 
     def _units(self, job: Job) -> tuple[int, int]:
@@ -223,11 +223,7 @@ def best_tiles(target: CpuTarget, products: tuple[Product, ...], width: int) -> 
     if products[0].taps > 1:
         shapes = [(min(height, 8), breadth) for height, breadth in shapes]
     shapes = [(min(height, rows), breadth) for height, breadth in shapes]
-    ranked = sorted(shapes, key=lambda tile: _tile_cycles(products, tile, width))
-    # The best height for each width, since width also decides how panels fit the cache and divide among threads.
-    return [
-        next(tile for tile in ranked if tile[1] == breadth) for breadth in dict.fromkeys(tile[1] for tile in ranked)
-    ]
+    return best_of_each_width(sorted(shapes, key=lambda tile: _tile_cycles(products, tile, width)))
 
 
 @lru_cache(maxsize=4096)

@@ -25,7 +25,7 @@ from ..tile.operations import Dot, TileProgram, configured
 from ..tile.transforms import LARGEST_TILE, Transforms, tile_count
 from .configs import RegisterTiling
 from .loops import cpu, native_lanes
-from .pricing import imbalance, product_cycles, seconds_of, tile_shapes, with_streaming
+from .pricing import best_of_each_width, imbalance, product_cycles, seconds_of, tile_shapes, with_streaming
 from .product import UNROLL
 
 FEWEST_CHANNELS = 8
@@ -171,8 +171,7 @@ def _blockings(target: CpuTarget, problem: _Problem, outputs: int) -> Iterator[W
     for count in sorted({count for count in (*even, 12, 24, 36) if count <= min(tiles, MOST_TILES)}):
         shapes = [(min(rows, count), columns) for rows, columns in tile_shapes(target, width)]
         shapes.sort(key=lambda tile: product_cycles(count, problem.columns, problem.channels, tile, width))
-        # The best two widths, since one of them may divide among the cores where the other does not.
-        for rows, columns in (shapes[0], next((tile for tile in shapes if tile[1] != shapes[0][1]), shapes[0])):
+        for rows, columns in best_of_each_width(shapes):
             for panels in (1, 2, 3, 4):
                 if ceiling_divide(problem.columns, columns) % panels == 0:
                     yield Winograd(outputs, rows, columns, panels, count)

@@ -25,6 +25,7 @@ from ..tile.operations import Axis, Element, Formula, Map, Place, Read, Statemen
 from ..view import channels_last
 from .carrying import Carry
 from .matrices import Matrix, is_product, row_axes
+from .tilings import is_sliding
 
 FOLLOWS = Variable("follows", 2)
 
@@ -75,7 +76,7 @@ def grid_order(regions: Regions) -> list[int]:
         return sum(any(own & regions.sources(subscript) for subscript in region.at) for region in regions.regions)
 
     order = memory_order(regions.regions, regions.regions[-1], False)
-    is_spatial = any(_is_sliding(region) for region in regions.regions)
+    is_spatial = any(is_sliding(region) for region in regions.regions)
     # Bands of an image overlap, so there the channels go outside them.
     return sorted(range(len(order)) if is_spatial else order, key=lambda axis: -stages_moving(axis))
 
@@ -90,7 +91,7 @@ def last_counter(tiling: Tiling) -> Index:
 def memory_order(regions: Sequence[Region], region: Region, transposed: bool) -> list[int]:
     """The axes of a stage's tiles, outermost first."""
     rank = len(region.at)
-    if rank > 2 and any(_is_sliding(other) and len(other.at) == rank for other in regions):
+    if rank > 2 and any(is_sliding(other) and len(other.at) == rank for other in regions):
         return channels_last(rank)
     return [*range(rank - 2), rank - 1, rank - 2] if transposed and rank >= 2 else list(range(rank))
 
@@ -293,10 +294,6 @@ def held_tile(
             padded = padded or stride
     extents, origin = tuple(own.most for own in box), tuple(own.start for own in box)
     return Tile(name, dtype.arithmetic, extents, Place.SCRATCH, tuple(strides), origin, padded=padded)
-
-
-def _is_sliding(region: Region) -> bool:
-    return region.stage.root is not None and isinstance(region.stage.root.operator, ops.Convolve | ops.Window)
 
 
 def _keep_operands(body: Sequence[Statement]) -> tuple[Statement, ...]:

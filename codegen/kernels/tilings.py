@@ -28,7 +28,9 @@ class Roles:
     rows: tuple[int, ...]
     columns: tuple[int, ...]
     """Of some product, and so cut between panels."""
-    is_spatial: bool
+    channels: tuple[int, ...]
+    sides: tuple[int, ...]
+    """Of the rows: those that are an image's channels, and those that are its sides, outermost first."""
 
     def sizes(self, chosen: dict[int, int]) -> tuple[int, ...]:
         return tuple(
@@ -56,12 +58,20 @@ def roles_of(regions: Regions) -> Roles:
         return tuple(number for number, axis in enumerate(regions.axes) if not variables.isdisjoint(index.leaves(axis)))
 
     extents = tuple(map(index.largest, regions.regions[-1].stage.domain))
-    is_spatial = any(
-        region.stage.root and isinstance(region.stage.root.operator, ops.Convolve | ops.Window)
-        for region in regions.regions
-    )
     free = everything - single - whole
-    return Roles(extents, numbers(single), numbers(free - columns), numbers(free & columns), is_spatial)
+    rows, images = (
+        free - columns,
+        [region.at for region in regions.regions if is_sliding(region) and len(region.at) > 2],
+    )
+    sides = [number for at in images for side in at[2:] for number in numbers(rows & regions.sources(side))]
+    channels = numbers(rows & set().union(*(regions.sources(at[1]) for at in images)))
+    return Roles(
+        extents, numbers(single), numbers(rows), numbers(free & columns), channels, tuple(dict.fromkeys(sides))
+    )
+
+
+def is_sliding(region: Region) -> bool:
+    return region.stage.root is not None and isinstance(region.root.operator, ops.Convolve | ops.Window)
 
 
 def tiled_stages(regions: Regions) -> list[Region]:

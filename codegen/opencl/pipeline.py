@@ -195,7 +195,7 @@ def _blocks(extent: int) -> list[int]:
 
 
 def _row_boxes(roles: Roles) -> list[Mapping[int, int]]:
-    spatial = [axis for axis in roles.rows if axis >= 2] if roles.is_spatial else []
+    spatial = roles.sides
     if len(spatial) >= 2:
         # Nearly square, and nearly dividing the image.
         sides = (
@@ -207,7 +207,7 @@ def _row_boxes(roles: Roles) -> list[Mapping[int, int]]:
         )
         patches = sorted(combinations(*sides))
         square = [patch for patch in patches if patch[0] <= patch[1] <= 2 * patch[0] + 1] or patches
-        others = {axis: 1 if axis != 1 else QUAD * QUAD for axis in roles.rows}
+        others = {axis: QUAD * QUAD if axis in roles.channels else 1 for axis in roles.rows}
         return [{**others, **dict(zip(spatial[-2:], patch, strict=True))} for patch in square]
     boxes = []
     for budget in (1, 4, *BLOCKS):
