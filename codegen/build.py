@@ -1,57 +1,89 @@
-"""Builds a plan's kernels."""
+"""Builds a plan's kernels. Steps that are alike share their code, and each code is built apart from the others."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Hashable
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from hashlib import sha256
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from sketchfuse.ir.errors import UserError
+from sketchfuse.ir.graph import Value
 
 from .emission import backend_of, emit
 from .plan.planner import Plan
-from .program import Argument, Kernel, OpenClSource, Space, Variant
+from .program import Argument, CpuLaunch, Kernel, OpenClLaunch, OpenClSource, Space, Variant
 from .step import Step
+from .target.device import MOST_ELEMENTS, DeviceProfile
 from .tir.lookups import checked_lookups
 from .view import Storage
 
-if TYPE_CHECKING:
-    from .tir.function import Function
-
-Progress = Callable[[int, int], None]
-"""Told how many kernels are built, and out of how many."""
-
 
 @dataclass(frozen=True)
-class _Built:
-    """Code that serves every step like the one that it was built for."""
+class BuiltFunction:
+    product: bytes | OpenClSource
+    launch: CpuLaunch | OpenClLaunch
+    """Without its arguments."""
+    tensors: tuple[int, ...]
+    """Where each argument stands among a step's tensors."""
 
-    functions: tuple[Function, ...]
-    products: tuple[bytes | OpenClSource, ...]
+
+Code = tuple[BuiltFunction, ...]
+"""Serves every step with one digest. It holds nothing of TVM, nor of the step that it was built for."""
 
 
-def build_variant(plan: Plan, name: str, progress: Progress | None = None) -> Variant:
-    """`name` starts the name of every function."""
-    backend = backend_of(plan.target)
-    steps = (*plan.prepare, *plan.steps)
-    keys = [_identity(plan, step) for step in steps]
-    distinct = dict(zip(keys, steps, strict=True))
-    built: dict[Hashable, _Built] = {}
-    for key, step in distinct.items():
-        digest = sha256(repr((key, plan.target, plan.graph.symbols)).encode()).hexdigest()[:12]
-        functions = emit(plan, step, f"{name}_{step.schedule.name}_{digest}")
-        built[key] = _Built(functions, tuple(map(backend.build, functions)))
-        if progress:
-            progress(len(built), len(distinct))
-    numbers: dict[Space, dict[Storage, int]] = {Space.WEIGHT: {}, Space.PREPARED: {}}
-    kernels = [_kernel(plan, step, built[key], numbers) for key, step in zip(keys, steps, strict=True)]
-    products = [product for each in built.values() for product in each.products]
+def build_variant(plan: Plan, name: str) -> Variant:
+    """Builds every kernel in this process. `name` starts the name of every function."""
+    distinct = {step_digest(plan, step): step for step in (*plan.prepare, *plan.steps)}
+    return assemble(plan, {digest: build_code(plan, step, name) for digest, step in distinct.items()})
+
+
+def step_digest(plan: Plan, step: Step) -> str:
+    """Of all in the plan that the step's code depends on. It is the same in every process."""
+    views = [plan.views[value] for value in step.tensors]
+    layouts = tuple(
+        (view.dtype, view.strides, view.offset - view.fixed_offset, _alignment(view.fixed_offset)) for view in views
+    )
+    job = step.job
+    settings = job.precision, job.fast_math, job.may_pack, plan.target, plan.graph.symbols
+    return sha256(
+        repr((step.sketch.signature, step.schedule.name, step.schedule, layouts, settings)).encode()
+    ).hexdigest()
+
+
+def _alignment(offset: int) -> bool:
+    """Whether four elements at a time can be moved as aligned vectors, which OpenCL kernels ask."""
+    return offset % 4 == 0
+
+
+def build_code(plan: Plan, step: Step, name: str) -> Code:
+    """Of the three stages here, only this one needs TVM."""
+    build = backend_of(plan.target).build
+    return tuple(
+        BuiltFunction(build(function), function.launch(()), tuple(map(step.tensors.index, function.used)))
+        for function in emit(plan, step, f"{name}_{step.schedule.name}_{step_digest(plan, step)[:12]}")
+    )
+
+
+def assemble(plan: Plan, codes: Mapping[str, Code]) -> Variant:
+    """`codes` holds that of each step, by its digest."""
+    steps = [(step, codes[step_digest(plan, step)]) for step in (*plan.prepare, *plan.steps)]
+    functions = [(step, function) for step, code in steps for function in code]
+    used = dict.fromkeys(
+        plan.views[step.tensors[at]].storage for step, function in functions for at in function.tensors
+    )
+    # Weights keep the plan's order, so that they can be packed before any code is known. Those that only their packed
+    # form replaced are left out.
+    weights = [storage for storage in plan.weights if storage in used]
+    prepared = [storage for storage in used if storage.space is Space.PREPARED]
+    numbers = {storage: number for storages in (weights, prepared) for number, storage in enumerate(storages)}
+    kernels = [_kernel(plan, step, code, numbers) for step, code in steps]
+    products = dict.fromkeys(function.product for _, function in functions)
     return Variant(
         target=plan.target,
         symbols=plan.graph.symbols,
         inputs={value.name: value.type for value in plan.graph.inputs},
         outputs={output: value.type for output, value in plan.graph.outputs.items()},
-        weights=tuple(plan.weights[storage] for storage in numbers[Space.WEIGHT]),
-        prepared_bytes=tuple(storage.bytes for storage in numbers[Space.PREPARED]),
+        weights=tuple(plan.weights[storage] for storage in weights),
+        prepared_bytes=tuple(storage.bytes for storage in prepared),
         arena_bytes=plan.workspace_bytes,
         prepare=tuple(kernels[: len(plan.prepare)]),
         kernels=tuple(kernels[len(plan.prepare) :]),
@@ -76,35 +108,26 @@ def _programs(sources: list[OpenClSource]) -> tuple[OpenClSource, ...]:
     )
 
 
-def _identity(plan: Plan, step: Step) -> Hashable:
-    """Everything that the step's code depends on, in a form whose text is the same in every process."""
-    views = [plan.views[value] for value in step.tensors]
-    layouts = tuple(
-        (view.dtype, view.strides, view.offset - view.fixed_offset, _alignment(view.fixed_offset)) for view in views
-    )
-    return step.sketch.signature, step.schedule, step.job.relaxed, step.job.may_pack, layouts
-
-
-def _alignment(offset: int) -> bool:
-    """Whether four elements at a time can be moved as aligned vectors, which OpenCL kernels ask."""
-    return offset % 4 == 0
-
-
-def _kernel(plan: Plan, step: Step, built: _Built, numbers: dict[Space, dict[Storage, int]]) -> Kernel:
+def _kernel(plan: Plan, step: Step, code: Code, numbers: Mapping[Storage, int]) -> Kernel:
     launches: list[Any] = []
-    for function in built.functions:
-        counterparts = dict(zip(function.step.tensors, step.tensors, strict=True))
-        arguments = []
-        for value in function.used:
-            view = plan.views[counterparts[value]]
-            storage = view.storage
-            argument = Argument(storage.space, storage.number, view.fixed_offset * view.dtype.size, view.dtype.size)
-            if storage.space in numbers:
-                # Numbering on first use leaves out the weights that only their packed form replaced.
-                known = numbers[storage.space]
-                argument = replace(argument, number=known.setdefault(storage, len(known)))
-            arguments.append(replace(argument, offset=argument.offset + plan.arena.get(storage, 0)))
-        launches.append(function.launch(tuple(arguments)))
+    for function in code:
+        arguments = tuple(_argument(plan, step.tensors[at], numbers) for at in function.tensors)
+        launches.append(replace(function.launch, arguments=arguments))
     lookups = tuple((*node.origins, node.output.name)[0] for node in checked_lookups(step.sketch))
     figures = step.estimate.flops, step.estimate.bytes, step.estimate.seconds
     return Kernel(step.name, step.origins, str(step.schedule), tuple(launches), lookups, *figures)
+
+
+def _argument(plan: Plan, value: Value, numbers: Mapping[Storage, int]) -> Argument:
+    view = plan.views[value]
+    storage, width = view.storage, view.dtype.size
+    start = plan.arena.get(storage, 0)
+    if isinstance(profile := plan.target, DeviceProfile):
+        limit = min(profile.max_allocation_bytes, MOST_ELEMENTS * width)
+        if (end := start + storage.bytes) > limit:
+            what = "the workspace" if storage.space is Space.ARENA else f"the tensor {value.name!r}"
+            raise UserError(
+                f"{what} needs a buffer of {end} bytes, but with the device profile {profile.name} "
+                f"kernels can reach {limit}; use a smaller batch, or another --device-profile"
+            )
+    return Argument(storage.space, numbers.get(storage, storage.number), start + view.fixed_offset * width, width)

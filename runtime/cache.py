@@ -1,6 +1,7 @@
-"""The user's cache folder, and keeping a part of it bounded."""
+"""The user's cache folder, its checked entries, and keeping a part of it bounded."""
 
 import contextlib
+import hashlib
 import os
 from pathlib import Path
 
@@ -13,6 +14,29 @@ def cache_folder(part: str) -> Path | None:
     except (OSError, RuntimeError):
         return None
     return folder if os.access(folder, os.W_OK) else None
+
+
+def read_entry(path: Path) -> bytes | None:
+    """An entry starts with its seal, which shows up damage and a write that is still going on."""
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    if _seal(path, stored[32:]) != stored[:32]:
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    return stored[32:]
+
+
+def write_entry(path: Path, content: bytes) -> None:
+    """Where the disk is full or read-only, the entry is only missed later."""
+    with contextlib.suppress(OSError):
+        path.write_bytes(_seal(path, content) + content)
+
+
+def _seal(path: Path, content: bytes) -> bytes:
+    return hashlib.sha256(os.fsencode(path.name) + content).digest()
 
 
 def trim(folder: Path, most_bytes: int, most_files: int) -> None:

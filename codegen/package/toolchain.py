@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sketchfuse.ir.errors import UserError
-from sketchfuse.runtime.cache import cache_folder, trim
+from sketchfuse.runtime.cache import cache_folder, read_entry, trim, write_entry
 from sketchfuse.runtime.opencl import C_SOURCES
 
 from .objects import architecture_of
@@ -23,6 +23,8 @@ from .processes import run_program
 _GLIBC = "2.28"
 _COMPILE = ("-c", "-std=gnu11", "-O2", "-g0", "-fPIC", "-fvisibility=hidden", "-fno-sanitize=undefined")
 _CACHE_BYTES, _CACHE_FILES = 32 << 20, 512
+_ENTRY_FORMAT = 2
+"""Releases that share a cache would otherwise keep replacing each other's entries."""
 _ZIG_CACHE = "zig-global"
 _ZIG_SCRATCH = ("z", "tmp")
 """The parts of zig's cache that it needs only while it builds the rest. They are twenty times as large."""
@@ -63,28 +65,35 @@ class Toolchain:
         self._run([*self.command, *_COMPILE, f"-I{C_SOURCES}", f"{name}.c", "-o", f"{name}.o"])
         return self.folder / f"{name}.o"
 
-    def runtime_objects(self, names: Sequence[str]) -> list[bytes]:
-        """The runtime's files of these names, compiled; from the user's cache when they are there."""
-        key = self._key(*(source.read_bytes() for source in sorted(C_SOURCES.iterdir())))
-        # The user's compiler may be a script, or read headers, that no key would cover.
-        cache = cache_folder("objects") if self.is_zig else None
+    def is_warm(self, names: Sequence[str]) -> bool:
+        """Whether the user's cache seems to hold all that `prepare` gives."""
+        return all(entry and os.access(entry, os.R_OK) for entry in (self._zig_entry(), *self._object_entries(names)))
 
-        def fetch(name: str) -> bytes:
-            entry = cache and cache / f"{key}-{name}"
-            if entry and (content := _read_entry(entry)):
-                return content
-            content = self.compile(name, (C_SOURCES / f"{name}.c").read_text(encoding="utf-8")).read_bytes()
-            if (found := architecture_of(content)) != self.architecture:
-                raise UserError(
-                    f"{self.command[0]} compiles for {found}, not {self.architecture}; "
-                    "give --cc a cross compiler, or leave it out"
-                )
-            if entry:
-                _write_entry(entry, content)
-            return content
-
+    def prepare(self, names: Sequence[str]) -> dict[str, bytes]:
+        """Does all that needs no kernel. Gives the runtime's files of these names, compiled."""
+        # An earlier call may have been killed halfway.
+        shutil.rmtree(self.folder / _ZIG_CACHE, ignore_errors=True)
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
-            return list(threads.map(fetch, names))
+            objects = dict(
+                zip(names, threads.map(self._runtime_object, names, self._object_entries(names)), strict=True)
+            )
+        if (entry := self._zig_entry()) and not os.access(entry, os.R_OK):
+            # Zig builds its own libraries at its first link.
+            self.link([self.compile("empty", "")], self.folder / "empty.so", ["-shared"])
+        return objects
+
+    def _runtime_object(self, name: str, entry: Path | None) -> bytes:
+        if entry and (content := read_entry(entry)):
+            return content
+        content = self.compile(name, (C_SOURCES / f"{name}.c").read_text(encoding="utf-8")).read_bytes()
+        if (found := architecture_of(content)) != self.architecture:
+            raise UserError(
+                f"{self.command[0]} compiles for {found}, not {self.architecture}; "
+                "give --cc a cross compiler, or leave it out"
+            )
+        if entry:
+            _keep(entry, content)
+        return content
 
     def link(self, objects: Sequence[Path], output: Path, flags: Sequence[str] = ()) -> None:
         names = [path.name for path in objects]
@@ -92,9 +101,19 @@ class Toolchain:
             self._run([*self.command, "-O2", "-s", *flags, *names, "-o", output.name, "-lm", "-lpthread", "-ldl"])
         (self.folder / output.name).rename(output)
 
+    def _object_entries(self, names: Sequence[str]) -> list[Path | None]:
+        # The user's compiler may be a script, or read headers, that no key would cover.
+        cache = cache_folder("objects") if self.is_zig else None
+        key = self._key(*(source.read_bytes() for source in sorted(C_SOURCES.iterdir())))
+        return [cache and cache / f"{key}-{name}" for name in names]
+
+    def _zig_entry(self) -> Path | None:
+        cache = cache_folder("zig") if self.is_zig else None
+        return cache and cache / self._key()
+
     def _key(self, *contents: bytes) -> str:
         compiler = Path(self.command[0]).stat()
-        identity = repr((self.command, _COMPILE, compiler.st_size, compiler.st_mtime_ns)).encode()
+        identity = repr((self.command, _COMPILE, _ENTRY_FORMAT, compiler.st_size, compiler.st_mtime_ns)).encode()
         return hashlib.sha256(b"".join((identity, *contents))).hexdigest()[:32]
 
     @contextlib.contextmanager
@@ -104,9 +123,8 @@ class Toolchain:
         Zig links whatever it finds in its cache, and fails if it cannot write there. So it works on a copy in our
         folder, and the user's cache holds one checked entry.
         """
-        cache, folder = cache_folder("zig") if self.is_zig else None, self.folder / _ZIG_CACHE
-        entry = cache and cache / self._key()
-        if entry and not _zig_products(folder) and (content := _read_entry(entry)):
+        entry, folder = self._zig_entry(), self.folder / _ZIG_CACHE
+        if entry and not _zig_products(folder) and (content := read_entry(entry)):
             zipfile.ZipFile(io.BytesIO(content)).extractall(folder)
         before = _zig_products(folder)
         yield
@@ -115,7 +133,7 @@ class Toolchain:
             with zipfile.ZipFile(packed, "w") as archive:
                 for name in products:
                     archive.writestr(name, (folder / name).read_bytes())
-            _write_entry(entry, packed.getvalue())
+            _keep(entry, packed.getvalue())
 
     def _run(self, command: Sequence[str]) -> None:
         environment = dict(os.environ)
@@ -138,16 +156,6 @@ def _zig_products(folder: Path) -> list[str]:
     return sorted(str(file) for file in files if file.parts[0] not in _ZIG_SCRATCH)
 
 
-def _read_entry(path: Path) -> bytes | None:
-    """An entry starts with its digest, which shows up damage and a write that is still going on."""
-    try:
-        stored = path.read_bytes()
-    except OSError:
-        return None
-    return stored[32:] if hashlib.sha256(stored[32:]).digest() == stored[:32] else None
-
-
-def _write_entry(path: Path, content: bytes) -> None:
-    with contextlib.suppress(OSError):
-        path.write_bytes(hashlib.sha256(content).digest() + content)
-        trim(path.parent, _CACHE_BYTES, _CACHE_FILES)
+def _keep(entry: Path, content: bytes) -> None:
+    write_entry(entry, content)
+    trim(entry.parent, _CACHE_BYTES, _CACHE_FILES)

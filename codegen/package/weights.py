@@ -13,7 +13,7 @@ from sketchfuse.ir.errors import CompilerBug
 from sketchfuse.ir.types import Array
 from sketchfuse.runtime.manifest import FORMAT
 
-from ..program import ALIGNMENT, Variant, Weight
+from ..program import ALIGNMENT, Weight
 
 _BLOCK_BYTES = 1024
 _HUGE_PAGE_BYTES = 2 << 20
@@ -29,7 +29,8 @@ class WeightsFile:
     """For each variant, which of those each of its weights is."""
 
 
-def write_weights(variants: Sequence[Variant], path: Path) -> WeightsFile:
+def write_weights(variants: Sequence[Sequence[Weight]], path: Path) -> WeightsFile:
+    """`variants` holds the weights of each."""
     extents: list[tuple[int, int]] = []
     by_content: dict[bytes, int] = {}
     with path.open("wb") as file:
@@ -48,7 +49,7 @@ def write_weights(variants: Sequence[Variant], path: Path) -> WeightsFile:
                 stream.pad(ALIGNMENT)
             return number
 
-        numbers = tuple(tuple(map(store, variant.weights)) for variant in variants)
+        numbers = tuple(tuple(map(store, weights)) for weights in variants)
         stream.pad(_BLOCK_BYTES)
         stream.flush()
         file.seek(0)

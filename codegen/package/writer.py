@@ -4,21 +4,24 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from sketchfuse.ir.errors import UserError
 from sketchfuse.runtime.manifest import MANIFEST, digest
 
 from ..program import Program, Weight
+from ..target import Target
 from ..target.cpu import CpuTarget
 from .folder import staged
-from .interface import manifest, target_kind
+from .interface import manifest
 from .objects import defined_symbols, rename_symbols, write_archive
 from .sources import source_files
 from .tables import embedded_weights_symbol, tables_source
 from .toolchain import Toolchain
-from .weights import write_weights
+from .weights import WeightsFile, write_weights
 
 _COMMON_FILES = ("model", "system", "pool", "weights")
 _RUNTIME_FILES = {
@@ -43,59 +46,102 @@ def write_package(
 
     `architecture`, `x86_64` or `aarch64`, is that of an OpenCL package's host; by default this machine's.
     """
-    name = program.name
-    check_name(name)
-    architecture = _architecture(program, architecture)
-    with staged(Path(folder)) as (package, work):
-        toolchain = Toolchain.find(cc, architecture, work)
-        weights_path = work / "weights" if embed_weights else package / f"{name}.weights"
-        weights = write_weights(program.variants, weights_path)
-        if embed_weights:
+    targets = [variant.target for variant in program.variants]
+    with drafted(program.name, targets, folder, cc, embed_weights, runner, architecture) as draft:
+        weights = draft.write_weights([variant.weights for variant in program.variants])
+        draft.finish(program, weights, draft.compile_runtime())
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A package that is being written. Its weights and its runtime need no kernel, nor each other."""
+
+    name: str
+    folder: Path
+    toolchain: Toolchain
+    library_files: tuple[str, ...]
+    """The runtime's, as are the runner's."""
+    runner_files: tuple[str, ...]
+    embed_weights: bool
+
+    def write_weights(self, variants: Sequence[Sequence[Weight]]) -> WeightsFile:
+        weights = write_weights(variants, self._weights_path)
+        if self.embed_weights:
             _check_embedded_size(weights.size)
+        return weights
 
-        tables = toolchain.compile("tables", tables_source(program, weights, embed_weights))
-        _link(program, toolchain, tables, weights_path if embed_weights else None, runner, package)
+    def has_cached_runtime(self) -> bool:
+        return self.toolchain.is_warm((*self.library_files, *self.runner_files))
+
+    def compile_runtime(self) -> dict[str, bytes]:
+        return self.toolchain.prepare((*self.library_files, *self.runner_files))
+
+    def finish(self, program: Program, weights: WeightsFile, runtime: Mapping[str, bytes]) -> None:
+        name = self.name
+        self._link(
+            program, runtime, self.toolchain.compile("tables", tables_source(program, weights, self.embed_weights))
+        )
         for file_name, text in source_files(program, weights.size).items():
-            (package / file_name).write_text(text, encoding="utf-8")
-        with (package / f"lib{name}.so").open("rb") as library:
+            (self.folder / file_name).write_text(text, encoding="utf-8")
+        with (self.folder / f"lib{name}.so").open("rb") as library:
             sha256 = hashlib.file_digest(library, "sha256").hexdigest()
-        entries = manifest(program, architecture) | {
+        entries = manifest(program, self.toolchain.architecture) | {
             "library": {"file": f"lib{name}.so", "sha256": sha256},
-            "weights": {"file": None if embed_weights else weights_path.name, "bytes": weights.size},
-            "files": sorted(path.name for path in package.iterdir()),
+            "weights": {"file": None if self.embed_weights else self._weights_path.name, "bytes": weights.size},
+            "files": sorted(path.name for path in self.folder.iterdir()),
         }
-        (package / MANIFEST).write_text(json.dumps(entries | {"id": digest(entries)}, indent=1) + "\n", "utf-8")
+        (self.folder / MANIFEST).write_text(json.dumps(entries | {"id": digest(entries)}, indent=1) + "\n", "utf-8")
+
+    @property
+    def _weights_path(self) -> Path:
+        return self.toolchain.folder / "weights" if self.embed_weights else self.folder / f"{self.name}.weights"
+
+    def _link(self, program: Program, compiled: Mapping[str, bytes], tables: Path) -> None:
+        """Writes the two libraries, and the runner."""
+        name, toolchain, work = self.name, self.toolchain, self.toolchain.folder
+        runtime = [*(compiled[file] for file in self.library_files), tables.read_bytes()]
+        kernels = list(dict.fromkeys(content for variant in program.variants for content in variant.objects))
+        names = _new_names(name, runtime, kernels)
+        members = {}
+        for number, content in enumerate(runtime + kernels):
+            renamed = rename_symbols(content, names)
+            (work / f"{number}.o").write_bytes(renamed)
+            members[work / f"{number}.o"] = defined_symbols(renamed)
+        if self.embed_weights:
+            symbol = embedded_weights_symbol(name)
+            members[toolchain.compile("embedded", _embedding(symbol, self._weights_path.name))] = [symbol]
+        write_archive(self.folder / f"lib{name}.a", members)
+
+        exported = "".join(f"{new}; " for old, new in names.items() if old.startswith(_PUBLIC))
+        (work / "exports").write_text(f"{{ global: {exported}local: *; }};\n", encoding="utf-8")
+        flags = ["-shared", f"-Wl,-soname,lib{name}.so", "-Wl,--version-script=exports", "-Wl,--no-undefined"]
+        toolchain.link(list(members), self.folder / f"lib{name}.so", flags)
+        if self.runner_files:
+            for file in self.runner_files:
+                (work / f"{file}.o").write_bytes(rename_symbols(compiled[file], names))
+            toolchain.link(
+                [*(work / f"{file}.o" for file in self.runner_files), *members], self.folder / f"{name}-runner"
+            )
 
 
-def _link(
-    program: Program, toolchain: Toolchain, tables: Path, embedded: Path | None, runner: bool, package: Path
-) -> None:
-    """Writes the two libraries, and the runner."""
-    name, work = program.name, toolchain.folder
-    runtime_files = _RUNTIME_FILES[target_kind(program)]
-    runtime = [*toolchain.runtime_objects(runtime_files), tables.read_bytes()]
-    kernels = list(dict.fromkeys(content for variant in program.variants for content in variant.objects))
-    names = _new_names(name, runtime, kernels)
-    members = {}
-    for number, content in enumerate(runtime + kernels):
-        renamed = rename_symbols(content, names)
-        (work / f"{number}.o").write_bytes(renamed)
-        members[work / f"{number}.o"] = defined_symbols(renamed)
-    if embedded:
-        symbol = embedded_weights_symbol(name)
-        members[toolchain.compile("embedded", _embedding(symbol, embedded.name))] = [symbol]
-    write_archive(package / f"lib{name}.a", members)
-
-    exported = "".join(f"{new}; " for old, new in names.items() if old.startswith(_PUBLIC))
-    (work / "exports").write_text(f"{{ global: {exported}local: *; }};\n", encoding="utf-8")
-    flags = ["-shared", f"-Wl,-soname,lib{name}.so", "-Wl,--version-script=exports", "-Wl,--no-undefined"]
-    toolchain.link(list(members), package / f"lib{name}.so", flags)
-    if runner:
-        # Any runner can write an OpenCL device's profile, which is wanted before compiling for that device.
-        extras = [each for each in ("runner", "opencl_driver") if each not in runtime_files]
-        for each, content in zip(extras, toolchain.runtime_objects(extras), strict=True):
-            (work / f"{each}.o").write_bytes(rename_symbols(content, names))
-        toolchain.link([*(work / f"{each}.o" for each in extras), *members], package / f"{name}-runner")
+@contextmanager
+def drafted(
+    name: str,
+    targets: Sequence[Target],
+    folder: str | os.PathLike[str],
+    cc: str | None,
+    embed_weights: bool,
+    runner: bool,
+    architecture: str | None,
+) -> Iterator[Draft]:
+    """Yields a draft for the block to finish. On success it takes `folder`'s place."""
+    check_name(name)
+    architecture = _architecture(targets, architecture)
+    library_files = _RUNTIME_FILES["cpu" if isinstance(targets[0], CpuTarget) else "opencl"]
+    # Any runner can write an OpenCL device's profile, which is wanted before compiling for that device.
+    runner_files = tuple(file for file in ("runner", "opencl_driver") if runner and file not in library_files)
+    with staged(Path(folder)) as (package, work):
+        yield Draft(name, package, Toolchain.find(cc, architecture, work), library_files, runner_files, embed_weights)
 
 
 def check_name(name: str) -> None:
@@ -130,8 +176,8 @@ def _check_embedded_size(size: int) -> None:
         )
 
 
-def _architecture(program: Program, host: str | None) -> str:
-    wanted = {variant.target.architecture for variant in program.variants if isinstance(variant.target, CpuTarget)}
+def _architecture(targets: Sequence[Target], host: str | None) -> str:
+    wanted = {target.architecture for target in targets if isinstance(target, CpuTarget)}
     if len(wanted) > 1:
         raise UserError(f"one package cannot hold both {' and '.join(sorted(wanted))}; compile one for each")
     architecture = wanted.pop() if wanted else host or os.uname().machine

@@ -1,7 +1,9 @@
 """The commands that write a package or a model."""
 
+import itertools
 import json
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from sketchfuse.runtime.manifest import MANIFEST
 
 from ..driver import api
 from . import flags
+from .process import notify
 from .terminal import counted, progress_bar, say, size
 
 
@@ -22,8 +25,15 @@ from .terminal import counted, progress_bar, say, size
 def compile_command(model: Path, output: Path, **given: Any) -> None:
     """Compile a model into a package."""
     start = time.perf_counter()
-    with progress_bar() as progress:
+    starts: dict[str, float] = {}
+    with progress_bar() as show:
+
+        def progress(stage: str, done: int, total: int) -> None:
+            starts.setdefault(stage, time.perf_counter())
+            show(stage, done, total)
+
         api.compile(model, output, progress=progress, **flags.given_options(given))
+    notify(_stage_times(starts, time.perf_counter()))
     manifest = json.loads((output / MANIFEST).read_bytes())
     say(f"Wrote {output} in {time.perf_counter() - start:.1f} s, with {size(manifest['weights']['bytes'])} of weights.")
     for variant in manifest["variants"]:
@@ -32,6 +42,11 @@ def compile_command(model: Path, output: Path, **given: Any) -> None:
         say(
             f"  {shapes or 'no inputs'} on {variant['target']}: {kernels}, workspace {size(variant['workspace_bytes'])}"
         )
+
+
+def _stage_times(starts: Mapping[str, float], end: float) -> str:
+    spans = zip(starts, itertools.pairwise((*starts.values(), end)), strict=True)
+    return ", ".join(f"{stage.lower()} {later - earlier:.1f} s" for stage, (earlier, later) in spans).capitalize() + "."
 
 
 @click.command("import")

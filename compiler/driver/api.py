@@ -71,16 +71,23 @@ def read_graph(model: PathName, options: Options, bindings: Bindings) -> Graph:
 def compile_graphs(graphs: Sequence[Graph], output: PathName, options: Options, progress: Progress = silent) -> None:
     """Write one package, with a variant for each graph on each of the options' targets."""
     write = partial(_write, graphs, options, progress)
+
+    def write_for_cache(folder: Path) -> None:
+        write(folder)
+        progress("Filling the cache", 0, 1)
+
     # A plug-in or a C compiler can change through files that no key would cover.
     if options.no_cache or options.dump_ir or options.plugins or options.cc:
         write(output)
         return
+    progress("Looking in the cache", 0, 1)
     settings = options.settings
     choices = settings.fusion.name, sorted(settings.disable), options.precision, options.fast_math, options.pack_at_load
     package = options.name, options.embed_weights, options.runner, options.host_architecture
     files = [] if options.fusion in POLICIES else [Path(options.fusion)]
     tuning = sorted(options.tuning_log.choices.items()) if options.tuning_log else []
-    if cache.provide(cache.fingerprint(graphs, (options.targets, choices, package, tuning), files), output, write):
+    key = cache.fingerprint(graphs, (options.targets, choices, package, tuning), files)
+    if cache.provide(key, output, write_for_cache):
         warn_of_unused_tuning(
             (make_plan(*pair, options) for pair in itertools.product(graphs, options.targets)), options
         )
@@ -94,13 +101,7 @@ def _write(graphs: Sequence[Graph], options: Options, progress: Progress, output
         progress(f"Fusing{label}", 0, 1)
         plans.append(make_plan(graph, target, options, f"variant{number}" if label else ""))
     warn_of_unused_tuning(plans, options)
-    building.check_package(plans, options)
-    variants = [
-        building.build(plan, options, partial(progress, f"Building kernels{label}"))
-        for plan, label in zip(plans, labels, strict=True)
-    ]
-    progress("Packing weights and linking", 0, 1)
-    building.write(variants, options, output, graphs[0].metadata)
+    building.build_package(plans, options, output, graphs[0].metadata, progress)
 
 
 def make_plan(graph: Graph, target: Target, options: Options, dump_part: str = "") -> Plan:

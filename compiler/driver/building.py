@@ -1,30 +1,57 @@
-"""From plans to a package. Kernels are built out of harm's way, and the one to blame is found if that fails."""
+"""From plans to a package. Weights are packed, and the runtime is compiled, while the kernels are built."""
 
-import signal
-import tempfile
-import traceback
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
 
-from sketchfuse.codegen.build import Progress, build_variant
+from sketchfuse.codegen.build import assemble
 from sketchfuse.codegen.package import check_name, write_package
 from sketchfuse.codegen.package.toolchain import compiler_command
-from sketchfuse.codegen.package.writer import check_embeddable
+from sketchfuse.codegen.package.writer import check_embeddable, drafted
 from sketchfuse.codegen.plan.planner import Plan
 from sketchfuse.codegen.program import Program, Variant, Weight
-from sketchfuse.codegen.step import Step
 from sketchfuse.codegen.view import Storage
 from sketchfuse.ir.builder import Builder
-from sketchfuse.ir.errors import CompilerBug, UserError
 from sketchfuse.ir.fusion.sketch import Sketch
 
-from ..system.forking import ChildEnded, Report, in_child
-from ..system.limits import require_memory
-from ..system.memory import tightest_limit
+from ..system.forking import ahead
+from ..system.limits import memory_blamed, require_memory
+from .kernels import codes_of
 from .options import Options, PathName
-from .reproducer import write_reproducer
 
-_SCRATCH_BYTES = 1 << 20
+FEW_WEIGHT_BYTES = 4 << 20
+"""Packing less than this is over sooner than a child for it has started."""
+
+
+def build_package(
+    plans: Sequence[Plan],
+    options: Options,
+    folder: PathName,
+    metadata: Mapping[str, str] | None = None,
+    progress: Callable[[str, int, int], None] = lambda stage, done, total: None,
+) -> None:
+    """Write a package with a variant for each plan. It has the bytes that `build` and then `write` would give."""
+    check_package(plans, options)
+    expected = [tuple(_weights_read(plan)) for plan in plans]
+    has_few_weights = sum(weight.type.largest_bytes for weights in expected for weight in weights) < FEW_WEIGHT_BYTES
+    settings = options.cc, options.embed_weights, options.runner, options.host_architecture
+    with drafted(options.name, [plan.target for plan in plans], folder, *settings) as draft:
+        pack, compile_runtime = partial(draft.write_weights, expected), draft.compile_runtime
+        with (
+            nullcontext(pack) if has_few_weights else ahead(pack) as packed,
+            nullcontext(compile_runtime) if draft.has_cached_runtime() else ahead(compile_runtime) as runtime,
+        ):
+            with memory_blamed():  # The draft would take a library that fails to load for a folder that is full.
+                codes = codes_of(plans, options, partial(progress, "Building kernels"))
+            variants = tuple(assemble(plan, codes) for plan in plans)
+            progress("Packing weights", 0, 1)
+            weights = packed()
+            # A template may read a weight that it packs too, or leave one unread.
+            if (read := [variant.weights for variant in variants]) != expected:
+                _require_memory_for(weight for variant in variants for weight in variant.weights)
+                weights = draft.write_weights(read)
+            progress("Linking", 0, 1)
+            draft.finish(Program(options.name, metadata or {}, variants), weights, runtime())
 
 
 def check_package(plans: Sequence[Plan], options: Options) -> None:
@@ -53,20 +80,8 @@ def _require_memory_for(weights: Iterable[Weight]) -> None:
         require_memory(largest.largest_bytes, f"storing a constant of {largest}")
 
 
-def build(plan: Plan, options: Options, progress: Progress | None = None) -> Variant:
-    """TVM and LLVM run in a child process, whose crash can be reported, and which Ctrl-C ends at once."""
-    build_variant(_only(plan, ()), options.name)  # Loads TVM here, so that every later child has it.
-    outcome = _attempt(plan, options, progress)
-    if isinstance(outcome, Variant):
-        return outcome
-    _check_scratch_space()
-    if (limit := tightest_limit()) and limit.is_near():
-        raise UserError(limit.blame(outcome.rpartition("\n")[2]))
-    step = _culprit(plan, options)
-    if step is None:
-        raise CompilerBug(f"building the kernels failed, though none was found that fails alone\n{outcome}")
-    where = f"building {step.schedule} for {', '.join(step.origins)}"
-    raise CompilerBug(f"{where} failed; {write_reproducer(step)} holds that kernel alone\n{outcome}")
+def build(plan: Plan, options: Options, like_a_trial: bool = False) -> Variant:
+    return assemble(plan, codes_of([plan], options, like_a_trial=like_a_trial))
 
 
 def write(
@@ -75,56 +90,3 @@ def write(
     _require_memory_for(weight for variant in variants for weight in variant.weights)
     program = Program(options.name, metadata or {}, tuple(variants))
     write_package(program, folder, options.cc, options.embed_weights, options.runner, options.host_architecture)
-
-
-def _attempt(plan: Plan, options: Options, progress: Progress | None = None, quiet: bool = False) -> Variant | str:
-    """The variant, or an account of the bug that was in the way."""
-    # Weights are functions, which do not pickle. They have the same addresses in the child.
-    weights = {id(weight): weight for weight in plan.weights.values()}
-
-    def work(report: Report) -> tuple[Variant, list[int]] | Exception | str:
-        try:
-            with options.loaded_plugins.blamed():
-                variant = build_variant(plan, options.name, report)
-        except (UserError, OSError, MemoryError) as error:
-            return error
-        except Exception:
-            return traceback.format_exc().rstrip()
-        return replace(variant, weights=()), list(map(id, variant.weights))
-
-    try:
-        outcome = in_child(work, progress, quiet=quiet)
-    except ChildEnded as end:
-        if end.status == -signal.SIGKILL:
-            raise UserError("the process that builds kernels was killed, perhaps for lack of memory") from None
-        return f"The process that builds kernels {end}"
-    if isinstance(outcome, Exception):
-        raise outcome
-    if isinstance(outcome, str):
-        return outcome
-    variant, addresses = outcome
-    return replace(variant, weights=tuple(weights[address] for address in addresses))
-
-
-def _check_scratch_space() -> None:
-    """LLVM writes each object to a temporary file, and ends its process if that fails."""
-    try:
-        with tempfile.TemporaryFile() as file:
-            file.write(bytes(_SCRATCH_BYTES))
-    except OSError as error:
-        folder = tempfile.gettempdir()
-        raise UserError(f"cannot write to {folder}: {error.strerror}; make room there, or set TMPDIR") from error
-
-
-def _culprit(plan: Plan, options: Options) -> Step | None:
-    def fails(steps: tuple[Step, ...]) -> bool:
-        return isinstance(_attempt(_only(plan, steps), options, quiet=True), str)
-
-    suspects = (*plan.prepare, *plan.steps)
-    while (half := len(suspects) // 2) > 0:
-        suspects = suspects[:half] if fails(suspects[:half]) else suspects[half:]
-    return suspects[0] if suspects and fails(suspects) else None
-
-
-def _only(plan: Plan, steps: tuple[Step, ...]) -> Plan:
-    return replace(plan, prepare=(), steps=steps)

@@ -1,33 +1,39 @@
-"""Keeps built packages under the user's cache folder, by a digest of everything that went into them.
+"""Keeps built packages and kernels under the user's cache folder, by a digest of everything that went into them.
 
-An entry is one zip file that appears by renaming and is checked as it is read. Processes therefore share the
-folder without locks, and an entry that is damaged or deleted is only a miss.
+An entry is one file that is checked as it is read. Processes therefore share the folder without locks, and an entry
+that is damaged or deleted is only a miss.
 """
 
 import contextlib
 import hashlib
 import importlib.metadata
 import os
+import pickle
 import shutil
 import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 from sketchfuse import codegen, ir, runtime
+from sketchfuse.codegen.build import Code
 from sketchfuse.codegen.package.folder import staged
+from sketchfuse.codegen.step import Step
 from sketchfuse.ir.graph import Graph
 from sketchfuse.ir.printer import call_text, to_text
-from sketchfuse.runtime.cache import cache_folder, trim
+from sketchfuse.runtime.cache import cache_folder, read_entry, trim, write_entry
 
 from ..passes.decompose import decompose
 
 MOST_BYTES = 2 << 30
 MOST_ENTRIES = 512
+MOST_KERNEL_BYTES = 256 << 20
+MOST_KERNELS = 4096
 
 _HUGE_PAGE = 2 << 20
 """Linux keeps a file in huge pages only if it was written in pieces this large, and weights then stream faster."""
@@ -52,7 +58,12 @@ def fingerprint(graphs: Iterable[Graph], settings: object, sources: Iterable[Pat
 
 def is_covered(graph: Graph) -> bool:
     """Whether a fingerprint holds all that the graph means. It holds the code of our own components only."""
-    return all(type(node.operator).__module__.startswith(f"{ir.__name__}.") for node in decompose(graph).nodes)
+    return _are_ours(node.operator for node in decompose(graph).nodes)
+
+
+def _are_ours(instances: Iterable[object]) -> bool:
+    packages = f"{ir.__name__}.", f"{codegen.__name__}."
+    return all(type(instance).__module__.startswith(packages) for instance in instances)
 
 
 def _provenance(graph: Graph) -> list[object]:
@@ -62,6 +73,39 @@ def _provenance(graph: Graph) -> list[object]:
         (call_text(source.operator), source.operator.acl_class, source.operands) for source in numbers if source
     ]
     return [operators, [(node.origins, numbers[node.source]) for node in graph.nodes]]
+
+
+@dataclass(frozen=True)
+class KernelCache:
+    """The code of steps, by their digests. A step holds only components, whatever composite they came from."""
+
+    folder: Path | None = None
+    """None for a cache that keeps nothing."""
+    context: str = ""
+    """Stands for all that has a say in the code, other than the step."""
+
+    @staticmethod
+    def of(name: str, plugins: Iterable[Path]) -> "KernelCache":
+        return KernelCache(cache_folder("kernels"), fingerprint((), name, plugins))
+
+    def fetch(self, step: Step, digest: str) -> Code | None:
+        entry = self._entry(step, digest)
+        content = entry and read_entry(entry)
+        return pickle.loads(content) if content else None
+
+    def keep(self, step: Step, digest: str, code: Code) -> None:
+        if entry := self._entry(step, digest):
+            write_entry(entry, pickle.dumps(code))
+
+    def trim(self) -> None:
+        if self.folder:
+            trim(self.folder, MOST_KERNEL_BYTES, MOST_KERNELS)
+
+    def _entry(self, step: Step, digest: str) -> Path | None:
+        # A template or a component of the user's can change through files that no key would cover.
+        if self.folder and _are_ours((step.schedule, *(node.operator for node in step.sketch.nodes))):
+            return self.folder / hashlib.sha256(f"{self.context}{digest}".encode()).hexdigest()
+        return None
 
 
 def provide(key: str, folder: str | os.PathLike[str], write: Callable[[Path], None]) -> bool:

@@ -20,7 +20,7 @@ from sketchfuse.ir.types import Array, TensorType
 from sketchfuse.runtime import Model, devices, load
 
 from ..driver import cache
-from ..driver.building import build, write
+from ..driver.building import build_package
 from ..driver.options import Options
 from ..passes.decompose import decompose
 from ..planning import plan_graph
@@ -145,7 +145,7 @@ class Workload:
     def _write(self, folder: Path) -> None:
         options = self._workshop.options
         with memory_blamed():
-            write([build(self._plan, options)], options, folder)
+            build_package([self._plan], options, folder)
 
     def _per_kernel(self, show: Callable[[Plan, Step], str]) -> str:
         return "\n\n".join(show(self._plan, step) for step in (*self._plan.prepare, *self._plan.steps))

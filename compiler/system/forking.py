@@ -1,13 +1,14 @@
-"""Runs a function in a copy of this process, so that a crash in native code ends only the copy."""
+"""Runs functions in copies of this process: to use every core, and so that a crash in native code ends only a copy."""
 
 import contextlib
 import ctypes
 import fcntl
+import gc
 import os
 import signal
 import sys
-from collections.abc import Callable
-from multiprocessing.connection import Connection, Pipe
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn, TypeVar
 
 from sketchfuse.runtime.measuring import ending
@@ -17,13 +18,17 @@ from .children import end_with_parent, open_standard_streams
 Result = TypeVar("Result")
 Report = Callable[..., None]
 
+_TICKET_BYTES = 8
+
 
 class ChildEnded(Exception):
     """The child gave no result. `status` is its exit status, or minus the signal that ended it."""
 
-    def __init__(self, status: int) -> None:
+    def __init__(self, status: int, task: int | None = None) -> None:
         super().__init__(ending(status))
         self.status = status
+        self.task = task
+        """Which of `share_out`'s tasks it was at."""
 
 
 def in_child(
@@ -33,39 +38,163 @@ def in_child(
 
     With `patience`, the child has that many seconds. A `quiet` one has no standard error. It ends with this process.
     """
+    with contextlib.closing(_Child(work, patience, quiet)) as child:
+        result: Result = child.result(report)
+        return result
+
+
+def share_out(work: Callable[[int], Result], tasks: int, workers: int, deliver: Callable[[int, Result], None]) -> None:
+    """Calls `work` in children for each number below `tasks`, and `deliver` here with each result as it comes.
+
+    A child takes the next task when it is free. If one dies, or `deliver` raises, all are stopped.
+    """
+    # The pipe holds one ticket, the next task's number. Whoever takes it puts the following one back.
+    taking, returning = _pipe()
+
+    def put_ticket(task: int) -> None:
+        os.write(returning.fileno(), task.to_bytes(_TICKET_BYTES))
+
+    def serve(report: Report) -> None:
+        while True:
+            task = int.from_bytes(os.read(taking.fileno(), _TICKET_BYTES))
+            put_ticket(task + 1)
+            if task >= tasks:
+                return
+            report(task)
+            report(task, work(task))
+
+    with taking, returning, contextlib.ExitStack() as stack:
+        put_ticket(0)
+        current: dict[Any, int | None] = {}
+        for _ in range(min(workers, tasks)):
+            try:
+                current[stack.enter_context(contextlib.closing(_Child(serve)))] = None
+            except OSError:
+                if not current:
+                    raise
+                break  # Those that the system allowed do it all.
+        left = tasks
+        while left:
+            ready: list[Any] = wait(list(current))
+            for child in ready:
+                try:
+                    is_result, content = child.receive()
+                except ChildEnded as end:
+                    raise ChildEnded(end.status, current[child]) from None
+                if is_result:
+                    del current[child]
+                elif len(content) == 1:
+                    current[child] = content[0]
+                else:
+                    current[child], left = None, left - 1
+                    deliver(*content)
+
+
+@contextlib.contextmanager
+def ahead(work: Callable[[], Result]) -> Iterator[Callable[[], Result]]:
+    """Starts `work` in a child, and yields a function that waits for its result.
+
+    If the child fails in any way, that function does the work itself, so an error comes up as if there were no child.
+    The end of the block stops the child, and any program that it runs.
+    """
+    try:
+        child = _Child(lambda _: work(), quiet=True, own_group=True)
+    except OSError:
+        child = None
+
+    def result() -> Result:
+        if child:
+            with contextlib.suppress(ChildEnded, OSError), contextlib.closing(child):
+                done: Result = child.result()
+                return done
+        return work()
+
+    try:
+        yield result
+    finally:
+        if child:
+            child.close()
+
+
+class _Child:
     # The program that we are part of may ignore SIGCHLD, or reap every child in a handler, and the status is then
     # lost. So a watcher stands between, and sends it.
-    (messages, message_writer), (statuses, status_writer) = Pipe(duplex=False), Pipe(duplex=False)
-    parent = os.getpid()
-    if not (watcher := os.fork()):
-        messages.close()
-        statuses.close()
-        _watch(parent, lambda writer: _serve(work, writer, patience, quiet), message_writer, status_writer)
-    try:
-        message_writer.close()
-        status_writer.close()
-        while (message := _next(messages)) is not None:
-            is_result, content = message
+
+    def __init__(
+        self, work: Callable[[Report], Any], patience: float = 0, quiet: bool = False, own_group: bool = False
+    ) -> None:
+        (self._messages, messages), (self._statuses, statuses) = _pipe(), _pipe()
+        self._watcher, self._own_group, self._is_running = 0, own_group, True
+        parent = os.getpid()
+        try:
+            # In a copy that has only just begun, Ctrl-C would unwind the caller's stack a second time.
+            with messages, statuses, _interrupts_blocked():
+                self._watcher = os.fork()
+                if own_group:
+                    # Both sides do this, since either may run first.
+                    with contextlib.suppress(OSError):
+                        os.setpgid(self._watcher, 0)
+                if not self._watcher:
+                    _watch(parent, lambda: _serve(work, messages, patience, quiet), statuses)
+        except BaseException:
+            self.close()
+            raise
+
+    def fileno(self) -> int:
+        return self._messages.fileno()
+
+    def receive(self) -> tuple[bool, Any]:
+        """Whether the next message is the result rather than a report, and its content."""
+        if (message := _next(self._messages)) is not None:
+            self._is_running = not message[0]
+            return message[0], message[1]
+        outcome = _next(self._statuses)
+        self._is_running = self._own_group  # A program that the child ran may have outlived it.
+        if isinstance(outcome, OSError):
+            raise outcome
+        if outcome == -signal.SIGINT:
+            raise KeyboardInterrupt
+        raise ChildEnded(-signal.SIGKILL if outcome is None else outcome)
+
+    def result(self, report: Report | None = None) -> Any:
+        while True:
+            is_result, content = self.receive()
             if is_result:
-                result: Result = content
-                return result
+                return content
             if report:
                 report(*content)
-        outcome = _next(statuses)
-    except BaseException:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(watcher, signal.SIGKILL)
-        raise
+
+    def close(self) -> None:
+        watcher, self._watcher = self._watcher, 0
+        if watcher:
+            if self._is_running:
+                with contextlib.suppress(ProcessLookupError):
+                    (os.killpg if self._own_group else os.kill)(watcher, signal.SIGKILL)
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(watcher, 0)
+        self._messages.close()
+        self._statuses.close()
+
+
+@contextlib.contextmanager
+def _interrupts_blocked() -> Iterator[None]:
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        yield
     finally:
-        with contextlib.suppress(ChildProcessError):
-            os.waitpid(watcher, 0)
-        messages.close()
-        statuses.close()
-    if isinstance(outcome, OSError):
-        raise outcome
-    if outcome == -signal.SIGINT:
-        raise KeyboardInterrupt
-    raise ChildEnded(-signal.SIGKILL if outcome is None else outcome)
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _pipe() -> tuple[Connection, Connection]:
+    """Its ends lie above the standard streams. If one of those is closed, its text must not arrive here."""
+    ends = os.pipe()
+    try:
+        reader, writer = (fcntl.fcntl(end, fcntl.F_DUPFD_CLOEXEC, 3) for end in ends)
+    finally:
+        for end in ends:
+            os.close(end)
+    return Connection(reader, writable=False), Connection(writer, readable=False)
 
 
 def _next(reader: Connection) -> Any:
@@ -75,13 +204,16 @@ def _next(reader: Connection) -> Any:
         return None
 
 
-def _watch(parent: int, serve: Callable[[Connection], None], messages: Connection, statuses: Connection) -> NoReturn:
+def _watch(parent: int, serve: Callable[[], None], statuses: Connection) -> NoReturn:
     """Serves in a child, and sends that child's status, or why there could be no child."""
     try:
         end_with_parent(parent)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        messages, statuses, watcher = _above_standard_streams(messages), _above_standard_streams(statuses), os.getpid()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+        # Collecting what was inherited would copy its pages, and run the caller's finalisers a second time.
+        gc.freeze()
+        watcher = os.getpid()
         try:
             child = os.fork()
         except OSError as error:
@@ -91,15 +223,9 @@ def _watch(parent: int, serve: Callable[[Connection], None], messages: Connectio
             statuses.send(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
         else:
             end_with_parent(watcher)
-            serve(messages)
+            serve()
     finally:
         os._exit(1)  # The child's status counts only if no result arrived.
-
-
-def _above_standard_streams(writer: Connection) -> Connection:
-    """If standard error was closed, the pipe may have taken its number."""
-    with writer:
-        return Connection(fcntl.fcntl(writer, fcntl.F_DUPFD_CLOEXEC, 3), readable=False)
 
 
 def _serve(work: Callable[[Report], Any], writer: Connection, patience: float, quiet: bool) -> None:

@@ -28,7 +28,7 @@ class TrialBuilder:
         self.search, self._options, self.folder, self._name = search, options, folder, name
         check_package([search.space.untuned], options)
         start = time.monotonic()
-        write([build(search.space.untuned, options)], options, folder / f"{name}-untuned")
+        write([build(search.space.untuned, options, like_a_trial=True)], options, folder / f"{name}-untuned")
         self.build_seconds = time.monotonic() - start
         arrays = [inputs[value.name] for value in search.space.graph.inputs]
         measuring.write_inputs(folder / f"{name}-inputs.npz", arrays)

@@ -7,12 +7,11 @@ from typing import Any
 from tvm import ir, tirx
 
 from sketchfuse.ir import index
-from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.graph import Value
 from sketchfuse.ir.index import Dimension, Index, Symbol
 from sketchfuse.ir.types import DType
 
-from ...program import Argument, Image, OpenClLaunch, Space
+from ...program import Argument, Image, OpenClLaunch
 from ...step import Step
 from ...target.device import MOST_ELEMENTS, DeviceProfile
 from ...view import View
@@ -131,16 +130,6 @@ class OpenClFunction(Function):
         return buffer, 4 * self.code.name(quads, MOST_ELEMENTS // 4)
 
     def launch(self, arguments: tuple[Argument, ...]) -> OpenClLaunch:
-        for value, argument in zip(self.used, arguments, strict=True):
-            view = self.views[value]
-            end = argument.offset + view.storage.bytes - view.fixed_offset * view.dtype.size
-            limit = min(self.profile.max_allocation_bytes, MOST_ELEMENTS * argument.element_bytes)
-            if end > limit:
-                what = "the workspace" if argument.space is Space.ARENA else f"the tensor {value.name!r}"
-                raise UserError(
-                    f"{what} needs a buffer of {end} bytes, but with the device profile {self.profile.name} "
-                    f"kernels can reach {limit}; use a smaller batch, or another --device-profile"
-                )
         launch = OpenClLaunch(self.name, arguments, (self._groups,), (self.group_size,), self._local_bytes)
         return replace(launch, images=tuple(self._images))
 
