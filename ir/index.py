@@ -77,13 +77,24 @@ class Expression:
     terms: tuple[tuple[Monomial, int], ...]
 
     def __add__(self, other: Index) -> Index:
-        return _collect((*self.terms, *terms(other)))
+        if isinstance(other, Expression):
+            return _collect(self.terms + other.terms)
+        # Most operands are constants, which leave the terms in order. The constant term is the last.
+        if not other:
+            return self
+        monomial, factor = self.terms[-1]
+        varying, constant = (self.terms, int(other)) if monomial else (self.terms[:-1], factor + int(other))
+        return Expression(varying + terms(constant))
 
     def __mul__(self, other: Index) -> Index:
+        if not isinstance(other, Expression):
+            if (scale := int(other)) in (0, 1):
+                return self if scale else 0
+            return Expression(tuple([(monomial, factor * scale) for monomial, factor in self.terms]))
         return _collect(
             (tuple(sorted(left + right, key=str)) if left and right else left + right, first * second)
             for left, first in self.terms
-            for right, second in terms(other)
+            for right, second in other.terms
         )
 
     __radd__ = __add__
@@ -233,7 +244,7 @@ def product(factors: Iterable[Index]) -> Index:
 
 
 def dot(left: Iterable[Index], right: Iterable[Index]) -> Index:
-    return _collect(term for first, second in zip(left, right, strict=True) for term in terms(first * second))
+    return _collect([term for first, second in zip(left, right, strict=True) for term in terms(first * second)])
 
 
 @overload
@@ -338,10 +349,10 @@ def _collect(summands: Iterable[tuple[Monomial, int]]) -> Index:
     for monomial, factor in summands:
         factors[monomial] = factors.get(monomial, 0) + factor
     kept = [term for term in factors.items() if term[1]]
-    if not any(monomial for monomial, _ in kept):
-        return factors.get((), 0)
     if len(kept) > 1:
-        kept.sort(key=lambda term: (not term[0], [str(atom) for atom in term[0]]))
+        kept.sort(key=lambda term: (not term[0], *map(str, term[0])))
+    elif not kept or not kept[0][0]:
+        return factors.get((), 0)
     return Expression(tuple(kept))
 
 
@@ -447,6 +458,7 @@ def _split_by_sum(index: Index, divisor: Index) -> tuple[Index, Index]:
     return 0, index
 
 
+@lru_cache(maxsize=4096, typed=True)
 def _divide(numerator: Index, divisor: Index) -> Index:
     whole, rest = _split(numerator, divisor)
     if rest == 0 or _is_below(rest, divisor):

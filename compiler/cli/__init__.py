@@ -3,6 +3,7 @@
 Loading the commands takes a while and may run out of memory, so it waits until `main` is ready for both.
 """
 
+import gc
 import sys
 import traceback
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     prepare_process()
     status = watched(lambda: _status(None, interrupts))
     flush_results()
+    gc.freeze()  # Python would search all of TVM for cycles, several times over, as it exits.
     sys.exit(status)
 
 

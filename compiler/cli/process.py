@@ -1,6 +1,7 @@
 """The command's own process: its standard error, signals and exit statuses. This needs no library."""
 
 import faulthandler
+import gc
 import math
 import mmap
 import os
@@ -19,6 +20,8 @@ USER_AT_FAULT = 2
 BUG = 70
 INTERRUPTED = 130
 _STANDARD_OUTPUT, _STANDARD_ERROR = 1, 2
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000
+"""Imports and planning make many objects and few cycles. Python's default of 700 spends a tenth of their time."""
 _ECHO_SECONDS = 0.5
 """One Ctrl-C can arrive twice, from the terminal and from a parent. The second must not stop the tidying up."""
 
@@ -55,6 +58,7 @@ def prepare_process() -> None:
     sys.stderr = sys.stderr or os.fdopen(_STANDARD_ERROR, "w", errors="backslashreplace", closefd=False)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, no child's status can be had.
     faulthandler.enable(_STANDARD_ERROR)  # A crash in native code would otherwise leave nothing to report.
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
 
 
 class Interrupts:

@@ -150,10 +150,12 @@ def _store(package: Path, entry: Path) -> None:
         return
     descriptor, partial = tempfile.mkstemp(dir=entry.parent, suffix=".partial")
     try:
-        with os.fdopen(descriptor, "wb") as stream, zipfile.ZipFile(stream, "w", strict_timestamps=False) as archive:
+        with os.fdopen(descriptor, "wb") as stream, zipfile.ZipFile(stream, "w") as archive:
             archive.comment = _seal(entry, [file.name for file in files])
             for file in files:
-                archive.write(file, file.name)
+                member = zipfile.ZipInfo.from_file(file, file.name, strict_timestamps=False)
+                with file.open("rb") as source, archive.open(member, "w") as target:
+                    shutil.copyfileobj(source, target, _HUGE_PAGE)
         Path(partial).replace(entry)
     finally:
         Path(partial).unlink(missing_ok=True)

@@ -13,6 +13,7 @@ from typing import Any, NoReturn, TypeVar
 
 from sketchfuse.runtime.measuring import ending
 
+from .blas import use_one_blas_thread
 from .children import end_with_parent, open_standard_streams
 
 Result = TypeVar("Result")
@@ -97,8 +98,13 @@ def ahead(work: Callable[[], Result]) -> Iterator[Callable[[], Result]]:
     If the child fails in any way, that function does the work itself, so an error comes up as if there were no child.
     The end of the block stops the child, and any program that it runs.
     """
+
+    def serve(_: Report) -> Result:
+        use_one_blas_thread()
+        return work()
+
     try:
-        child = _Child(lambda _: work(), quiet=True, own_group=True)
+        child = _Child(serve, quiet=True, own_group=True)
     except OSError:
         child = None
 
