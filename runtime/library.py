@@ -6,7 +6,7 @@ import os
 import weakref
 from collections.abc import Callable, Sequence
 from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,6 +39,15 @@ class Options(ctypes.Structure):
 
 class Timing(ctypes.Structure):
     _fields_ = (("kernel", c_char_p), ("seconds", c_double))
+
+
+class LaunchTiming(ctypes.Structure):
+    _fields_ = (("kernel", c_size_t), ("tasks", c_int64), ("seconds", c_double))
+
+
+class LaunchTime(NamedTuple):
+    seconds: float
+    tasks: int | None
 
 
 def failure(message: "ctypes.Array[ctypes.c_char]") -> PackageError:
@@ -90,6 +99,10 @@ class Library:
         function.restype = result
         return function
 
+    def has(self, name: str) -> bool:
+        """A package carries the runtime of the release that made it, which may lack a later function."""
+        return hasattr(self._handle, f"{self._prefix}_{name}")
+
     def call(self, name: str, *arguments: Any) -> None:
         message = Message()
         if self.function(name)(*arguments, message):
@@ -123,6 +136,22 @@ class Instance:
 
     def ask(self, name: str, result: Any) -> Any:
         return self.library.function(name, result)(self.handle)
+
+    def profile(self, *arguments: Any) -> tuple[int, dict[int, list[LaunchTime]]]:
+        """Runs once. Gives the variant that ran, and its launches by the position of their kernel."""
+        variants, variant = [entry["kernels"] for entry in self.contents.manifest["variants"]], c_size_t()
+        if not self.library.has("profile_launches"):
+            # Release 1 times whole kernels, and counts no tasks.
+            timings = (Timing * max(map(len, variants)))()
+            self.library.call("profile", self.handle, *arguments, timings, ctypes.byref(variant))
+            return variant.value, {kernel: [LaunchTime(timing.seconds, None)] for kernel, timing in enumerate(timings)}
+        count = c_size_t(max(sum(kernel["launches"] for kernel in kernels) for kernels in variants))
+        launches = (LaunchTiming * count.value)()
+        self.library.call("profile_launches", self.handle, *arguments, launches, *map(ctypes.byref, (count, variant)))
+        by_kernel: dict[int, list[LaunchTime]] = {}
+        for launch in launches[: count.value]:
+            by_kernel.setdefault(launch.kernel, []).append(LaunchTime(launch.seconds, launch.tasks))
+        return variant.value, by_kernel
 
     def binaries(self) -> bytes:
         start, size = c_void_p(), c_size_t()

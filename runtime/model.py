@@ -17,7 +17,7 @@ from .cache import cache_folder, trim
 from .contents import Bytes, Contents, read_blob, read_folder, write_blob
 from .device_array import DeviceArray
 from .errors import PackageError, listed
-from .library import Instance, Message, Options, Timing, failure, shape_pointers
+from .library import Instance, LaunchTime, Message, Options, failure, shape_pointers
 from .manifest import tensors
 from .opencl import check_process
 
@@ -41,6 +41,11 @@ class KernelTime:
     bytes: int
     estimated_seconds: float
     """This and the two counts before it are the compiler's estimates."""
+    tasks: int | None = None
+    """The most tasks, or OpenCL work-groups, that could run at once: those of the kernel's widest launch.
+
+    None for a package from release 1.
+    """
 
 
 class _Signature(NamedTuple):
@@ -78,22 +83,18 @@ class Model:
 
     def profile(self, inputs: Mapping[str, Any]) -> list[KernelTime]:
         """Runs once, and gives each kernel's time in the order of running."""
-        instance = self._open()
-        _held, _outputs, arguments = self._arguments(instance, inputs)
-        variants = self.manifest["variants"]
-        timings, variant = (Timing * max(len(each["kernels"]) for each in variants))(), c_size_t()
-        instance.library.call("profile", instance.handle, *arguments, timings, ctypes.byref(variant))
         return [
             KernelTime(
                 kernel["name"],
                 tuple(kernel["nodes"]),
                 kernel["schedule"],
-                timing.seconds,
+                sum(launch.seconds for launch in launches),
                 kernel["flops"],
                 kernel["bytes"],
                 kernel["estimated_seconds"],
+                max((launch.tasks for launch in launches if launch.tasks is not None), default=None if launches else 0),
             )
-            for kernel, timing in zip(variants[variant.value]["kernels"], timings, strict=False)
+            for kernel, launches in self._profile_launches(inputs)
         ]
 
     def to_device(self, array: Any) -> DeviceArray:
@@ -151,6 +152,14 @@ class Model:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _profile_launches(self, inputs: Mapping[str, Any]) -> list[tuple[Mapping[str, Any], list[LaunchTime]]]:
+        """Runs once, and gives each kernel's entry in the manifest with its launches."""
+        instance = self._open()
+        _held, _outputs, arguments = self._arguments(instance, inputs)
+        variant, launches = instance.profile(*arguments)
+        kernels = self.manifest["variants"][variant]["kernels"]
+        return [(kernel, launches.get(number, [])) for number, kernel in enumerate(kernels)]
 
     def _open(self) -> Instance:
         instance = self._instance

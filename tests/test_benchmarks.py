@@ -1,10 +1,13 @@
 """The benchmarks' own logic. No test here judges a time."""
 
 import numpy as np
+import pytest
+import toy_programs as toy
 
-from benchmarks import engines, light, merges, scaling
+from benchmarks import cores, engines, light, merges, scaling
 from benchmarks.inputs import images
 from sketchfuse.codegen.cpu.architectures import cpu_target
+from sketchfuse.codegen.package import write_package
 from sketchfuse.compiler.frontends.sf import parse_sf
 
 
@@ -27,6 +30,20 @@ def test_both_sides_of_each_candidate_merge_are_measured():
     batch = merges.disjoint_batches(found)[0]
     ((item, fused, unfused),) = merges.measure(graph, target, {"x": np.ones(64, np.float32)}, batch, 1, rounds=2)
     assert (item, len(fused), len(unfused)) == (found[0], 2, 2)
+
+
+def test_cores_are_idle_in_a_launchs_last_wave():
+    assert cores.busy([cores.Launch("even", 1.0, 32)], 16) == 1
+    assert cores.busy([cores.Launch("one over", 1.0, 17)], 16) == pytest.approx(17 / 32)
+    launches = [cores.Launch("wide", 16.0, 16), cores.Launch("serial", 1.0, 1), cores.Launch("empty", 0.0, 0)]
+    assert cores.busy(launches, 16) == pytest.approx(17 / 32)
+
+
+def test_cores_measures_every_launch(tmp_path):
+    write_package(toy.cpu_program(5), tmp_path)
+    launches = cores.measure(tmp_path, toy.inputs(5), runs=3)
+    assert [(launch.kernel.split()[0], launch.tasks) for launch in launches] == [("scale", 5), ("gather", toy.WIDTH)]
+    assert all(launch.seconds > 0 for launch in launches)
 
 
 def test_scaling_times_each_stage():

@@ -66,10 +66,12 @@ def test_an_old_package_and_its_blob_load(tmp_path):
     for package in (tmp_path, blob_of(tmp_path, "an id")):
         with load(package, threads=3) as model:
             assert model.run({"x": np.float32([2, 4])})["y"].tolist() == [6, -20]
-            assert (model.threads, model.profile({"x": np.float32([2, 4])})[0].seconds) == (3, 0.25)
+            (kernel,) = model.profile({"x": np.float32([2, 4])})
+            assert (model.threads, kernel.seconds, kernel.tasks) == (3, 0.25, None)
             with pytest.raises(PackageError, match=r"it takes x\[2\]"):
                 model.run({"x": np.float32([1])})
     assert "y f32[2]" in sketchfuse("run", tmp_path).out
+    assert " - " in sketchfuse("bench", tmp_path, "--profile", "--rounds", "1").out
 
 
 def test_a_new_package_has_the_same_form(tmp_path):

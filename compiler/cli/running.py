@@ -77,11 +77,12 @@ def _say_profile(kernels: list[dict[str, Any]]) -> None:
             duration(kernel["seconds"]),
             f"{kernel['seconds'] / total:.1%}",
             duration(kernel["estimated_seconds"]),
+            "-" if kernel["tasks"] is None else str(kernel["tasks"]),
             f"{kernel['gflops_per_second']:.1f}",
             f"{kernel['gigabytes_per_second']:.1f}",
             ", ".join(kernel["nodes"]),
         )
         for kernel in kernels
     )
-    say_table(("Kernel", ">Time", ">Share", ">Estimate", ">GFLOP/s", ">GB/s", "Source nodes"), rows)
+    say_table(("Kernel", ">Time", ">Share", ">Estimate", ">Tasks", ">GFLOP/s", ">GB/s", "Source nodes"), rows)
     say("")

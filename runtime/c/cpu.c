@@ -62,19 +62,18 @@ static sketchfuse_status run_stage(package_instance *instance, const Call *call,
     Step *steps = state->variants[call->selection.variant].steps + (prepare ? 0 : variant->prepare_count);
     size_t count = prepare ? variant->prepare_count : variant->launch_count - variant->prepare_count;
     for (Step *step = steps; step < steps + count; step++) {
-        int64_t tasks = call->selection.values[step->launch->counts[0]];
-        if (tasks < 0) tasks = 0;
+        int64_t tasks = task_count(&call->selection, step->launch);
         /* Storing only what changed leaves the steps in the workers' caches. */
         if (step->tasks != tasks) step->tasks = tasks;
         for (uint32_t at = 0; at < step->launch->lookup_count; at++) step->status[at] = 0;
-        if (call->timings) step->started_at = step->finished_at = 0;
+        if (call->timed) step->started_at = step->finished_at = 0;
     }
     pool_run(instance->pool, &(Job){steps, count, call->selection.sizes, state->scratch.start, state->scratch_stride,
-                                    call->timings != NULL});
+                                    call->timed});
     for (Step *step = steps; step < steps + count; step++) {
         for (uint32_t at = 0; at < step->launch->lookup_count; at++)
             if (step->status[at]) return bad_index(step->launch->first_lookup + at, step->status[at], error);
-        if (call->timings) call->timings[step->launch->kernel].seconds += 1e-9 * (step->finished_at - step->started_at);
+        if (call->timed) report_time(call, step->launch, step->finished_at - step->started_at);
     }
     return SKETCHFUSE_OK;
 }

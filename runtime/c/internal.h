@@ -117,8 +117,11 @@ typedef struct {
     Selection selection;
     const void *const *inputs;
     void *const *outputs;
-    bool on_device;
+    bool on_device, timed;
+    /* Where a timed call's results go: by kernel, or by launch. */
     sketchfuse_timing *timings;
+    package_launch_timing *launches;
+    size_t launch_room;
 } Call;
 
 struct Backend {
@@ -139,6 +142,10 @@ void select_largest(size_t variant, Selection *selection);
 /* Tensors are numbered through the inputs and on through the outputs. */
 const sketchfuse_tensor *tensor_at(size_t number);
 size_t tensor_bytes(const Selection *selection, size_t number);
+/* Of tasks or work-groups. */
+int64_t task_count(const Selection *selection, const Launch *launch);
+/* Backends call this for every launch of a timed call, outside the prepare stage. */
+void report_time(const Call *call, const Launch *launch, int64_t elapsed_nanoseconds);
 /* Explains a status word that a kernel has set. */
 sketchfuse_status bad_index(size_t lookup, int64_t status, sketchfuse_error *error);
 

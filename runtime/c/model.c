@@ -39,6 +39,24 @@ size_t tensor_bytes(const Selection *selection, size_t number) {
     return bytes;
 }
 
+int64_t task_count(const Selection *selection, const Launch *launch) {
+    int64_t tasks = 1;
+    for (uint32_t axis = 0; axis < (launch->rank ? launch->rank : 1); axis++) {
+        int64_t count = selection->values[launch->counts[axis]];
+        tasks *= count > 0 ? count : 0;
+    }
+    return tasks;
+}
+
+void report_time(const Call *call, const Launch *launch, int64_t elapsed_nanoseconds) {
+    const Variant *variant = &tables.variants[call->selection.variant];
+    size_t position = launch - variant->launches - variant->prepare_count;
+    double seconds = 1e-9 * elapsed_nanoseconds;
+    if (call->timings) call->timings[launch->kernel].seconds += seconds;
+    if (position < call->launch_room)
+        call->launches[position] = (package_launch_timing){launch->kernel, task_count(&call->selection, launch), seconds};
+}
+
 void select_largest(size_t number, Selection *selection) {
     const Variant *variant = &tables.variants[selection->variant = number];
     for (size_t at = 0; at < variant->symbol_count; at++) selection->sizes[at] = variant->symbols[at].high;
@@ -287,7 +305,22 @@ sketchfuse_status package_run(package_instance *instance, const int64_t *const *
 sketchfuse_status package_profile(package_instance *instance, const int64_t *const *shapes,
                                   const void *const *inputs, void *const *outputs, sketchfuse_timing *timings,
                                   size_t *variant, sketchfuse_error *error) {
-    return start(instance, shapes, (Call){.inputs = inputs, .outputs = outputs, .timings = timings}, variant, error);
+    Call call = {.inputs = inputs, .outputs = outputs, .timed = timings != NULL, .timings = timings};
+    return start(instance, shapes, call, variant, error);
+}
+
+sketchfuse_status package_profile_launches(package_instance *instance, const int64_t *const *shapes,
+                                           const void *const *inputs, void *const *outputs,
+                                           package_launch_timing *launches, size_t *count, size_t *variant,
+                                           sketchfuse_error *error) {
+    if (!count || (*count && !launches))
+        return fail(error, SKETCHFUSE_BAD_ARGUMENT, "the place for the launches or their count is NULL");
+    Call call = {.inputs = inputs, .outputs = outputs, .timed = true, .launches = launches, .launch_room = *count};
+    size_t chosen;
+    TRY(start(instance, shapes, call, &chosen, error));
+    *count = tables.variants[chosen].launch_count - tables.variants[chosen].prepare_count;
+    if (variant) *variant = chosen;
+    return SKETCHFUSE_OK;
 }
 
 sketchfuse_status package_enqueue(package_instance *instance, const int64_t *const *shapes, void *const *inputs,

@@ -163,7 +163,7 @@ static sketchfuse_status enqueue_stage(State *state, Handle queue, const Call *c
         if (is_empty) continue;
         state->must_read_status |= launch->lookup_count > 0;
         Handle kernel = state->variants[call->selection.variant].kernels[at];
-        Handle *event = call->timings ? &state->events[at] : NULL;
+        Handle *event = call->timed ? &state->events[at] : NULL;
         int32_t code = state->cl.EnqueueNDRangeKernel(queue, kernel, launch->rank, NULL, items, group, 0, NULL, event);
         TRY(opencl_check(&state->cl, code, "launching", launch->name, error));
     }
@@ -371,11 +371,11 @@ static sketchfuse_status need_timed_queue(State *state, sketchfuse_error *error)
 
 static void collect_times(State *state, const Call *call) {
     const Variant *variant = &tables.variants[call->selection.variant];
-    for (size_t at = 0; at < variant->launch_count; at++) {
-        if (!state->events[at]) continue;
-        uint64_t start = query_number(state->cl.GetEventProfilingInfo, state->events[at], CL_PROFILING_COMMAND_START);
-        uint64_t end = query_number(state->cl.GetEventProfilingInfo, state->events[at], CL_PROFILING_COMMAND_END);
-        call->timings[variant->launches[at].kernel].seconds += 1e-9 * (int64_t)(end - start);
+    for (size_t at = variant->prepare_count; at < variant->launch_count; at++) {
+        Handle event = state->events[at]; /* NULL for an empty launch */
+        uint64_t start = event ? query_number(state->cl.GetEventProfilingInfo, event, CL_PROFILING_COMMAND_START) : 0;
+        uint64_t end = event ? query_number(state->cl.GetEventProfilingInfo, event, CL_PROFILING_COMMAND_END) : 0;
+        report_time(call, &variant->launches[at], (int64_t)(end - start));
     }
     release(state->cl.ReleaseEvent, state->events, variant->launch_count);
 }
@@ -384,13 +384,13 @@ static sketchfuse_status run(package_instance *instance, const Call *call, sketc
     State *state = instance->state;
     TRY(acquire(state, error));
     if (call->on_device) return released(state, run_on_device(state, call, error));
-    sketchfuse_status status = call->timings ? need_timed_queue(state, error) : SKETCHFUSE_OK;
+    sketchfuse_status status = call->timed ? need_timed_queue(state, error) : SKETCHFUSE_OK;
     if (status != SKETCHFUSE_OK) return released(state, status);
-    Handle queue = call->timings ? state->timed_queue : state->cl.queue;
+    Handle queue = call->timed ? state->timed_queue : state->cl.queue;
     status = run_from_host(state, queue, call, error);
     /* Nothing may still refer to the caller's memory. */
     if (status != SKETCHFUSE_OK) state->cl.Finish(queue);
-    if (call->timings) collect_times(state, call);
+    if (call->timed) collect_times(state, call);
     return released(state, status);
 }
 

@@ -34,6 +34,20 @@ sketchfuse_status package_profile(package_instance *instance, const int64_t *con
                                   const void *const *inputs, void *const *outputs, sketchfuse_timing *timings,
                                   size_t *variant, sketchfuse_error *error);
 
+/* A kernel is one launch, or a few in a row. The tasks of a launch can run in parallel. */
+typedef struct package_launch_timing {
+    size_t kernel; /* its position among the timings of package_profile */
+    int64_t tasks; /* in OpenCL, work-groups */
+    double seconds;
+} package_launch_timing;
+
+/* Runs, and times each launch. `launches` has room for `*count` entries, and takes as many as fit. `*count` becomes
+ * the number of launches. */
+sketchfuse_status package_profile_launches(package_instance *instance, const int64_t *const *shapes,
+                                           const void *const *inputs, void *const *outputs,
+                                           package_launch_timing *launches, size_t *count, size_t *variant,
+                                           sketchfuse_error *error);
+
 /* CPU only; otherwise 0 and NULL. */
 int package_threads(const package_instance *instance);
 sketchfuse_pool *package_pool(const package_instance *instance);

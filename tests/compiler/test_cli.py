@@ -253,7 +253,8 @@ def test_bench_profiles_each_kernel(here, target):
     assert report["call_seconds"]["calls"] >= 5
     assert ("resident_seconds" in report) == (target == "opencl")
     assert [kernel["bytes"] for kernel in report["kernels"]] == [2 * 64 * 5 * 4] * 2
-    assert all(kernel["estimated_seconds"] > 0 for kernel in report["kernels"])
+    assert all(kernel["estimated_seconds"] > 0 and kernel["tasks"] >= 1 for kernel in report["kernels"])
+    assert "Tasks" in sketchfuse("bench", "package", "--profile", "--rounds", "1").out
 
 
 def test_devices_lists_opencl_and_writes_a_profile(here, opencl):

@@ -146,6 +146,22 @@ def test_profile_names_each_kernel(package):
     assert all(each.seconds > 0 for each in times)
 
 
+def test_profile_counts_the_tasks_of_that_run(package):
+    model = load(package)
+    for rows in (200, 0, 1):
+        assert [kernel.tasks for kernel in model.profile(toy.inputs(rows))] == [rows, toy.WIDTH]
+
+
+def test_a_kernel_of_several_launches_has_the_tasks_of_the_widest(tmp_path):
+    variant = toy.cpu_variant(index.symbol("rows", 1, 300))
+    scale, gather = variant.kernels
+    kernels = (replace(gather, launches=scale.launches + gather.launches), replace(scale, launches=()), scale)
+    write_package(Program("model", {}, (replace(variant, kernels=kernels),)), tmp_path)
+    model = load(tmp_path)
+    assert [kernel.tasks for kernel in model.profile(toy.inputs(5))] == [toy.WIDTH, 0, 5]
+    assert [kernel.tasks for kernel in model.profile(toy.inputs(200))] == [200, 0, 200]
+
+
 def test_profile_keeps_kernels_apart_when_the_caller_is_preempted(tmp_path):
     tasks = {"opening": 1, "first": 2, "second": 2, "skipped": 0, "closing": 1}
     functions = {name: f"model_{name}" for name in tasks} | {"skipped": "model_closing"}

@@ -34,6 +34,8 @@ def test_sizes_profile_and_bad_index(package):
             check(model, rows)
         given = toy.inputs(9)
         assert [(each.name, each.seconds > 0) for each in model.profile(given)] == [("scale", True), ("gather", True)]
+        for rows in (9, 0):
+            assert [kernel.tasks for kernel in model.profile(toy.inputs(rows))] == [4 * rows, 2]
         with pytest.raises(PackageError, match="index is out of range"):
             model.run(given | {"order": given["order"] - 1})
         check(model)

@@ -81,5 +81,14 @@ int main(void) {
     fill(&toy, MOST_ROWS);
     REQUIRE(model_profile(borrower, toy.shapes, toy.inputs, toy.outputs, timings, NULL, NULL) == SKETCHFUSE_OK);
     REQUIRE(!strcmp(timings[1].kernel, "gather") && timings[1].seconds > 0);
+    model_launch_timing launches[3] = {{0}};
+    size_t count = 1;
+    REQUIRE(!model_profile_launches(borrower, toy.shapes, toy.inputs, toy.outputs, launches, &count, NULL, NULL));
+    REQUIRE(count == 2 && launches[0].tasks == MOST_ROWS && !launches[1].tasks);
+    count = 3;
+    REQUIRE(!model_profile_launches(borrower, toy.shapes, toy.inputs, toy.outputs, launches, &count, NULL, NULL));
+    REQUIRE(count == 2 && launches[1].kernel == 1 && launches[1].tasks == WIDTH && launches[1].seconds > 0);
+    REQUIRE(model_profile_launches(borrower, toy.shapes, toy.inputs, toy.outputs, NULL, &count, NULL, NULL) ==
+            SKETCHFUSE_BAD_ARGUMENT);
     model_destroy(borrower), model_destroy(supplied), model_destroy(plain);
 }
