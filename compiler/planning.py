@@ -43,6 +43,11 @@ class Settings:
     cost_model: CostModel = own_estimate
     schedules: Callable[[Job], Schedule | None] | None = None
     """Overrules the choice of a finished sketch's schedule, as a plan file or a tuning log does."""
+    fit: "Callable[[Graph, Target], Settings] | None" = None
+    """Set where the settings depend on the model, as those of a plan in an earlier format do."""
+
+    def fitted_to(self, graph: Graph, target: Target) -> "Settings":
+        return self.fit(graph, target) if self.fit else self
 
 
 def plan_graph(graph: Graph, target: Target, settings: Settings | None = None, observe: Observer | None = None) -> Plan:

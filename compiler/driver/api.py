@@ -88,6 +88,8 @@ def compile_graphs(graphs: Sequence[Graph], output: PathName, options: Options, 
     tuning = sorted(options.tuning_log.choices.items()) if options.tuning_log else []
     key = cache.fingerprint(graphs, (options.targets, choices, package, tuning), files)
     if cache.provide(key, output, write_for_cache):
+        for pair in itertools.product(graphs, options.targets):
+            settings.fitted_to(*pair)  # For its notices.
         warn_of_unused_tuning(
             (make_plan(*pair, options) for pair in itertools.product(graphs, options.targets)), options
         )
@@ -110,9 +112,8 @@ def make_plan(graph: Graph, target: Target, options: Options, dump_part: str = "
     if observe:
         observe("input", graph)
     with options.loaded_plugins.blamed():
-        log = options.tuning_log
-        settings = tuned(options.settings, target, log.choices) if log else options.settings
-        plan = plan_graph(graph, target, settings, observe)
+        settings, log = options.settings.fitted_to(graph, target), options.tuning_log
+        plan = plan_graph(graph, target, tuned(settings, target, log.choices) if log else settings, observe)
     if dumps:
         write_text(dumps / "tiles.txt", tile_listing(plan))
     return plan

@@ -1,26 +1,20 @@
 """Plans as TOML that a person can edit: which components share a kernel, and each kernel's schedule."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from sketchfuse.codegen.plan.planner import Plan
-from sketchfuse.codegen.plan.scheduler import Choice, Scheduler
-from sketchfuse.codegen.schedule import Job, Schedule
-from sketchfuse.ir import ops
 from sketchfuse.ir.errors import UserError
-from sketchfuse.ir.fusion.sketch import Sketch, is_floating
-from sketchfuse.ir.fusion.verdict import Verdict
+from sketchfuse.ir.fusion.sketch import is_floating
 
 from .. import passes
-from ..frontends.arguments import suggestion
-from ..fusion.grouping import Grouping
-from ..fusion.policies import Policy
-from ..planning import KINDS, Settings, make_scheduler
+from ..planning import KINDS, Settings
 from ..system.documents import check_keys, read_document, toml_text
+from .format1.plans import OldPlanFile
+from .imposed import PlanEntry, PlanFile, components_of
 
-FORMAT = 1
+FORMAT = 2
 _HEADER = """\
 # A sketchfuse plan, for --fusion. Move a component's name to another sketch to fuse it there.
 # A component that no sketch names runs alone. Leave out a schedule, or part of a config, to have it chosen."""
@@ -44,80 +38,7 @@ def plan_text(plan: Plan, settings: Settings) -> str:
     return "\n".join(lines) + "\n"
 
 
-def components_of(sketch: Sketch) -> list[str]:
-    """Index maps are left out: each sketch that reads one holds it."""
-    return [node.output.name for node in sketch.nodes if not is_floating(node)]
-
-
-@dataclass(frozen=True)
-class PlanEntry:
-    place: str
-    components: tuple[str, ...]
-    schedule: str | None
-    config: Mapping[str, Any]
-
-
-@dataclass(frozen=True)
-class PlanFile:
-    disable: frozenset[str]
-    entries: tuple[PlanEntry, ...]
-
-    def imposed_on(self, settings: Settings) -> Settings:
-        """Settings under which planning gives this plan, or says which rule it breaks."""
-        settings = replace(settings, disable=settings.disable | self.disable)
-        by_component = {name: entry for entry in self.entries for name in entry.components}
-
-        def schedule(job: Job) -> Schedule | None:
-            entry = by_component.get(components_of(job.sketch)[0])
-            if entry is None or entry.schedule is None:
-                return settings.schedules(job) if settings.schedules else None
-            return schedule_of(entry, job, make_scheduler(job.target, settings))
-
-        return replace(settings, fusion=Policy("the plan", self._group), schedules=schedule)
-
-    def _group(self, grouping: Grouping) -> None:
-        nodes = {node.output.name: node for node in grouping.graph.nodes}
-        for entry in self.entries:
-            for name in entry.components:
-                if name not in nodes:
-                    raise UserError(
-                        f"{entry.place}: the model has no component {name!r} under these options; "
-                        f"`sketchfuse explain --plan` lists them{suggestion(name, nodes)}"
-                    )
-                if is_floating(nodes[name]) or isinstance(nodes[name].operator, ops.Concat):
-                    raise UserError(
-                        f"{entry.place}: {name!r} is only address arithmetic, and no kernel's own; remove it"
-                    )
-            if len(entry.components) > 1:
-                proposal = grouping.propose(*(grouping.owner(nodes[name]) for name in entry.components))
-                if not proposal:
-                    raise _broken(entry, proposal.verdict)
-                grouping.merge(proposal)
-
-
-def _broken(entry: PlanEntry, verdict: Verdict) -> UserError:
-    return UserError(f"{entry.place} breaks the rule {verdict.rule!r}: {verdict.reason}")
-
-
-def schedule_of(entry: PlanEntry, job: Job, scheduler: Scheduler) -> Schedule:
-    offers = {each.name: list(each.candidates(job)) for each in reversed(scheduler.templates) if each.suits(job)}
-    if not (candidates := offers.get(entry.schedule or "")):
-        others = ", ".join(name for name, offered in offers.items() if offered)
-        reason = f"no template {entry.schedule!r} builds this sketch for {job.target.name}; use {others}, or name none"
-        raise _broken(entry, Verdict("schedule", reason))
-    example = {key: list(each) if isinstance(each, tuple) else each for key, each in asdict(candidates[0]).items()}
-    check_keys(entry.config, {key: type(each) for key, each in example.items()}, f"{entry.place}, config")
-    config = {key: tuple(each) if isinstance(each, list) else each for key, each in entry.config.items()}
-    for key, each in config.items():
-        if isinstance(each, tuple) and example[key] and {type(item) for item in each} - set(map(type, example[key])):
-            raise UserError(f"{entry.place}, config: {key} must be a list like {toml_text(example[key])}")
-    judged = [scheduler.price(job, each) for each in dict.fromkeys(replace(each, **config) for each in candidates)]
-    if choices := [each for each in judged if isinstance(each, Choice)]:
-        return min(choices, key=lambda choice: choice.seconds).schedule
-    raise _broken(entry, next(each for each in judged if isinstance(each, Verdict)))
-
-
-def read_plan(path: Path) -> PlanFile:
+def read_plan(path: Path) -> PlanFile | OldPlanFile:
     document = read_document(path, "a plan", FORMAT, "`sketchfuse explain --plan` writes a plan to start from")
     check_keys(document, _TOP_KEYS, str(path))
     for kind in document.get("disable", ()):
@@ -129,7 +50,8 @@ def read_plan(path: Path) -> PlanFile:
         for name in entry.components:
             if seen.setdefault(name, number) != number:
                 raise UserError(f"{entry.place}: {name!r} is in sketch {seen[name]} too; a component runs once")
-    return PlanFile(frozenset(document.get("disable", ())), tuple(entries))
+    plan = PlanFile(frozenset(document.get("disable", ())), tuple(entries))
+    return plan if document["format"] == FORMAT else OldPlanFile(path, plan)
 
 
 def _entry(table: Any, place: str) -> PlanEntry:

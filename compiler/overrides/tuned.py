@@ -15,7 +15,8 @@ from sketchfuse.ir.fusion.verdict import ACCEPTED, Verdict
 from ..fusion.grouping import Grouping, Proposal
 from ..fusion.policies import POLICIES
 from ..planning import Settings, fuse, make_scheduler
-from .plan_file import PlanEntry, schedule_of
+from .format1.configs import migrated_schedule
+from .imposed import PlanEntry
 from .tuning_keys import FUSION, SKETCH, Site, site_of
 from .tuning_log import Changes, Config, Log
 
@@ -74,10 +75,12 @@ def usable_schedule(option: object, job: Job, scheduler: Scheduler) -> Schedule 
     """The schedule, or why it cannot be had."""
     if not isinstance(option, Config):
         return None
+    entry = PlanEntry("its schedule", (), option.schedule, option.table)
     try:
-        return schedule_of(PlanEntry("its schedule", (), option.schedule, option.table), job, scheduler)
+        found = migrated_schedule(entry, job, scheduler)
     except UserError as error:
         return str(error)
+    return entry.broken(found) if isinstance(found, Verdict) else found
 
 
 def unused_choices(log: Log, plans: Iterable[Plan], settings: Settings) -> list[str]:

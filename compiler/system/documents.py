@@ -12,7 +12,7 @@ _KIND_NAMES = {int: "a whole number", bool: "true or false", str: "text in quote
 
 
 def read_document(path: Path, what: str, format: int, remedy: str) -> dict[str, Any]:
-    """A TOML file of the given format. `what` is "a plan", say, and `remedy` tells how to get one."""
+    """A TOML file of the given format or an earlier one. `what` is "a plan", say, and `remedy` tells how to get one."""
     try:
         document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -23,8 +23,8 @@ def read_document(path: Path, what: str, format: int, remedy: str) -> dict[str, 
         raise UserError(f"{path} is not valid TOML, as {what} must be: {error}") from error
     if type(document.get("format")) is not int:
         raise UserError(f"{path} has no line `format = {format}`; {remedy}")
-    if document["format"] != format:
-        raise UserError(f"{path} has format {document['format']}, but this sketchfuse reads format {format}")
+    if not 1 <= document["format"] <= format:
+        raise UserError(f"{path} has format {document['format']}, but this sketchfuse reads formats 1 to {format}")
     return document
 
 

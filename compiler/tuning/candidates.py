@@ -9,7 +9,7 @@ from sketchfuse.codegen.plan.scheduler import Choice, Scheduler
 from sketchfuse.codegen.schedule import Job, Schedule
 
 from ..fusion.grouping import Grouping, Proposal
-from ..overrides.plan_file import components_of
+from ..overrides.imposed import components_of
 from ..overrides.tuned import open_proposals
 from ..overrides.tuning_keys import FUSION, Site, site_of, summary
 from ..overrides.tuning_log import Config

@@ -48,7 +48,10 @@ class Session:
     ) -> None:
         self.log, self._path, self.options = log, path, options
         self.progress, self._notify = progress, notify
-        self.searches = [Search(Space(*each, options.settings)) for each in itertools.product(graphs, options.targets)]
+        self.searches = [
+            Search(Space(*pair, options.settings.fitted_to(*pair)))
+            for pair in itertools.product(graphs, options.targets)
+        ]
 
     def tune(
         self, inputs: Callable[[Graph], Mapping[str, Array]], limits: Limits, threads: int | None, device: str | None

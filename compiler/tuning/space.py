@@ -15,7 +15,7 @@ from sketchfuse.ir.graph import Graph
 from sketchfuse.ir.printer import type_text
 
 from ..fusion.grouping import Grouping
-from ..overrides.plan_file import components_of
+from ..overrides.imposed import components_of
 from ..overrides.tuned import takes_fusion_choices, tuned
 from ..overrides.tuning_keys import FUSION, SKETCH, Site, digest, site_of
 from ..overrides.tuning_log import Changes, Config, Option
