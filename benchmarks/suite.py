@@ -46,6 +46,10 @@ class Case:
     def shapes(self):
         return {name: array.shape for name, array in self.inputs.items()}
 
+    @property
+    def shape_flags(self):
+        return [f"--shape={name}={'x'.join(map(str, shape))}" for name, shape in self.shapes.items()]
+
 
 def names_of(words):
     """Model names, with `suite` and `extra` standing for their sets. No words mean the suite."""

@@ -6,6 +6,7 @@ from hashlib import sha256
 from typing import Any, NamedTuple
 
 from sketchfuse.codegen.schedule import Job
+from sketchfuse.codegen.target.cpu import CpuTarget
 from sketchfuse.ir import index
 from sketchfuse.ir.fusion.sketch import Sketch, is_floating
 from sketchfuse.ir.graph import Value
@@ -30,7 +31,8 @@ def site_of(kind: str, job: Job) -> Site:
 
 def target_text(job: Job) -> str:
     precision = "" if job.precision == DType.F32 else f" {job.precision}"
-    return f"{job.target.name}{precision}{' fast-math' if job.fast_math else ''}"
+    cores = f" {job.target.cores} cores" if isinstance(job.target, CpuTarget) and job.target.cores else ""
+    return f"{job.target.name}{precision}{' fast-math' if job.fast_math else ''}{cores}"
 
 
 def digest(text: str) -> str:

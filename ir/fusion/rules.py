@@ -45,7 +45,9 @@ def follows_from_a_tile(sketch: Sketch) -> Verdict:
     if all(isinstance(node.operator, Elementwise) and node.outputs[0].shape == shape for node in sketch.nodes):
         return ACCEPTED  # The commonest proposal in a large graph, and it needs no subscripts.
     analysis = analyse(sketch)
-    if analysis.form is Form.COMPOUND and not analysis.has_independent_stages:
+    # Siblings may differ in width, so no one tile need cover them.
+    may_be_siblings = analysis.has_independent_stages and all(stage.root for stage in analysis.stages)
+    if analysis.form is Form.COMPOUND and not may_be_siblings:
         return analysis.regions if isinstance(analysis.regions, Verdict) else ACCEPTED
     try:
         for part in (stage.sketch for stage in analysis.stages) if analysis.form is Form.COMPOUND else (sketch,):

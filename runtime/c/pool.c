@@ -2,7 +2,10 @@
  *
  * A step's tasks are cut into one contiguous share for each thread. The owner takes from the front, so that it
  * meets the same data in one kernel after another; whoever runs out takes from the back of another share. The
- * only barrier is the count of finished tasks, so nobody waits for a thread that holds no task. */
+ * only barrier is the count of finished tasks, so nobody waits for a thread that holds no task.
+ *
+ * Shares are grouped in clusters, so that no cache line is fought over by every thread. One word tells thieves that
+ * a cluster is empty, and a cluster's finished tasks are added to the pool's count all at once. */
 #include "internal.h"
 
 #include <limits.h>
@@ -14,6 +17,7 @@
 #define SPIN_NANOSECONDS 300000 /* longer than most tasks, and than the gap between runs in a loop */
 #define STACK_BYTES ((size_t)8 << 20)
 #define APART 128 /* two cache lines, which processors fetch together */
+#define CLUSTER 8 /* shares */
 
 /* A cursor packs a step's number with how many grains have gone from the front and from the back of a share.
  * A cursor from an earlier step stands for an untouched share, so nothing is reset between steps. */
@@ -28,6 +32,9 @@ typedef struct {
 
 typedef struct {
     _Alignas(APART) _Atomic uint64_t cursor;
+    /* These two are the cluster's, in its first member. */
+    _Alignas(APART) _Atomic uint64_t emptied; /* the steps before this one have no task left here */
+    _Atomic int64_t finished; /* tasks of the current step */
     _Alignas(APART) sketchfuse_pool *pool;
     pthread_t thread;
 } Member;
@@ -112,28 +119,6 @@ static void run_tasks(const Job *job, Step *step, int thread, int64_t begin, int
                              step->status);
 }
 
-/* Returns how many of the step's tasks this thread ran. */
-static int64_t run_step(sketchfuse_pool *pool, size_t number, int thread) {
-    Step *step = &pool->job.steps[number];
-    int64_t tasks = step->tasks, ran = 0, previous = -1;
-    if (tasks == 1) {
-        if (thread == 0) run_tasks(&pool->job, step, 0, 0, 1, &previous);
-        return thread == 0;
-    }
-    int64_t threads = pool->threads, grain = 1 + (tasks >> (GRAIN_BITS - 1)), grains = (tasks + grain - 1) / grain;
-    int64_t shares = least(threads, grains);
-    for (int64_t turn = 0; turn < shares; turn++) {
-        int64_t share = (thread + turn) % shares, low = grains * share / shares, high = grains * (share + 1) / shares;
-        int64_t first, taken;
-        while ((taken = claim(&pool->members[share], number, high - low, share == thread, &first))) {
-            int64_t begin = (low + first) * grain, end = least(begin + taken * grain, tasks);
-            run_tasks(&pool->job, step, thread, begin, end, &previous);
-            ran += end - begin;
-        }
-    }
-    return ran;
-}
-
 /* Each thread times its own tasks, since any other may be asleep or preempted when a step begins or ends. */
 static void record_times(Step *step, int64_t start) {
     int64_t end = nanoseconds(), first = atomic_load(&step->started_at), last = atomic_load(&step->finished_at);
@@ -141,16 +126,67 @@ static void record_times(Step *step, int64_t start) {
     while (end > last && !atomic_compare_exchange_weak(&step->finished_at, &last, end)) continue;
 }
 
+/* How a step's tasks are cut: into grains, which a cursor can count, and those into shares. */
+typedef struct {
+    size_t step;
+    int64_t tasks, grain, grains, shares;
+} Cut;
+
+static int64_t first_grain(const Cut *cut, int64_t share) { return cut->grains * share / cut->shares; }
+
+static int64_t first_task(const Cut *cut, int64_t share) {
+    return least(first_grain(cut, share) * cut->grain, cut->tasks);
+}
+
+/* Takes tasks until a share has none left. Returns how many this thread ran. */
+static int64_t run_share(sketchfuse_pool *pool, const Cut *cut, int64_t share, int thread, int64_t *previous) {
+    int64_t low = first_grain(cut, share), grains = first_grain(cut, share + 1) - low, ran = 0, first, taken;
+    while ((taken = claim(&pool->members[share], cut->step, grains, share == thread, &first))) {
+        int64_t begin = (low + first) * cut->grain, end = least(begin + taken * cut->grain, cut->tasks);
+        run_tasks(&pool->job, &pool->job.steps[cut->step], thread, begin, end, previous);
+        ran += end - begin;
+    }
+    return ran;
+}
+
+/* Returns what to add to the pool's count: with several clusters, all of this one's tasks or nothing. */
+static int64_t run_cluster(sketchfuse_pool *pool, const Cut *cut, int64_t cluster, int thread, int64_t *previous) {
+    int64_t low = cluster * CLUSTER, count = least(CLUSTER, cut->shares - low), ran = 0;
+    Member *leader = &pool->members[low];
+    bool is_alone = count == cut->shares;
+    if (!is_alone && atomic_load_explicit(&leader->emptied, memory_order_relaxed) > cut->step) return 0;
+    int64_t start = pool->job.timed ? nanoseconds() : 0;
+    for (int64_t turn = 0; turn < count; turn++)
+        ran += run_share(pool, cut, low + (thread % CLUSTER + turn) % count, thread, previous);
+    if (ran && pool->job.timed) record_times(&pool->job.steps[cut->step], start);
+    if (is_alone || !ran) return ran;
+    atomic_store_explicit(&leader->emptied, cut->step + 1, memory_order_relaxed);
+    int64_t tasks = first_task(cut, low + count) - first_task(cut, low);
+    if (atomic_fetch_add(&leader->finished, ran) + ran < tasks) return 0;
+    atomic_store_explicit(&leader->finished, 0, memory_order_relaxed);
+    return tasks;
+}
+
+/* Returns what to add to the pool's count. */
+static int64_t run_step(sketchfuse_pool *pool, size_t number, int thread) {
+    int64_t tasks = pool->job.steps[number].tasks, finished = 0, previous = -1;
+    /* A lone task stays with the caller, whose cache holds what the last such one wrote. */
+    if (tasks == 1 && thread != 0) return 0;
+    int64_t grain = 1 + (tasks >> (GRAIN_BITS - 1)), grains = (tasks + grain - 1) / grain;
+    Cut cut = {number, tasks, grain, grains, least(pool->threads, grains)};
+    int64_t clusters = (cut.shares + CLUSTER - 1) / CLUSTER;
+    for (int64_t turn = 0; turn < clusters; turn++)
+        finished += run_cluster(pool, &cut, (thread / CLUSTER + turn) % clusters, thread, &previous);
+    return finished;
+}
+
 static void work(sketchfuse_pool *pool, int thread) {
     uint64_t target = 0, finished = 0;
     for (size_t number = 0; number < pool->job.step_count; number++) {
-        Step *step = &pool->job.steps[number];
-        target += step->tasks;
+        target += pool->job.steps[number].tasks;
         if (finished < target) {
-            int64_t start = pool->job.timed ? nanoseconds() : 0;
-            uint64_t ran = run_step(pool, number, thread);
-            if (ran && pool->job.timed) record_times(step, start);
-            if (ran) finished = atomic_fetch_add(&pool->finished.value, ran) + ran;
+            uint64_t own = run_step(pool, number, thread);
+            if (own) finished = atomic_fetch_add(&pool->finished.value, own) + own;
             if (finished == target) wake_sleepers(&pool->finished);
             else if (thread == 0 || number + 1 < pool->job.step_count)
                 finished = wait_until(pool, &pool->finished, target);
@@ -256,6 +292,8 @@ static void run_together(sketchfuse_pool *pool, const Job *job) {
     atomic_store_explicit(&pool->finished.value, 0, memory_order_relaxed);
     for (int thread = 0; thread < pool->threads; thread++)
         atomic_store_explicit(&pool->members[thread].cursor, 0, memory_order_relaxed);
+    for (int leader = 0; leader < pool->threads; leader += CLUSTER)
+        atomic_store_explicit(&pool->members[leader].emptied, 0, memory_order_relaxed);
     atomic_fetch_add(&pool->gate.value, 1);
     wake_sleepers(&pool->gate);
     work(pool, 0);

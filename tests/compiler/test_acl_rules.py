@@ -67,7 +67,7 @@ def batch_norm(scene):
         (lambda s: (ops.Reorg(2, "NHWC"), s.conv()), "acl-simple", True),
         (lambda s: (ops.Tanh(), s.add(ops.Lrn(3, workspace=True), s.x)[0]), "acl-destination", True),
         (lambda s: (ops.Add(), s.add(ops.Tanh(), s.tensor(8)), s.x), "acl-shape", True),
-        (lambda s: (ops.Add(), s.conv(), s.tensor(2, 6, 6, 8)), "acl-shape", False),
+        (lambda s: (ops.Add(), s.conv(), s.tensor(2, 6, 6, 8)), "acl-shape", True),
         (batch_norm, "acl-layout", True),
         (lambda s: (ops.Add(), s.conv(), s.tensor(6, 8)), "acl-broadcast", True),
     ],

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from command_line import written
 
-from sketchfuse.codegen.cpu.direct import Direct
+from sketchfuse.codegen.cpu.product import Direct
 from sketchfuse.compiler.driver import api
 from sketchfuse.compiler.driver.options import Options
 from sketchfuse.compiler.overrides.tuning_keys import FUSION

@@ -41,11 +41,18 @@ config = { lanes = 3 }
 """
 WRONG_TEMPLATE = """
 from dataclasses import dataclass
-from sketchfuse.codegen.cpu.pointwise import Pointwise
+from sketchfuse.compiler.plugin import Schedule
 
 @dataclass(frozen=True)
-class Wrong(Pointwise):
+class Wrong(Schedule):
     name = "wrong"
+
+    @classmethod
+    def candidates(cls, job):
+        return [cls()]
+
+    def estimate(self, job):
+        return 0.0
 
     @classmethod
     def suits(cls, job):

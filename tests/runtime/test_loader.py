@@ -45,7 +45,7 @@ def thread_count():
     return len(list(Path("/proc/self/task").iterdir()))
 
 
-@pytest.mark.parametrize("threads", [1, 2, 3, 8])
+@pytest.mark.parametrize("threads", [1, 2, 3, 8, 19])
 def test_every_size_on_any_number_of_threads(package, threads):
     with load(package, threads=threads) as model:
         assert (model.threads, model.device) == (threads, None)
