@@ -191,7 +191,7 @@ def test_a_profile_is_shown_beside_a_plan(here):
 )
 def test_what_no_package_can_hold_is_refused_before_a_kernel_is_built(here, monkeypatch, arguments, message):
     monkeypatch.setattr("sketchfuse.codegen.package.writer._MOST_EMBEDDED_BYTES", 1 << 20)
-    monkeypatch.setattr("sketchfuse.compiler.driver.building.build_variant", None)
+    monkeypatch.setattr("sketchfuse.compiler.driver.kernels.build_code", None)
     # Each of the weights fits alone: one is packed, and the other is read as it is.
     body = "w = weight f32[400, 400] seeded; b = weight f32[400, 400] seeded; y = x @ w + b"
     assert message in refusal(*arguments, written(here / "m.sf", f"model m(x: f32[400, 400]) -> (y) {{ {body} }}"))

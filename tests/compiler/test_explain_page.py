@@ -73,7 +73,8 @@ def test_clicks_show_source_and_reasons_and_names_stay_text(browser, show, targe
     assert not select(browser, "#details pre")
     chosen.click()
     assert MARKUP in details(browser)
-    assert ("__kernel" if target == "opencl" else "prim_func") in select(browser, "#details pre")[0].text
+    assert select(browser, "#details pre")[0].text.startswith("grid ")
+    assert ("__kernel" if target == "opencl" else "prim_func") in select(browser, "#details pre")[1].text
 
     edges = select(browser, ".unfused")
     assert len(edges) == len(report["unfused"])

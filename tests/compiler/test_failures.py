@@ -20,6 +20,7 @@ from sketchfuse.compiler import compile
 from sketchfuse.compiler.system.forking import ChildEnded, in_child
 from sketchfuse.ir import UserError
 from sketchfuse.runtime import load
+from sketchfuse.runtime.cache import read_entry
 
 MODEL = "model m(x: f32[N, 5]) -> (y) { w = weight f32[5, 40000] seeded; a = tanh(x); b = a @ w; y = softmax(b) }"
 COMPILE = ("compile", "m.sf", "-o", "package", "--fusion", "none")
@@ -85,10 +86,12 @@ def test_the_earlier_package_and_the_cache_outlive_what_stops_a_compile(here, mo
     ]:
         result = compile_until(place, stop)
         assert (result.status, words in result.err) == (status, True), result.err
-        assert files() == before
+        assert before.items() <= files().items()
+        # Only kernels that were finished may be new.
+        assert all(read_entry(path) for path in files().keys() - before.keys())
         assert not list(here.glob(".*"))
 
-    for place in (linking, "zipfile.ZipFile.write"):
+    for place in (linking, "zipfile.ZipFile.open"):
         with pytest.raises(ChildEnded, match="Killed"):
             compile_until(place, lambda: signal.raise_signal(signal.SIGKILL))
         assert before.items() <= files().items()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from command_line import sketchfuse, written
 
-from sketchfuse.codegen.build import build_variant
+from sketchfuse.codegen.build import build_code
 from sketchfuse.compiler.frontends.sf import parse_sf
 from sketchfuse.compiler.workbench.reference import Reference
 from sketchfuse.ir.interpreter import interpret, interpret_in_float64
@@ -46,12 +46,12 @@ def faulty(monkeypatch):
     """Kernels take the number 3 for 3.01. They are built in a child process, so the graph here keeps it."""
 
     def build(plan, *arguments):
-        for value in plan.graph.constants if plan.steps else ():
+        for value in plan.graph.constants:
             if value.data.size == 1 and value.data == 3:
                 value.data[...] = 3.01
-        return build_variant(plan, *arguments)
+        return build_code(plan, *arguments)
 
-    monkeypatch.setattr("sketchfuse.compiler.driver.building.build_variant", build)
+    monkeypatch.setattr("sketchfuse.compiler.driver.kernels.build_code", build)
     return "--no-cache"
 
 

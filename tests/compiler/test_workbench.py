@@ -104,7 +104,7 @@ def test_disable_is_named_as_the_reason():
 
 def test_the_ir_is_dumped_after_every_pass(here):
     sketchfuse("explain", "chain.sf", "--dump-ir", "ir", "--disable", "simplify")
-    files = sorted((here / "ir").iterdir())
+    files = sorted((here / "ir").glob("*.sf"))
     names = [file.stem.partition("-")[2] for file in files]
     assert {"input", *passes.REQUIRED, *passes.OPTIONAL} - set(names) == {"simplify"}
     assert all(list(parse_sf(file.read_text()).outputs) == ["y"] for file in files)
@@ -154,8 +154,8 @@ def test_editing_a_plan_changes_the_package(here):
         ("lanes = 3", "width = 3", "unknown key 'width'"),
         ('"pointwise"', '"rows"', "no template 'rows' builds this sketch"),
         ('schedule = "pointwise"', "", "a config belongs to a schedule"),
-        ("format = 1", "format = 2", "has format 2"),
-        ("format = 1", "", "no line `format = 1`"),
+        ("format = 2", "format = 3", "has format 3"),
+        ("format = 2", "", "no line `format = 2`"),
         ("disable = []", 'disable = ["elementwise"]', "breaks the rule 'disabled'"),
         ("disable = []", 'disable = ["all"]', "disable has 'all'"),
         ("disable = []", '[[sketch]]\ncomponents = ["scaled"]', "'scaled' is in sketch 1 too"),
@@ -163,7 +163,7 @@ def test_editing_a_plan_changes_the_package(here):
     ],
 )
 def test_a_wrong_plan_is_refused_with_the_place_and_the_rule(here, old, new, message):
-    written(here / "plan.toml", PLAN.replace(old, new))
+    written(here / "plan.toml", PLAN.replace("format = 1", "format = 2").replace(old, new))
     error = refusal("explain", "chain.sf", "--fusion", "plan.toml")
     assert "plan.toml" in error
     assert message in error
