@@ -7,8 +7,10 @@ import os
 import numpy as np
 import pytest
 
+from sketchfuse.compiler import compile
 from sketchfuse.compiler.driver import cache
 from sketchfuse.compiler.frontends.sf import parse_sf
+from sketchfuse.runtime import load
 from sketchfuse.runtime.manifest import GENERATOR, MANIFEST
 
 TEXT = "model m(x: f32[32]) -> (y) { w = weight f32[32]; y = x * w }"
@@ -92,3 +94,36 @@ def churn(folder):
 def test_processes_share_the_cache(entries, tmp_path):
     with multiprocessing.get_context("spawn").Pool(3) as pool:
         assert sum(pool.map(churn, [tmp_path / f"out{number}" for number in range(3)])) > 0
+
+
+LAYERS = """model m(x: f32[4, 32]) -> (y, z) {
+  w = weight f32[32, 32]
+  y = relu(matmul(x, w))
+  z = softmax(transpose(x, order=[1, 0]) * SCALE)
+}"""
+
+
+def compile_layers(folder, weight, scale, **options):
+    """Checks the package, and gives its library."""
+    (folder / "m.sf").write_text(LAYERS.replace("SCALE", str(scale)))
+    w, x = np.full((32, 32), weight, np.float32), np.linspace(0, 1, 128, dtype=np.float32).reshape(4, 32)
+    np.savez(folder / "w.npz", w=w)
+    with load(compile(folder / "m.sf", folder / "out", weights=folder / "w.npz", **options)) as model:
+        outputs = model.run({"x": x})
+    np.testing.assert_allclose(outputs["y"], x @ w, rtol=1e-5)
+    np.testing.assert_allclose(outputs["z"], np.exp(x.T * scale) / np.exp(x.T * scale).sum(1, keepdims=True), rtol=1e-5)
+    return (folder / "out/libmodel.so").read_bytes()
+
+
+def test_only_the_kernels_that_change_are_built_again(entries, tmp_path):
+    def kernels_after(weight, scale):
+        compile_layers(tmp_path, weight, scale)
+        return len(list((entries.parent / "kernels").iterdir()))
+
+    assert [kernels_after(1, 2), kernels_after(3, 2), kernels_after(3, 5)] == [2, 2, 3]
+
+
+def test_the_number_of_workers_does_not_change_the_package(tmp_path, monkeypatch):
+    together = compile_layers(tmp_path, 1, 2, no_cache=True)
+    monkeypatch.setattr("sketchfuse.compiler.driver.kernels.MOST_WORKERS", 1)
+    assert compile_layers(tmp_path, 1, 2, no_cache=True) == together

@@ -78,11 +78,11 @@ def test_the_earlier_package_and_the_cache_outlive_what_stops_a_compile(here, mo
     before = files()
     building, linking = "sketchfuse.codegen.tir.cpu.backend.build", "sketchfuse.codegen.package.writer.write_archive"
     for place, stop, status, words in [
+        (None, lambda: limit_files(100), 2, "set TMPDIR"),
         (building, lambda: signal.raise_signal(signal.SIGINT), 130, "Interrupted"),
         (building, lambda: signal.raise_signal(signal.SIGKILL), 2, "lack of memory"),
         (linking, lambda: signal.raise_signal(signal.SIGINT), 130, "Interrupted"),
         (None, lambda: limit_files(500_000), 2, "cannot write the package to package:"),
-        (None, lambda: limit_files(100), 2, "set TMPDIR"),
     ]:
         result = compile_until(place, stop)
         assert (result.status, words in result.err) == (status, True), result.err
@@ -91,7 +91,7 @@ def test_the_earlier_package_and_the_cache_outlive_what_stops_a_compile(here, mo
         assert all(read_entry(path) for path in files().keys() - before.keys())
         assert not list(here.glob(".*"))
 
-    for place in (linking, "zipfile.ZipFile.open"):
+    for place in (linking, "sketchfuse.compiler.driver.cache._seal"):
         with pytest.raises(ChildEnded, match="Killed"):
             compile_until(place, lambda: signal.raise_signal(signal.SIGKILL))
         assert before.items() <= files().items()
