@@ -1,6 +1,5 @@
 """The tile IR: what its verifier refuses, where programs are shown, and what the number of cores changes."""
 
-import json
 from dataclasses import replace
 
 import numpy as np
@@ -43,8 +42,8 @@ def test_the_verifier_refuses(damage, problem):
 
 def test_explain_and_the_dumps_show_each_program(tmp_path):
     source = written(tmp_path / "m.sf", HEAD)
-    (kernel,) = json.loads(sketchfuse("explain", source, "--fusion", "most", "--json").stdout)["sketches"]
-    printed = sketchfuse("explain", source, "--fusion", "most", "--tiles", "--dump-ir", tmp_path / "ir").stdout
+    (kernel,) = sketchfuse("explain", source, "--fusion", "most", "--json").json["sketches"]
+    printed = sketchfuse("explain", source, "--fusion", "most", "--tiles", "--dump-ir", tmp_path / "ir").out
     assert kernel["tile_program"].startswith("grid") and "over depth < 20" in kernel["tile_program"]
     assert kernel["tile_program"] in printed
     assert kernel["tile_program"] in (tmp_path / "ir" / "tiles.txt").read_text("utf-8")
