@@ -23,22 +23,27 @@ from sketchfuse.ir.types import DType, TensorType
 from ...system.limits import checked_type
 from ..bindings import Bindings, Declared
 from . import schemas, structure
-from .call import Call
+from .call import Call, Translation
 from .files import load_model, text
 from .known import Evaluator
-from .operators import TRANSLATIONS
+from .operators import TRANSLATIONS, VENDOR_OPERATORS
 from .refusals import Refusal, Unsupported, UnsupportedModel
 from .tensors import element_type, read_tensor
 from .tidying import tidy
+from .vendor import VendorOperator
 
 Results = Sequence[Value | None]
 """None stands for a tensor that is unknown because of an earlier failure."""
 
 
-def read_onnx(model: str | PathLike[str] | onnx.ModelProto, bindings: Bindings | None = None) -> Graph:
-    """The model's graph, with its open dimensions bound."""
-    reader = Reader(model, None) if isinstance(model, onnx.ModelProto) else Reader(load_model(Path(model)), Path(model))
-    return reader.read(bindings or Bindings())
+def read_onnx(
+    model: str | PathLike[str] | onnx.ModelProto,
+    bindings: Bindings | None = None,
+    vendor_operators: Sequence[VendorOperator] = (),
+) -> Graph:
+    """The model's graph, with its open dimensions bound. `vendor_operators` add to our own, or replace them."""
+    loaded, path = (model, None) if isinstance(model, onnx.ModelProto) else (load_model(Path(model)), Path(model))
+    return Reader(loaded, path, vendor_operators).read(bindings or Bindings())
 
 
 def model_inputs(graph: GraphProto) -> list[onnx.ValueInfoProto]:
@@ -64,8 +69,9 @@ class Scope:
 
 
 class Reader:
-    def __init__(self, model: onnx.ModelProto, path: Path | None) -> None:
+    def __init__(self, model: onnx.ModelProto, path: Path | None, vendor_operators: Sequence[VendorOperator]) -> None:
         self.model, self.path = model, path
+        self.vendor_operators = {(known.domain, known.name): known for known in (*VENDOR_OPERATORS, *vendor_operators)}
         self.functions = {(schemas.domain_of(each.domain), each.name, each.overload): each for each in model.functions}
         self.builder = Builder()
         self.evaluator = Evaluator(self.builder)
@@ -180,6 +186,10 @@ class Reader:
         if function:
             operands = {position: values[position] for position, is_given in enumerate(given) if is_given}
             return self._call(function, node, attributes, operands, replace(scope, prefix=f"{name}/"))
+        if vendor := self.vendor_operators.get((schemas.domain_of(node.domain), text(node.op_type))):
+            vendor.check_inputs(given)
+            is_known = all(value or not is_given for is_given, value in zip(given, values, strict=True))
+            return self._vendor_node(node, vendor, attributes, values, scope) if is_known else ()
         schema = self._schema(node, name, scope)
         schemas.check_node(node, schema, attributes, given)
         attributes = schemas.defaults_of(schema) | attributes
@@ -198,7 +208,26 @@ class Reader:
             {key: schemas.attribute_value(attribute, self.path) for key, attribute in attributes.items()},
             [bool(each) for each in node.output],
         )
-        return self._branch(call, name, scope) if node.op_type == "If" else _translate(node.op_type, call)
+        return self._branch(call, name, scope) if node.op_type == "If" else _translate(TRANSLATIONS[node.op_type], call)
+
+    def _vendor_node(
+        self,
+        node: NodeProto,
+        vendor: VendorOperator,
+        attributes: Mapping[str, AttributeProto],
+        values: Results,
+        scope: Scope,
+    ) -> Results:
+        given = {key: schemas.attribute_value(attribute, self.path) for key, attribute in attributes.items()}
+        version, wanted = scope.opsets.get(vendor.domain, 1), [bool(name) for name in node.output]
+        call = Call(
+            self.builder, self.evaluator, version, values, vendor.positions, vendor.with_defaults(given), wanted
+        )
+        results = _translate(vendor.translate, call)
+        for position, name in enumerate(node.output):
+            if name and not (position < len(results) and results[position]):
+                raise Unsupported(f"its output {position} is not supported")
+        return results
 
     def _schema(self, node: NodeProto, name: str, scope: Scope) -> schemas.Schema:
         try:
@@ -273,8 +302,8 @@ class Reader:
         return self._graph(taken, replace(scope, tensors=scope.tensors.new_child(), depth=scope.depth + 1))
 
 
-def _translate(operator: str, call: Call) -> Results:
-    translated = TRANSLATIONS[operator](call)
+def _translate(translation: Translation, call: Call) -> Results:
+    translated = translation(call)
     results = [term.value if term else None for term in ([translated] if isinstance(translated, Term) else translated)]
     for value in filter(None, results):
         checked_type(value.type)

@@ -3,10 +3,15 @@
 from collections.abc import Mapping
 
 from ..call import Translation
+from ..vendor import VendorOperator
 from . import attention, elementwise, indexing, layers, reductions, shapes
 
+_MODULES = (attention, elementwise, indexing, layers, reductions, shapes)
+
 TRANSLATIONS: Mapping[str, Translation] = {
-    name: translation
-    for module in (attention, elementwise, indexing, layers, reductions, shapes)
-    for name, translation in module.TRANSLATIONS.items()
+    name: translation for module in _MODULES for name, translation in module.TRANSLATIONS.items()
 }
+
+VENDOR_OPERATORS: tuple[VendorOperator, ...] = tuple(
+    operator for module in _MODULES for operator in getattr(module, "VENDOR_OPERATORS", ())
+)
