@@ -16,7 +16,6 @@ from sketchfuse.runtime.observing import hardware
 from . import engines, suite
 from .checkouts import ROOT, Checkout
 
-
 PAUSE_SECONDS = 0.003
 """Our pool's threads stop spinning well within this, so rounds can be short enough to see the same machine."""
 
