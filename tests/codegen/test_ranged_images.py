@@ -39,6 +39,21 @@ def test_every_template_that_suits(target, name):
         check(text, device, SIZES, fusion=ONE_KERNEL, schedules=lambda _, chosen=schedule: chosen)
 
 
+def test_a_tile_of_whole_lines_ends_where_a_narrow_image_does(target):
+    (device,) = Options(target=target).targets
+    body = """
+        w = weight f32[2, 20, 3, 3] seeded; c = conv2d(x * x, w, pad=1, groups=2)
+        y = c / reduce(abs(c) + 1, kind=sum, axes=[3])
+    """
+    text = model("x: f32[2, 40, 13, W]", body, dimensions="dim W = 2..40")
+    check(text, device, [{"W": 2}, {"W": 17}, {"W": 40}], fusion=ONE_KERNEL)
+
+
+def test_a_window_fits_the_shorter_half_of_an_axis():
+    body = "y = pool2d(slice(x, axis=3, start=(W + 1) // 2, count=W - (W + 1) // 2), kind=max, size=[1, 3], pad=[0, 1])"
+    check(model("x: f32[1, 2, 3, W]", body, dimensions="dim W = 2..40"), sizes=[{"W": 2}, {"W": 19}])
+
+
 def test_a_window_must_fit_the_smallest_image():
     text = model("x: f32[1, 2, H, W]", "w = weight f32[2, 2, 5, 5] seeded; y = conv2d(x, w)", dimensions=RANGES)
     with pytest.raises(UserError, match="a window of 5 does not fit in 3 padded elements, at the low end of the range"):

@@ -117,6 +117,9 @@ class Block:
         tests = [(row + 1, self._row_count), (0, number), (vector * width + 1, columns.range.most)]
         for axis, position in zip(self.rows, positions, strict=True):
             tests += [(0, position), (position + 1, axis.variable.extent)]
+            if axis.range.stop - axis.range.start != axis.range.most:
+                # Lines of an image whose width has a range take fewer rows than their bound.
+                tests.append((position + 1, axis.range.stop))
         with code.when(code.at_most(*tests)):
             for axis, position in zip(self.rows, positions, strict=True):
                 here = here.at(axis.variable, code.in_range(position, axis.variable.extent))

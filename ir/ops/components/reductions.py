@@ -94,7 +94,7 @@ class Sliding:
             least, _ = index.bounds(padded)
             at_least = "" if padded == least else ", at the low end of the range"
             require(
-                self.span[axis] <= least,
+                index.at_most(self.span[axis], padded),
                 f"a window of {self.span[axis]} does not fit in {least} padded elements{at_least}",
             )
             result[axis] = (padded - self.span[axis]) // self.stride[axis] + 1
