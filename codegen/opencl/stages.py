@@ -164,9 +164,9 @@ class Stages:
         for region in carried:
             if region not in tilings:
                 total = held_tile(self.tiling, STYLE, region, "total", region.root.output.dtype)
-                carry = Carry.of(region.root, total, region.at, index.largest(count_of(self.tiling.chunk)), True)
-                assert carry.running is not None
-                state += [*(value.tile for value in carry.carried), carry.running.repair]
+                chunks = index.largest(count_of(self.tiling.chunk))
+                carry = Carry.of(region.root, total, region.at, chunks, is_followed=total.dtype.is_float)
+                state += [*(value.tile for value in carry.carried), *([carry.running.repair] if carry.running else [])]
         yield Demand(None, self.job.sketch.outputs[0].dtype.arithmetic, tiles=tuple(state))
         for region in self.regions:
             root = region.stage.root
