@@ -1,4 +1,4 @@
-"""What a plug-in builds on. Of these classes' members, those that docs/research.md names are public."""
+"""What a plug-in builds on. Of these classes' members, those that the manual names are public."""
 
 from sketchfuse.codegen.cost import overhead_seconds as surroundings
 from sketchfuse.codegen.cpu.loops import native_lanes, vectors
@@ -7,10 +7,12 @@ from sketchfuse.ir.fusion.placement import Form
 from sketchfuse.ir.fusion.sketch import Sketch
 from sketchfuse.ir.fusion.verdict import ACCEPTED, Verdict
 
+from .frontends.tracing.defining import define_operator
 from .fusion.grouping import Group, Grouping, Proposal
 from .fusion.policies import Policy
+from .overrides.rewrites import Expression
 
 __all__ = [
-    "ACCEPTED", "Form", "Group", "Grouping", "Job", "Policy", "Proposal", "Schedule", "Sketch", "Verdict",
-    "native_lanes", "surroundings", "vectors", "within",
+    "ACCEPTED", "Expression", "Form", "Group", "Grouping", "Job", "Policy", "Proposal", "Schedule", "Sketch",
+    "Verdict", "define_operator", "native_lanes", "surroundings", "vectors", "within",
 ]  # fmt: skip

@@ -45,6 +45,12 @@ class Operator:
         results = self.result_types(*operands)
         return results[0] if len(results) == 1 else results
 
+    def __call__(self, *operands: Any) -> Any:
+        """Apply the operator to arrays and numbers. Within `jit` it joins the graph; elsewhere NumPy computes it."""
+        from .calling import call  # The interpreter needs this module's classes.
+
+        return call(self, operands)
+
 
 @dataclass(frozen=True)
 class Component(Operator):

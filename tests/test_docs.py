@@ -65,14 +65,18 @@ def test_the_readme():
 
 
 @pytest.mark.parametrize(
-    "text", examples("docs/cli.md", "sh") + examples("docs/research.md", "sh"), ids=lambda text: text[:60]
+    "text",
+    [text for page in ("cli", "research", "extending") for text in examples(f"docs/{page}.md", "sh")],
+    ids=lambda text: text[:60],
 )
 def test_commands(text):
     run_commands(text)
 
 
-@pytest.mark.parametrize("page", ["cli", "python", "operators", "onnx"])
+@pytest.mark.parametrize("page", ["cli", "python", "operators", "onnx", "jit", "extending", "pytorch"])
 def test_python(page):
+    if page == "pytorch":
+        pytest.importorskip("torch", reason="no PyTorch; install it with `pip install '.[torch]'`")
     exec("\n".join(examples(f"docs/{page}.md", "python")), {})
 
 

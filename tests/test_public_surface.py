@@ -12,7 +12,7 @@ from pathlib import Path
 from sketchfuse import compiler, ir, runtime
 from sketchfuse.compiler import cli, onnx_backend, plugin
 from sketchfuse.compiler.driver.options import Options
-from sketchfuse.compiler.frontends.sf.expansion import operators
+from sketchfuse.compiler.frontends.sf.library import operators
 from sketchfuse.compiler.sketching.workload import AuxiliaryTensor
 from sketchfuse.runtime.manifest import Tensor
 from sketchfuse.runtime.model import KernelTime

@@ -60,5 +60,6 @@ def import_command(model: Path, output: Path, **given: Any) -> None:
     options = flags.options_of(given)
     if len(options.bindings) > 1:
         raise UserError("--dim: a .sf file is written for one size or one range of each dimension, not for a list")
-    files = write_sf(api.read_graph(model, options, options.bindings[0]), output)
+    (graph,) = api.read_graphs(model, options)
+    files = write_sf(graph, output)
     say(f"Wrote {' and '.join(map(str, files))}.")

@@ -63,6 +63,9 @@ binding = _all_of(
         help="A named dimension's size, list of sizes, or range.",
     ),
     click.option("--weights", type=PATH, metavar="FILE", help="A .sf model's weights: .safetensors or .npz."),
+    click.option(
+        "--plugin", "plugins", multiple=True, metavar="MODULE", help="Load operators, rewrites, policies and more."
+    ),
 )
 
 compiling = _all_of(
@@ -87,7 +90,6 @@ compiling = _all_of(
     _word("--fusion", metavar="cost|most|acl|none|PLAN_FILE|POLICY", help="Who decides what fuses. By default cost."),
     click.option("--tuning", type=PATH, metavar="FILE", help="Follow a log that `tune` wrote."),
     click.option("--disable", multiple=True, metavar="KIND", help=f"Turn off one of: {', '.join(KINDS)}."),
-    click.option("--plugin", "plugins", multiple=True, metavar="MODULE", help="Load policies, rules or templates."),
     click.option("--dump-ir", type=PATH, metavar="DIR", help="Write each pass's graph there, and the tile programs."),
     click.option("--pack-at-load", is_flag=True, help="Keep the weights file small, and pack the weights at load."),
     click.option("--embed-weights", is_flag=True, help="Put the weights in the library."),

@@ -1,6 +1,7 @@
 """From a model's file to a package."""
 
 import itertools
+import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -15,7 +16,6 @@ from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.graph import Graph
 from sketchfuse.ir.printer import to_text
 
-from ..frontends.bindings import Bindings
 from ..fusion.policies import POLICIES
 from ..overrides.tuned import TuningWarning, tuned, unused_choices
 from ..planning import Observer, plan_graph
@@ -23,6 +23,7 @@ from ..system.files import write_text
 from ..system.limits import memory_blamed
 from . import building, cache
 from .options import Options, PathName
+from .reading import read_source, source_of
 
 Progress: TypeAlias = Callable[[str, int, int], None]
 """Told the stage, how many of its steps are done, and how many it has."""
@@ -32,13 +33,16 @@ def silent(stage: str, done: int, total: int) -> None:
     pass
 
 
-def compile(model: PathName, output: PathName, *, progress: Progress = silent, **options: Any) -> Path:
-    """Compile a `.onnx` or `.sf` file into the package folder `output`, and return that folder.
+def compile(model: object, output: PathName, *, progress: Progress = silent, **options: Any) -> Path:
+    """Compile a model into the package folder `output`, and return that folder.
 
+    The model is a `.onnx`, `.sf` or `.pt2` file, an `onnx.ModelProto` or its bytes, or a program from `torch.export`.
     The options are those of `sketchfuse compile`, such as `target="opencl"`, `shapes={"x": (1, 3, 224, 224)}` or
     `dims={"batch": [1, 4], "tokens": range(1, 513)}`. Raises `UserError` if the model or an option is at fault.
     """
     chosen = Options(**options)
+    if not isinstance(output, str | os.PathLike):
+        raise UserError(f"the output is the path of a folder, not {type(output).__name__}")
     check_name(chosen.name)
     check_destination(output)
     with memory_blamed():
@@ -46,26 +50,11 @@ def compile(model: PathName, output: PathName, *, progress: Progress = silent, *
     return Path(output)
 
 
-def read_graphs(model: PathName, options: Options, progress: Progress = silent) -> list[Graph]:
+def read_graphs(model: object, options: Options, progress: Progress = silent) -> list[Graph]:
     """The model under each of the options' bindings."""
     progress("Reading the model", 0, 1)
-    return [read_graph(model, options, bindings) for bindings in options.bindings]
-
-
-def read_graph(model: PathName, options: Options, bindings: Bindings) -> Graph:
-    # Each frontend is slow to import.
-    path = Path(model)
-    if path.is_dir():
-        raise UserError(f"{path} is a folder; give the model's .onnx or .sf file")
-    if path.suffix.lower() == ".sf":
-        from ..frontends.sf import read_sf
-
-        return read_sf(path, bindings, None if options.weights is None else Path(options.weights))
-    if options.weights is not None:
-        raise UserError(f"--weights is for .sf files; {path} would hold its own weights")
-    from ..frontends.onnx import read_onnx
-
-    return read_onnx(path, bindings)
+    source = source_of(model)
+    return [read_source(source, options, bindings) for bindings in options.bindings]
 
 
 def compile_graphs(graphs: Sequence[Graph], output: PathName, options: Options, progress: Progress = silent) -> None:
@@ -76,8 +65,9 @@ def compile_graphs(graphs: Sequence[Graph], output: PathName, options: Options, 
         write(folder)
         progress("Filling the cache", 0, 1)
 
-    # A plug-in or a C compiler can change through files that no key would cover.
-    if options.no_cache or options.dump_ir or options.plugins or options.cc:
+    # These can change through files that no key would cover. A plug-in's operators and rewrites are in the graphs.
+    is_covered = not (options.loaded_plugins.steers or options.cc) and all(map(cache.is_covered, graphs))
+    if options.no_cache or options.dump_ir or not is_covered:
         write(output)
         return
     progress("Looking in the cache", 0, 1)

@@ -17,7 +17,7 @@ Declared = Sequence[int | str | None] | None
 class Bindings:
     """What `--shape` and `--dim` say, for one variant."""
 
-    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    shapes: Mapping[str, Sequence[Dimension]] = field(default_factory=dict)
     dimensions: Mapping[str, Dimension] = field(default_factory=dict)
 
     def bind(self, inputs: Mapping[str, Declared]) -> dict[str, Shape]:
@@ -60,7 +60,7 @@ def _refuse_strangers(option: str, kind: str, given: Mapping[str, object], known
             raise UserError(f"{option}: the model has no {kind} {name!r}; it has {choices}")
 
 
-def _match(name: str, declared: Declared, given: Sequence[int], known: dict[str, Dimension]) -> None:
+def _match(name: str, declared: Declared, given: Sequence[Dimension], known: dict[str, Dimension]) -> None:
     if declared is None:
         return
     fixed_differ = any(isinstance(old, int) and old != new for old, new in zip(declared, given, strict=False))

@@ -7,12 +7,12 @@ from typing import Any
 from sketchfuse.codegen.plan.scheduler import Choice, Scheduler
 from sketchfuse.codegen.schedule import Job, Schedule
 from sketchfuse.ir import ops
+from sketchfuse.ir.arguments import suggestion
 from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.fusion.sketch import Sketch, is_floating
 from sketchfuse.ir.fusion.verdict import Verdict
 from sketchfuse.ir.graph import Node
 
-from ..frontends.arguments import suggestion
 from ..fusion.grouping import Grouping
 from ..fusion.policies import Policy
 from ..planning import Settings, make_scheduler

@@ -1,10 +1,11 @@
-"""Loads a researcher's policies, rules, templates and cost model from Python modules."""
+"""Loads a researcher's operators, rewrites, policies, rules, templates and cost model from Python modules."""
 
 import hashlib
 import importlib
 import os
 import sys
 import traceback
+from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -18,6 +19,8 @@ from sketchfuse.codegen.schedule import Schedule
 from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.fusion.rules import Rule
 from sketchfuse.ir.fusion.verdict import Verdict
+from sketchfuse.ir.graph import Graph
+from sketchfuse.ir.operator import Composite
 
 from ..fusion.policies import Policy
 
@@ -25,7 +28,10 @@ _LISTS: Mapping[str, tuple[str, Callable[[Any], bool]]] = {
     "POLICIES": ("Policy objects", lambda each: isinstance(each, Policy)),
     "RULES": ("functions", callable),
     "TEMPLATES": ("subclasses of Schedule", lambda each: isinstance(each, type) and issubclass(each, Schedule)),
+    "OPERATORS": ("operators' classes", lambda each: isinstance(each, type) and issubclass(each, Composite)),
+    "REWRITES": ("functions", callable),
 }
+_NAMES = (*_LISTS, "ONNX_OPERATORS", "COST_MODEL")
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,21 @@ class Plugins:
     rules: tuple[Rule, ...]
     templates: tuple[type[Schedule], ...]
     cost_model: CostModel
+    operators: tuple[type[Composite], ...]
+    onnx_operators: Mapping[str, Callable[..., Any]]
+    rewrites: tuple[Callable[..., Any], ...]
+
+    @property
+    def steers(self) -> bool:
+        """Whether they have a say in fusion or scheduling, and not only in what the graph is."""
+        return bool(self.policies or self.rules or self.templates) or self.cost_model is not own_estimate
+
+    def rewritten(self, graph: Graph) -> Graph:
+        if not self.rewrites:
+            return graph
+        from .rewrites import rewritten  # The tracer is slow to import.
+
+        return rewritten(graph, self.rewrites)
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -52,14 +73,36 @@ class Plugins:
 def load_plugins(names: Sequence[str | os.PathLike[str]]) -> Plugins:
     """Each name is a `.py` file, or a module that Python can import or that lies in the current folder."""
     modules = [_load(os.fspath(name)) for name in dict.fromkeys(names)]
-    policies, rules, templates = (tuple(each for module in modules for each in _list(module, key)) for key in _LISTS)
+    policies, rules, templates, operators, rewrites = (
+        tuple(each for module in modules for each in _list(module, key)) for key in _LISTS
+    )
     cost_models = [module.COST_MODEL for module in modules if hasattr(module, "COST_MODEL")]
     if len(cost_models) > 1 or not all(map(callable, cost_models)):
         raise UserError("--plugin: only one plug-in may define COST_MODEL, as a function of a job and a schedule")
     files = tuple(Path(module.__file__) for module in modules if module.__file__)
     by_name = {each.name: replace(each, rules=tuple(map(_checked_rule, each.rules))) for each in policies}
     cost_model = _returning(cost_models[0], Real, "seconds") if cost_models else own_estimate
-    return Plugins(files, by_name, tuple(map(_checked_rule, rules)), templates, cost_model)
+    _refuse_repeats("operator", [operator.name for operator in dict.fromkeys(operators)])
+    translations = [_onnx_operators(module) for module in modules]
+    _refuse_repeats("ONNX operator", [name for table in translations for name in table])
+    rules = tuple(map(_checked_rule, rules))
+    return Plugins(files, by_name, rules, templates, cost_model, operators, ChainMap(*translations), rewrites)
+
+
+def _refuse_repeats(kind: str, names: Sequence[str]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise UserError(f"--plugin: the {kind} {name!r} is defined {count} times")
+
+
+def _onnx_operators(module: ModuleType) -> dict[str, Callable[..., Any]]:
+    found = getattr(module, "ONNX_OPERATORS", {})
+    if not isinstance(found, dict) or not all("." in str(key).strip(".") and callable(found[key]) for key in found):
+        raise UserError(
+            f"--plugin {module.__file__}: ONNX_OPERATORS must be a dict from a domain and a name, "
+            "such as 'com.example.Swish', to an operator's class or a function"
+        )
+    return found
 
 
 def _checked_rule(rule: Rule) -> Rule:
@@ -87,8 +130,8 @@ def _load(name: str) -> ModuleType:
         if isinstance(error, ModuleNotFoundError) and name.startswith(error.name or ""):
             raise UserError(f"--plugin: {name!r} is neither a .py file nor a module that Python can import") from None
         raise UserError(f"--plugin {name}: {_place(error, [path])}{type(error).__name__}: {error}") from error
-    if not any(hasattr(module, key) for key in (*_LISTS, "COST_MODEL")):
-        raise UserError(f"--plugin {name}: it defines none of {', '.join(_LISTS)} and COST_MODEL")
+    if not any(hasattr(module, key) for key in _NAMES):
+        raise UserError(f"--plugin {name}: it defines none of {', '.join(_NAMES)}")
     return module
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from sketchfuse.ir import ops
+from sketchfuse.ir.arguments import checked, checked_attribute
 from sketchfuse.ir.builder import Builder
 from sketchfuse.ir.errors import UserError, ValidationError, require
 from sketchfuse.ir.fusion.verdict import ACCEPTED, Refusal, Verdict
@@ -19,7 +20,6 @@ from sketchfuse.ir.types import DType, TensorType
 from sketchfuse.runtime.arrays import as_array
 from sketchfuse.runtime.errors import PackageError
 
-from ..frontends.arguments import checked, checked_attribute
 from ..fusion.policies import POLICIES
 from ..planning import make_scheduler
 from ..system.limits import checked_type

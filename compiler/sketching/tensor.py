@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from sketchfuse.ir import ops
+from sketchfuse.ir.arguments import array_of, literal_type
 from sketchfuse.ir.builder import Builder
 from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.graph import Value
 from sketchfuse.ir.operator import Operator
 from sketchfuse.ir.types import DType, Shape, TensorType
-
-from ..frontends.arguments import array_of, literal_type
 
 if TYPE_CHECKING:
     from .sketch import Sketch

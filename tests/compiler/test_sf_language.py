@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from sketchfuse.compiler.frontends.bindings import Bindings
 from sketchfuse.compiler.frontends.sf import parse_sf, read_sf, write_sf
-from sketchfuse.compiler.frontends.sf.expansion import operators
+from sketchfuse.compiler.frontends.sf.library import operators
 from sketchfuse.ir import DType, TensorType, index, ops
 from sketchfuse.ir.builder import Builder
 from sketchfuse.ir.interpreter import interpret

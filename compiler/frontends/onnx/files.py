@@ -29,13 +29,17 @@ def load_model(path: Path) -> onnx.ModelProto:
         content = path.read_bytes()
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
+    return parse_model(content, str(path))
+
+
+def parse_model(content: bytes, what: str) -> onnx.ModelProto:
     try:
         model = onnx.load_model_from_string(content)
         if model.HasField("graph"):
             return model
     except DecodeError:
         pass
-    raise UserError(f"{path} is {_describe(content)}")
+    raise UserError(f"{what} is {_describe(content)}")
 
 
 def _describe(content: bytes) -> str:

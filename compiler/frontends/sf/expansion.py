@@ -7,21 +7,26 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from sketchfuse.ir import index, ops
+from sketchfuse.ir.arguments import array_of, attribute_types, checked_attribute, literal_type, suggestion, takes_words
 from sketchfuse.ir.builder import Builder
+from sketchfuse.ir.calling import one_or_all
 from sketchfuse.ir.errors import UserError, require
 from sketchfuse.ir.graph import Node, Value
 from sketchfuse.ir.operator import Operator
 from sketchfuse.ir.types import Array, DType, TensorType, static
 
 from ...system.limits import checked_type
-from ..arguments import array_of, attribute_types, checked_attribute, literal_type, suggestion, takes_words
+from ..bindings import Bindings
+from ..inlining import inline
 from . import limits, terms
+from .library import Library, operators
 from .syntax import Fault, Tree, at, spelling
 from .terms import Term, Word, describe
 from .weights import fill_seeded, stored_weight
@@ -29,12 +34,6 @@ from .weights import fill_seeded, stored_weight
 _LITERALS: Mapping[str, Term] = {"true": True, "false": False, "none": None, "inf": math.inf, "nan": math.nan}
 _INFIX = {"+": "add", "-": "sub", "*": "mul", "/": "div", "%": "mod", "**": "pow", "@": "matmul"}
 _SEEDING = {"seed": int, "scale": float, "mean": float}
-
-
-@cache
-def operators() -> Mapping[str, type[Operator]]:
-    """Every operator that `sketchfuse.ir.ops` exports, by its name in `.sf`."""
-    return {kind.name: kind for kind in vars(ops).values() if isinstance(kind, type) and issubclass(kind, Operator)}
 
 
 @dataclass(frozen=True)
@@ -63,12 +62,18 @@ class Scope:
 
 
 class Expansion:
-    def __init__(self, blocks: Mapping[str, Tree], weights: Mapping[str, Array] | None) -> None:
+    def __init__(
+        self,
+        blocks: Mapping[str, Tree],
+        models: Mapping[str, Path],
+        weights: Mapping[str, Array] | None,
+        library: Library,
+    ) -> None:
         self.builder = Builder()
         self.dimensions: dict[str, index.Dimension] = {}
         self.fills: list[Callable[[], None]] = []
         """Constants get their values last, so that a file past a limit is refused before the memory is touched."""
-        self._blocks, self._weights = blocks, weights
+        self._blocks, self._models, self._weights, self._library = blocks, models, weights, library
         self._calls = Builder()  # Only to keep the paths of block calls unique.
         self._weight_names: set[str] = set()
         self._depth = self._steps = self._generated_bytes = 0
@@ -207,17 +212,20 @@ class Expansion:
         if isinstance(word := scope.variables.get(name), Word):
             name = word.text
         positional, keywords = _split(tree.children[1])
+        known = self._library.operators
+        if name in self._models:
+            return self._inline(name, positional, keywords, scope, names)
         is_function = name in terms.FUNCTIONS and name not in self._blocks
-        if not is_function and name not in self._blocks and name not in operators():
-            raise UserError(f"unknown operator {name!r}{suggestion(name, (*operators(), *self._blocks))}")
+        if not is_function and name not in self._blocks and name not in known:
+            raise UserError(f"unknown operator {name!r}{suggestion(name, (*known, *self._blocks, *self._models))}")
         inner = scope if is_function and scope.wants == "size" else scope.wanting("tensor")
         arguments = [self.evaluate(each, inner) for each in positional]
         if name in self._blocks:
             return self._expand(tree, name, arguments, keywords, scope, names)
-        if is_function and (name not in operators() or not any(isinstance(each, Value) for each in arguments)):
+        if is_function and (name not in known or not any(isinstance(each, Value) for each in arguments)):
             require(not keywords, f"{name} takes no attributes")
             return terms.FUNCTIONS[name](*arguments)
-        kind = operators()[name]
+        kind = known[name]
         attributes = self._attributes(name, keywords, attribute_types(kind), scope)
         for field in dataclasses.fields(kind):
             given = field.name in attributes or field.default is not dataclasses.MISSING
@@ -295,6 +303,21 @@ class Expansion:
             fault.calls.append(call)
             raise
         return returned[0] if len(returned) == 1 else returned
+
+    def _inline(
+        self, name: str, positional: Sequence[Tree], keywords: Mapping[str, Tree], scope: Scope, names: Sequence[str]
+    ) -> Term:
+        from ..onnx.calling import by_name, input_names  # It is slow to import, and few files need it.
+
+        file = self._models[name]
+        by_keyword = {key: self.tensor(keyword.children[1], scope) for key, keyword in keywords.items()}
+        operands = by_name(input_names(file), [self.tensor(tree, scope) for tree in positional], by_keyword)
+        graph = self._library.read_onnx(file, Bindings({key: value.shape for key, value in operands.items()}))
+        if scope.is_unrolled and len(self.builder.nodes) + len(graph.nodes) > limits.OPERATORS:
+            raise UserError(limits.too_many_operators())
+        path = self._calls.unique(names[0] if names else f"{scope.statement}.{name}")
+        results: Term = one_or_all(inline(self.builder, graph, operands, f"{path}."))
+        return results
 
     def _weight(self, tree: Tree, scope: Scope) -> Value:
         declared, seeded = tree.children

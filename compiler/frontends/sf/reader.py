@@ -10,20 +10,28 @@ from sketchfuse.ir.types import Array, TensorType
 
 from ...system.limits import checked_type
 from ..bindings import Bindings
-from .expansion import Expansion, Scope, element_type, operators
+from .expansion import Expansion, Scope, element_type
 from .growth import check_growth
-from .syntax import Fault, Text, Tree, at, spelling
+from .library import Library
+from .syntax import Fault, Place, Text, Tree, at, spelling
 from .weights import read_weights
 
 
-def read_sf(path: str | Path, bindings: Bindings | None = None, weights_path: str | Path | None = None) -> Graph:
+def read_sf(
+    path: str | Path,
+    bindings: Bindings | None = None,
+    weights_path: str | Path | None = None,
+    library: Library | None = None,
+) -> Graph:
     try:
         content = Path(path).read_text(encoding="utf-8-sig")
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text, as a .sf file must be; save it as UTF-8") from error
-    return parse_sf(content, bindings, None if weights_path is None else read_weights(Path(weights_path)), path)
+    return parse_sf(
+        content, bindings, None if weights_path is None else read_weights(Path(weights_path)), path, library
+    )
 
 
 def parse_sf(
@@ -31,19 +39,21 @@ def parse_sf(
     bindings: Bindings | None = None,
     weights: Mapping[str, Array] | None = None,
     path: str | Path = "<text>",
+    library: Library | None = None,
 ) -> Graph:
-    """The graph of a model's text. `path` appears in messages, and a `weights` line names a file beside it."""
+    """The graph of a model's text. `path` appears in messages, and the files that the text names lie beside it."""
     text = Text(str(path), content)
     tree = text.parse()
     if not _items(tree, "model"):
         raise UserError(f"{path} holds no model; one starts like 'model net(x: f32[1, 3]) -> (y) {{'")
     try:
-        return _graph(tree, bindings or Bindings(), _own_weights(tree, Path(path)) if weights is None else weights)
+        weights = _own_weights(tree, Path(path)) if weights is None else weights
+        return _graph(tree, Path(path), bindings or Bindings(), weights, library or Library())
     except Fault as fault:
         raise text.error(fault) from None
 
 
-def _graph(file: Tree, bindings: Bindings, weights: Mapping[str, Array] | None) -> Graph:
+def _graph(file: Tree, path: Path, bindings: Bindings, weights: Mapping[str, Array] | None, library: Library) -> Graph:
     model, *others = _items(file, "model")
     if others:
         raise Fault(others[0], "a file holds one model; make the others blocks")
@@ -51,8 +61,10 @@ def _graph(file: Tree, bindings: Bindings, weights: Mapping[str, Array] | None) 
     blocks = _by_name(_items(file, "block"))
     for block in blocks.values():
         _by_name(block.children[1].children)
-    check_growth(body, blocks, operators())
-    expansion = Expansion(blocks, weights)
+    _by_name(item for item in file.children if item.data in ("block", "imported"))
+    models = {key: _beside(path, line.children[1]) for key, line in _by_name(_items(file, "imported")).items()}
+    check_growth(body, blocks, library.operators)
+    expansion = Expansion(blocks, models, weights, library)
     scope = Scope(dict(_inputs(_by_name(inputs.children), _by_name(_items(file, "dim")), bindings, expansion)))
     expansion.run(body, scope)
     results = {key: _output(each, scope, expansion) for key, each in _by_name(outputs.children).items()}
@@ -83,9 +95,15 @@ def _own_weights(file: Tree, path: Path) -> Mapping[str, Array] | None:
         return None
     with at(lines[-1]):
         require(len(lines) == 1, "a model has one weights file")
-        name = spelling(lines[0].children[0])
-        require(Path(name).name == name and name.isprintable(), "name a file beside this one, or use --weights")
-        return read_weights(path.parent / name)
+        return read_weights(_beside(path, lines[0].children[0], ", or use --weights"))
+
+
+def _beside(path: Path, quotation: Place, other_remedy: str = "") -> Path:
+    """A file from a stranger must not reach into other folders."""
+    name = spelling(quotation)
+    if Path(name).name != name or not name.isprintable():
+        raise Fault(quotation, f"name a file beside this one{other_remedy}")
+    return path.parent / name
 
 
 def _inputs(

@@ -12,9 +12,9 @@ import lark
 from lark import Token
 from rich.cells import cell_len
 
+from sketchfuse.ir.arguments import suggestion
 from sketchfuse.ir.errors import UserError
 
-from ..arguments import suggestion
 from . import limits
 
 Tree: TypeAlias = lark.Tree[Any]

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from sketchfuse.ir.arguments import suggestion
 from sketchfuse.ir.errors import UserError, require
 from sketchfuse.ir.types import Array, DType, TensorType, shape_text
 
-from ..arguments import suggestion
 from ..array_files import read_numpy, read_safetensors
 
 _CHUNK = 1 << 18

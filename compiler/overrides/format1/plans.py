@@ -10,6 +10,7 @@ from pathlib import Path
 from sketchfuse.codegen.schedule import Schedule
 from sketchfuse.codegen.target import Target
 from sketchfuse.ir import ops
+from sketchfuse.ir.arguments import suggestion
 from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.fusion.analysis import analyse
 from sketchfuse.ir.fusion.placement import Form
@@ -17,7 +18,6 @@ from sketchfuse.ir.fusion.sketch import Sketch
 from sketchfuse.ir.fusion.verdict import ACCEPTED, Verdict
 from sketchfuse.ir.graph import Graph, Node
 
-from ...frontends.arguments import suggestion
 from ...fusion.grouping import Group, Grouping
 from ...fusion.policies import Policy, merge_by_cost
 from ...planning import Settings, fuse, make_scheduler, run_passes

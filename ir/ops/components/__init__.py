@@ -1,5 +1,6 @@
 """The primitives. Fusion and code generation know only these."""
 
+from .affine import *  # noqa: F403
 from .contractions import *  # noqa: F403
 from .elementwise import *  # noqa: F403
 from .index_maps import *  # noqa: F403

@@ -11,10 +11,10 @@ from typing import Any, Literal, Union
 
 import numpy as np
 
-from sketchfuse.ir import index
-from sketchfuse.ir.errors import ValidationError, require
-from sketchfuse.ir.operator import Operator
-from sketchfuse.ir.types import Array, DType
+from . import index
+from .errors import ValidationError, require
+from .operator import Operator
+from .types import Array, DType
 
 _REFUSED = object()
 _DESCRIPTIONS = {
