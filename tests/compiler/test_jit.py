@@ -44,6 +44,23 @@ def test_it_compiles_once_for_each_signature(builds):
     assert (compiled.__name__, compiled.__doc__) == ("rms_norm", "Scales each row.")
 
 
+def test_one_package_serves_a_range_of_sizes(builds):
+    @jit(shapes={"x": "Nx7"}, dims={"N": range(2, 50)})
+    def function(x, w):
+        n = x.shape[0]
+        assert n > 1 and x.shape == (n, 7) and isinstance(n, int)
+        ramp = np.arange(n, like=x, dtype=x.dtype)[:, None]
+        return rms_norm(x, w).sum(0) / n**0.5, (x + ramp)[1:].reshape(-1)[: n // 2], x[-1], n * 2
+
+    for rows in (2, 49, 13):
+        assert agrees(function, np.resize(X, (rows, 7)), V)
+    assert len(builds) == 1
+    with pytest.raises(UserError, match=r"function: input 'x'.*50"):
+        function(np.resize(X, (50, 7)), V)
+    with pytest.raises(UserError, match="cannot branch"):
+        jit(lambda x: x if x.shape[0] > 9 else -x, shapes={"x": "Nx7"}, dims={"N": range(2, 50)})(X)
+
+
 def test_numbers_that_change_become_inputs(builds):
     @jit
     def step(x, rate, turn):

@@ -92,6 +92,15 @@ def test_parameters_from_a_mapped_file_are_packed(builds, tmp_path):
     assert [len(graph.inputs) for graph in builds] == [1, 1, 2]
 
 
+def test_dynamic_sizes_share_a_package(builds):
+    module = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
+    compiled = torch.compile(module, backend="sketchfuse", dynamic=True)
+    for batch, tokens in [(2, 5), (3, 9), (7, 2), (2, 30)]:
+        x = torch.randn(batch, tokens, 16)
+        same(compiled(x), module(x))
+    assert len(builds) == 1
+
+
 def test_the_fused_operators_are_spelled_out_truly():
     from sketchfuse.compiler.frontends.pytorch.fast_paths import SPELLED_OUT
 
