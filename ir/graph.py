@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from . import index
 from .types import Array, DType, Shape, TensorType
@@ -67,8 +67,25 @@ class Node:
     @property
     def is_symbolic(self) -> bool:
         """Whether an attribute holds a bounded dimension, so that constant operands give no constant."""
-        attributes = (each if isinstance(each, tuple) else (each,) for each in vars(self.operator).values())
-        return any(isinstance(each, index.Expression) for attribute in attributes for each in attribute)
+        return any(isinstance(each, index.Expression) for each in self.attributes)
+
+    @property
+    def attributes(self) -> list[object]:
+        """The operator's, with tuples opened."""
+        return list(_opened(tuple(vars(self.operator).values())))
+
+    @property
+    def bodies(self) -> list[Graph]:
+        """Of a branch or a loop."""
+        return [each for each in vars(self.operator).values() if isinstance(each, Graph)]
+
+    @cached_property
+    def symbols(self) -> frozenset[index.Symbol]:
+        """All that its types, attributes and bodies mention."""
+        values = (*self.inputs, *self.outputs, *(value for body in self.bodies for value in body.inputs))
+        sizes = [each for each in self.attributes if isinstance(each, index.Expression)]
+        own = index.symbols(*sizes, *(extent for value in values for extent in value.shape))
+        return frozenset(own).union(*(node.symbols for body in self.bodies for node in body.nodes))
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,8 +122,57 @@ class Graph:
     @cached_property
     def symbols(self) -> tuple[index.Symbol, ...]:
         """The bounded dimensions of the inputs, by name."""
-        found = {leaf for value in self.inputs for extent in value.shape for leaf in index.leaves(extent)}
-        return tuple(sorted((leaf for leaf in found if isinstance(leaf, index.Symbol)), key=str))
+        return tuple(index.symbols(*(extent for value in self.inputs for extent in value.shape)))
+
+    def with_bodies(self) -> Iterator[Graph]:
+        """This graph, and those that its branches and loops hold, however deep."""
+        yield self
+        for node in self.nodes:
+            for body in node.bodies:
+                yield from body.with_bodies()
+
+    def renamed(self, values: Mapping[Value, Value]) -> Graph:
+        """With other values in the place of these, in its bodies too."""
+
+        def rename(old: Iterable[Value]) -> tuple[Value, ...]:
+            return tuple(values.get(value, value) for value in old)
+
+        def rebuild(node: Node) -> Node:
+            fields = vars(node.operator).items()
+            bodies = {name: each.renamed(values) for name, each in fields if isinstance(each, Graph)}
+            operator = replace(node.operator, **bodies) if bodies else node.operator
+            return replace(node, operator=operator, inputs=rename(node.inputs), outputs=rename(node.outputs))
+
+        outputs = dict(zip(self.outputs, rename(self.outputs.values()), strict=True))
+        return replace(self, inputs=rename(self.inputs), nodes=tuple(map(rebuild, self.nodes)), outputs=outputs)
+
+
+class DefiningAxis(NamedTuple):
+    """An axis of an input whose extent is `factor * symbol + constant`."""
+
+    input: int
+    axis: int
+    factor: int
+    constant: int
+
+
+def defining_axes(shapes: Iterable[Shape]) -> dict[index.Symbol, DefiningAxis]:
+    """From where a run takes each symbol, given the inputs' shapes. An axis that is just that dimension comes first."""
+    axes = [(number, axis, extent) for number, shape in enumerate(shapes) for axis, extent in enumerate(shape)]
+    found: dict[index.Symbol, DefiningAxis] = {}
+    for number, axis, extent in sorted(axes, key=lambda each: index.symbol_named_by(each[2]) is None):
+        match index.terms(extent):
+            case (((index.Symbol() as symbol,), factor), *rest) if factor > 0 and index.size(extent) == 1:
+                found.setdefault(symbol, DefiningAxis(number, axis, factor, sum(term for _, term in rest)))
+    return found
+
+
+def _opened(attribute: object) -> Iterator[object]:
+    if isinstance(attribute, tuple):
+        for each in attribute:
+            yield from _opened(each)
+    else:
+        yield attribute
 
 
 def readers_among(nodes: Iterable[Node]) -> dict[Value, tuple[Node, ...]]:

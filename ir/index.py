@@ -10,21 +10,46 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import TypeAlias, overload
+from typing import Any, TypeAlias, overload
+
+import numpy as np
 
 MOST_PROOF_STEPS = 512
 """How many pieces of the symbols' ranges a proof may look at before it gives up."""
 
+MOST_ENUMERATED = 1 << 12
+"""Over ranges with no more combinations than this, a proof simply tries them all."""
+
 
 @dataclass(frozen=True)
 class Symbol:
-    """A dimension that is known only at run time, from `low` to `high` inclusive."""
+    """A dimension that is known only at run time, from `low` to `high` inclusive.
+
+    For a range with a step, the symbol counts steps, so that the algebra sees what divides the dimension.
+    """
 
     name: str
     low: int
     high: int
+    step: int = field(default=1, repr=False)
+    remainder: int = field(default=0, repr=False)
+
+    @property
+    def dimension(self) -> Dimension:
+        """What `name` stands for."""
+        return of(self) * self.step + self.remainder
+
+    @property
+    def sizes(self) -> range:
+        """Those that the dimension can have."""
+        return range(self.low * self.step + self.remainder, self.high * self.step + self.remainder + 1, self.step)
+
+    @property
+    def range_text(self) -> str:
+        """As `--dim` spells it."""
+        return f"{self.sizes[0]}..{self.sizes[-1]}" + (f":{self.step}" if self.step > 1 else "")
 
     @property
     def likely(self) -> int:
@@ -32,7 +57,7 @@ class Symbol:
         return (self.low + self.high + 1) // 2
 
     def __str__(self) -> str:
-        return self.name
+        return self.name if self.step == 1 else f"({self.name} // {self.step})"
 
 
 @dataclass(frozen=True)
@@ -129,6 +154,8 @@ class Expression:
 
     @cached_property
     def _text(self) -> str:
+        if (whole := symbol_named_by(self)) is not None:
+            return whole.name
         products = (
             " * ".join(map(str, monomial if monomial and factor == 1 else (factor, *monomial)))
             for monomial, factor in self.terms
@@ -185,8 +212,48 @@ def of(atom: Atom) -> Expression:
     return Expression((((atom,), 1),))
 
 
-def symbol(name: str, low: int, high: int) -> Dimension:
-    return low if low == high else of(Symbol(name, low, high))
+def symbol(name: str, low: int, high: int, step: int = 1) -> Dimension:
+    """A dimension that takes the sizes `low`, `low + step` and so on, up to `high`."""
+    first, remainder = divmod(low, step)
+    last = (high - remainder) // step
+    return low if first == last else Symbol(name, first, last, step, remainder).dimension
+
+
+def symbol_named_by(dimension: Index) -> Symbol | None:
+    """The symbol whose name stands for just this dimension, if there is one."""
+    match terms(dimension):
+        case (((Symbol() as only,), step), *rest) if step == only.step and tuple(rest) == terms(only.remainder):
+            return only
+    return None
+
+
+def symbols(*indices: Index) -> list[Symbol]:
+    """Those that the indices depend on, by name."""
+    found = {leaf for each in indices for leaf in leaves(each) if isinstance(leaf, Symbol)}
+    return sorted(found, key=lambda leaf: leaf.name)
+
+
+def evaluate(index: Index, values: Mapping[Symbol, Any]) -> Any:
+    """The index's value. Those of the symbols may be arrays of int64."""
+
+    def value_of(atom: Atom) -> Any:
+        if isinstance(atom, Quotient):
+            return evaluate(atom.left, values) // np.maximum(evaluate(atom.right, values), 1)
+        if isinstance(atom, Minimum):
+            return np.minimum(evaluate(atom.left, values), evaluate(atom.right, values))
+        assert isinstance(atom, Symbol)
+        return values[atom]
+
+    return sum(math.prod(map(value_of, monomial), start=factor) for monomial, factor in terms(index))
+
+
+def tabulate(dimension: Dimension, most: int) -> Any:
+    """An array of the value for each combination of the symbols, or None if there are more than `most`."""
+    free = symbols(dimension)
+    if math.prod(leaf.high - leaf.low + 1 for leaf in free) > most or magnitude(dimension) >= 1 << 62:
+        return None
+    grid = np.ix_(*(np.arange(leaf.low, leaf.high + 1) for leaf in free))
+    return np.asarray(evaluate(dimension, dict(zip(free, grid, strict=True))))
 
 
 def variable(name: str, extent: Index) -> Index:
@@ -217,8 +284,8 @@ def likely(dimension: Dimension) -> int:
     """The size in a likely run, for pricing. It is at least 1, so that prices can be divided by it."""
     if isinstance(dimension, int):
         return max(dimension, 1)
-    symbols = (leaf for leaf in leaves(dimension) if isinstance(leaf, Symbol))
-    return max(largest(substitute(dimension, {leaf: leaf.likely for leaf in symbols})), 1)
+    free = (leaf for leaf in leaves(dimension) if isinstance(leaf, Symbol))
+    return max(largest(substitute(dimension, {leaf: leaf.likely for leaf in free})), 1)
 
 
 def size(index: Index) -> int:
@@ -379,14 +446,17 @@ def _is_never_positive(dimension: Dimension) -> bool:
     for _ in range(MOST_PROOF_STEPS):
         piece = pending.pop()
         if not _bounds_settle(piece) and not _holds_without_quotients(piece):
-            symbols = sorted((leaf for leaf in leaves(piece) if isinstance(leaf, Symbol)), key=str)
-            corners = itertools.product(*((leaf.low, leaf.high) for leaf in symbols))
-            if any(largest(substitute(piece, dict(zip(symbols, corner, strict=True)))) > 0 for corner in corners):
+            free = symbols(piece)
+            corners = itertools.product(*((leaf.low, leaf.high) for leaf in free))
+            if any(largest(substitute(piece, dict(zip(free, corner, strict=True)))) > 0 for corner in corners):
                 return False
-            widest = max(symbols, key=lambda leaf: leaf.high - leaf.low)
-            middle = (widest.low + widest.high) // 2
-            for low, high in ((middle + 1, widest.high), (widest.low, middle)):
-                pending.append(substitute(piece, {widest: symbol(widest.name, low, high)}))
+            if (table := tabulate(piece, MOST_ENUMERATED)) is None:
+                widest = max(free, key=lambda leaf: leaf.high - leaf.low)
+                middle = (widest.low + widest.high) // 2
+                for low, high in ((middle + 1, widest.high), (widest.low, middle)):
+                    pending.append(substitute(piece, {widest: symbol(widest.name, low, high)}))
+            elif table.max() > 0:
+                return False
         if not pending:
             return True
     return False

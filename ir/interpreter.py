@@ -1,6 +1,7 @@
 """Runs a graph in NumPy: the meaning that compiled code is held to, and the engine of constant folding."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,12 +10,13 @@ import numpy as np
 from . import index
 from .builder import Builder
 from .errors import UserError
-from .graph import Graph, Value
+from .graph import Graph, Node, Value, defining_axes
 from .operator import Component, Composite, Operator
 from .ops.components.elementwise import Cast
+from .ops.control import SEED_BITS, Branch, Control, Loop, Measure, Seed, defined_by
 from .types import Array, DType, TensorType
 
-Sizes = Mapping[index.Symbol | index.Variable, index.Index]
+Sizes = dict[index.Symbol | index.Variable, index.Index]
 Arithmetic = Callable[[Component, Sequence[TensorType], Sequence[Array]], Array]
 """Gives a component's result, from the types that the graph declares for its operands, and from their values."""
 
@@ -52,8 +54,8 @@ def trace(
     graph: Graph, inputs: Mapping[str, Array], arithmetic: Arithmetic = as_declared
 ) -> Iterator[tuple[Value, Array]]:
     """Every value of the graph as it is computed. Each is held only until its last reader has run."""
-    sizes = _sizes_of_symbols(graph, inputs)
-    return _trace(graph, [np.asarray(inputs[value.name]) for value in graph.inputs], sizes, arithmetic)
+    run = _Run(sizes_of_symbols(graph, inputs), arithmetic)
+    return run.trace(graph, [np.asarray(inputs[value.name]) for value in graph.inputs])
 
 
 def evaluate(operator: Operator, operands: Sequence[Array]) -> tuple[Array, ...]:
@@ -61,21 +63,87 @@ def evaluate(operator: Operator, operands: Sequence[Array]) -> tuple[Array, ...]
     return _evaluate(operator, [TensorType.of(operand) for operand in operands], operands, as_declared)
 
 
-def _trace(
-    graph: Graph, inputs: Sequence[Array], sizes: Sizes, arithmetic: Arithmetic
-) -> Iterator[tuple[Value, Array]]:
-    live = dict(zip(graph.inputs, inputs, strict=True))
-    live |= {value: np.asarray(value.data) for value in graph.constants}
-    yield from live.items()
-    for node in graph.nodes:
-        types = [value.type.with_shape(live[value].shape) for value in node.inputs]
-        results = _evaluate(_bind(node.operator, sizes), types, [live[value] for value in node.inputs], arithmetic)
-        for value, array in zip(node.outputs, results, strict=True):
-            live[value] = array
-            yield value, array
-        for value in set(node.inputs):
-            if graph.readers[value][-1] is node:
-                del live[value]
+@dataclasses.dataclass(frozen=True)
+class _Run:
+    sizes: Sizes
+    """Control operators add to these."""
+    arithmetic: Arithmetic
+    draws: Iterator[int] = dataclasses.field(default_factory=itertools.count)
+
+    def trace(self, graph: Graph, inputs: Sequence[Array]) -> Iterator[tuple[Value, Array]]:
+        live = dict(zip(graph.inputs, inputs, strict=True))
+        live |= {value: np.asarray(value.data) for value in graph.constants}
+        yield from live.items()
+        # A package draws a graph's seeds before anything else in it.
+        for node in sorted(graph.nodes, key=lambda node: not isinstance(node.operator, Seed)):
+            operands = [live[value] for value in node.inputs]
+            if isinstance(node.operator, Control):
+                results = self._control(node, operands)
+            else:
+                types = [value.type.with_shape(live[value].shape) for value in node.inputs]
+                results = _evaluate(_bind(node.operator, self.sizes), types, operands, self.arithmetic)
+            for value, array in zip(node.outputs, results, strict=True):
+                live[value] = array
+                yield value, array
+            for value in set(node.inputs):
+                if graph.readers[value][-1] is node:
+                    del live[value]
+
+    def results(self, graph: Graph, inputs: Sequence[Array]) -> tuple[Array, ...]:
+        return tuple(_outputs(graph, self.trace(graph, inputs)).values())
+
+    def _control(self, node: Node, operands: Sequence[Array]) -> tuple[Array, ...]:
+        match node.operator:
+            case Measure():
+                self._assign(node, {defined_by(node)[0]: int(operands[0])})
+                return tuple(operands)
+            case Branch() as branch:
+                body = branch.then if operands[0] else branch.otherwise
+                results = self.results(body, operands[1:])
+                self._assign(node, branch.sizes_from(body, [value.type for value in node.outputs]))
+                return results
+            case Loop() as loop:
+                return self._loop(node, loop, operands)
+        return (np.array(_split_mix(next(self.draws)) % (1 << 2 * SEED_BITS)),)
+
+    def _loop(self, node: Node, loop: Loop, operands: Sequence[Array]) -> tuple[Array, ...]:
+        types, results = [value.type for value in node.inputs], [value.type for value in loop.body.outputs.values()]
+        end = loop.carried + loop.scanned
+        carried, rows = operands[: loop.carried], list[tuple[Array, ...]]()
+        self._assign(node, loop.sizes_from(types, types))
+        for turn in itertools.count() if loop.count is None else range(self._number(loop.count)):
+            if loop.conditional and not carried[0]:
+                break
+            self._assign(node, dict.fromkeys(index.symbols(loop.turn or 0), turn))
+            self._assign(node, dict.fromkeys(index.symbols(loop.turns or 0), turn + 1))
+            scanned = (np.asarray(operand[turn]) for operand in operands[loop.carried : end])
+            given = self.results(loop.body, [*carried, *scanned, *operands[end:]])
+            carried = given[: loop.carried]
+            rows.append(given[loop.carried :])
+            self._assign(node, loop.sizes_from(results, types))
+        self._assign(node, dict.fromkeys(index.symbols(loop.turns or 0), len(rows)))
+        empty = (
+            np.empty(list(map(self._number, each.shape)), each.dtype.numpy) for each in node.outputs[len(carried) :]
+        )
+        return (*carried, *(map(np.stack, zip(*rows, strict=True)) if rows else empty))
+
+    def _number(self, dimension: index.Dimension) -> int:
+        return index.largest(index.substitute(dimension, self.sizes))
+
+    def _assign(self, node: Node, sizes: Mapping[index.Symbol, index.Dimension]) -> None:
+        for symbol, size in [(symbol, self._number(size)) for symbol, size in sizes.items()]:
+            if size not in symbol.sizes:
+                name = (*node.origins, node.outputs[0].name)[0]
+                raise UserError(f"node {name!r} gives a size of {size}, which is not in {symbol.range_text}")
+            self.sizes[symbol] = size
+
+
+def _split_mix(number: int) -> int:
+    """SplitMix64's output of this number, which an instance draws from the seed 0."""
+    value = (number + 1) * 0x9E3779B97F4A7C15 % 2**64
+    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    value = (value ^ value >> 27) * 0x94D049BB133111EB % 2**64
+    return value ^ value >> 31
 
 
 def _evaluate(
@@ -85,7 +153,7 @@ def _evaluate(
         builder = Builder()
         results = builder.expand(operator, *(builder.input("operand", type) for type in types))
         graph = builder.finish({str(position): result for position, result in enumerate(results)})
-        return tuple(_outputs(graph, _trace(graph, list(map(np.asarray, operands)), {}, arithmetic)).values())
+        return _Run({}, arithmetic).results(graph, list(map(np.asarray, operands)))
     assert isinstance(operator, Component)
     with np.errstate(all="ignore"):
         return (arithmetic(operator, types, operands),)
@@ -100,17 +168,20 @@ def _widened(array: Array) -> Array:
     return np.asarray(array, np.float64) if DType.of(array.dtype).is_float else array
 
 
-def _sizes_of_symbols(graph: Graph, inputs: Mapping[str, Array]) -> Sizes:
-    sizes: dict[index.Symbol | index.Variable, index.Index] = {}
+def sizes_of_symbols(graph: Graph, inputs: Mapping[str, Array]) -> Sizes:
+    """Those of the inputs, in a run on these arrays."""
     for value in graph.inputs:
         if value.name not in inputs:
             raise UserError(f"input {value.name!r} is missing; it takes {value.type}")
-        given = TensorType.of(np.asarray(inputs[value.name]))
-        for declared, actual in zip(value.shape, given.shape, strict=False):
-            for leaf in index.leaves(declared):
-                sizes.setdefault(leaf, actual)
-        if given != value.type.with_shape([index.substitute(extent, sizes) for extent in value.shape]):
-            raise UserError(f"input {value.name!r} takes {value.type}, but got {given}")
+    given = [TensorType.of(np.asarray(inputs[value.name])) for value in graph.inputs]
+    sizes: Sizes = {
+        symbol: (given[number].shape[axis] - constant) // factor
+        for symbol, (number, axis, factor, constant) in defining_axes(value.shape for value in graph.inputs).items()
+        if axis < given[number].rank
+    }
+    for value, type in zip(graph.inputs, given, strict=True):
+        if type != value.type.with_shape([index.substitute(extent, sizes) for extent in value.shape]):
+            raise UserError(f"input {value.name!r} takes {value.type}, but got {type}")
     return sizes
 
 

@@ -3,11 +3,11 @@
 import dataclasses
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from . import index
+from . import host, index
 from .graph import Graph, Node, Value
 from .operator import Operator
 from .types import Array, TensorType
@@ -18,23 +18,89 @@ _RESERVED = frozenset({"for", "in", "true", "false", "none", "inf", "nan"})
 
 
 def to_text(graph: Graph, weights_file: str | None = None) -> str:
-    """Large constants appear by name alone. `external_constants` has their values, for `weights_file`."""
+    """Large constants appear by name alone. `external_constants` has their values, for `weights_file`.
+
+    The text of a `HostedGraph` is only for reading: its program in comments, and then a model for each block.
+    """
+    symbols = dict.fromkeys((*graph.symbols, *sorted({each for node in graph.nodes for each in node.symbols}, key=str)))
     header = [f"metadata {name_text(key)} = {_quoted(value)}" for key, value in graph.metadata.items()]
-    header += [f"dim {name_text(symbol.name)} = {symbol.low}..{symbol.high}" for symbol in graph.symbols]
+    header += [f"dim {name_text(symbol.name)} = {symbol.range_text}" for symbol in symbols]
     if weights_file is not None and external_constants(graph):
         header.append(f"weights {_quoted(weights_file)}")
+    if isinstance(graph, host.HostedGraph):
+        parts = [[f"# {line}" for line in _program(graph)], *map(_block, range(len(graph.blocks)), graph.blocks)]
+    else:
+        parts = [*map(_body_as_block, list(graph.with_bodies())[:0:-1]), _model(graph)]
+    return "\n\n".join("\n".join(lines) for lines in (header, *parts) if lines) + "\n"
+
+
+def external_constants(graph: Graph) -> dict[str, Array]:
+    """The constants that the text leaves to a weights file."""
+    constants = (value for part in graph.with_bodies() for value in part.constants)
+    return {value.name: np.asarray(value.data) for value in constants if not _is_inline(value)}
+
+
+def _signature(graph: Graph) -> str:
     inputs = ", ".join(f"{name_text(value.name)}: {type_text(value.type)}" for value in graph.inputs)
     outputs = ", ".join(
         name_text(name) if name == value.name else f"{name_text(name)} = {name_text(value.name)}"
         for name, value in graph.outputs.items()
     )
-    model = [f"model {name_text(graph.name)}({inputs}) -> ({outputs}) {{", *(f"  {line}" for line in _body(graph)), "}"]
-    return "\n".join([*header, "", *model] if header else model) + "\n"
+    return f"{name_text(graph.name)}({inputs}) -> ({outputs})"
 
 
-def external_constants(graph: Graph) -> dict[str, Array]:
-    """The constants that the text leaves to a weights file."""
-    return {value.name: np.asarray(value.data) for value in graph.constants if not _is_inline(value)}
+def _model(graph: Graph) -> list[str]:
+    return [f"model {_signature(graph)} {{", *_indented(_body(graph)), "}"]
+
+
+def _body_as_block(body: Graph) -> list[str]:
+    inputs, results = (
+        ", ".join(name_text(value.name) for value in values) for values in (body.inputs, body.outputs.values())
+    )
+    return [f"block {name_text(body.name)}({inputs}) -> ({results}) {{", *_indented(_body(body)), "}"]
+
+
+def _indented(lines: Iterable[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+def _block(number: int, block: host.Block) -> list[str]:
+    return _model(dataclasses.replace(block.graph, name=f"block{number}"))
+
+
+def _program(graph: host.HostedGraph) -> list[str]:
+    numbers = {buffer: number for number, buffer in enumerate((*graph.input_buffers, *graph.output_buffers))}
+
+    def places(*given: host.Place) -> str:
+        return ", ".join(
+            f"{name_text(each.buffer.name)}@{numbers.setdefault(each.buffer, len(numbers))}"
+            + (f"[{_attribute(each.offset)}:]" if each.offset != 0 else "")
+            for each in given
+        )
+
+    def lines(statements: Sequence[host.Statement]) -> Iterator[str]:
+        for statement in statements:
+            match statement:
+                case host.Run(number):
+                    block = graph.blocks[number]
+                    yield f"{places(*block.destinations)} = block{number}({places(*block.sources)})"
+                case host.Read(symbol, place, node):
+                    yield f"{_atom(symbol)} = read {places(place)} for {name_text(node)}"
+                case host.Assign(sizes, node):
+                    pairs = (f"{_atom(symbol)} = {_attribute(size)}" for symbol, size in sizes.items())
+                    yield f"{', '.join(pairs)} for {name_text(node)}"
+                case host.Draw(low, high):
+                    yield f"{_atom(low)}, {_atom(high)} = draw"
+                case host.Choose(condition, then, otherwise):
+                    yield from (f"if {places(condition)}:", *_indented(lines(then)))
+                    yield from ("else:", *_indented(lines(otherwise)))
+                case host.Repeat(count, condition, turn, turns, body, node):
+                    settings = {"count": count, "turn": turn and _atom(turn), "turns": turns and _atom(turns)}
+                    given = "".join(f" {key}={each!a}" for key, each in settings.items() if each is not None)
+                    yield f"repeat{given}{f' while {places(condition)}' if condition else ''} for {name_text(node)}:"
+                    yield from _indented(lines(body))
+
+    return [f"host {_signature(graph)}:", *_indented(lines(graph.program))]
 
 
 def node_text(node: Node) -> str:
@@ -101,7 +167,11 @@ def _attribute(value: object) -> str:
         return f"[{', '.join(map(_attribute, value))}]"
     if isinstance(value, str):
         return name_text(str(value))
+    if isinstance(value, Graph):
+        return name_text(value.name)
     if isinstance(value, index.Expression):
+        if whole := index.symbol_named_by(value):
+            return name_text(whole.name)
         products = (
             " * ".join(([] if monomial and factor == 1 else [str(factor)]) + list(map(_atom, monomial)))
             for monomial, factor in value.terms
@@ -111,6 +181,8 @@ def _attribute(value: object) -> str:
 
 
 def _atom(atom: index.Atom) -> str:
+    if isinstance(atom, index.Symbol) and atom.step > 1:
+        return f"({name_text(atom.name)} // {atom.step})"
     if isinstance(atom, index.Symbol | index.Variable):
         return name_text(atom.name)
     left, right = _attribute(atom.left), _attribute(atom.right)

@@ -2,6 +2,7 @@
 
 from .errors import CompilerBug, ValidationError
 from .graph import Graph, Node, Value
+from .host import HostedGraph
 from .types import TensorType
 
 
@@ -11,6 +12,11 @@ def verify(graph: Graph, after: str, sound: Graph | None = None) -> None:
     Nodes are immutable, so those shared with a graph known to be `sound` need their types inferred only once.
     """
     trusted = frozenset(sound.nodes if sound else ())
+    for part in (block.graph for block in graph.blocks) if isinstance(graph, HostedGraph) else graph.with_bodies():
+        _verify_one(part, after, trusted)
+
+
+def _verify_one(graph: Graph, after: str, trusted: frozenset[Node]) -> None:
     defined: dict[str, Value] = {}
 
     def fail(problem: str) -> CompilerBug:

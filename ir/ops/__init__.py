@@ -2,3 +2,4 @@
 
 from .components import *  # noqa: F403
 from .composites import *  # noqa: F403
+from .control import *  # noqa: F403

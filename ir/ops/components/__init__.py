@@ -4,3 +4,4 @@ from .contractions import *  # noqa: F403
 from .elementwise import *  # noqa: F403
 from .index_maps import *  # noqa: F403
 from .reductions import *  # noqa: F403
+from .serial import *  # noqa: F403

@@ -23,7 +23,8 @@ from ...types import (
 )
 
 __all__ = [
-    "Broadcast", "Concat", "Extent", "Gather", "GatherElements", "Iota", "Pad", "Reshape", "Slice", "Transpose",
+    "Broadcast", "Concat", "Extent", "Gather", "GatherElements", "Iota", "Pad", "Refit", "Reshape", "Slice",
+    "Transpose",
 ]  # fmt: skip
 
 Subscripts = tuple[Index, ...]
@@ -95,6 +96,31 @@ class Transpose(Permutation):
 
     def destination(self, at: Subscripts, operand: Shape) -> Subscripts:
         return tuple(at[axis] for axis in self.order)
+
+
+@dataclass(frozen=True)
+class Refit(Permutation):
+    """The operand, whose shape is taken to be `shape`. Where the two are spelled differently, each run checks."""
+
+    shape: tuple[Dimension, ...]
+    acl_class = AclClass.SIMPLE
+
+    def infer(self, x: TensorType) -> TensorType:
+        _require_extents(self.shape)
+        require(
+            len(self.shape) == x.rank and all(map(may_be_equal, x.shape, self.shape)),
+            f"the shape must be {shape_text(self.shape)}",
+        )
+        return x.with_shape(self.shape)
+
+    def evaluate(self, x: Array) -> Array:
+        return x
+
+    def source(self, at: Subscripts, operand: Shape) -> Subscripts:
+        return at
+
+    def destination(self, at: Subscripts, operand: Shape) -> Subscripts:
+        return at
 
 
 @dataclass(frozen=True)
@@ -320,6 +346,10 @@ def replace_at(items: Sequence[Index], axis: int, item: Index) -> tuple[Index, .
     result = list(items)
     result[axis] = item
     return tuple(result)
+
+
+def may_be_equal(left: Dimension, right: Dimension) -> bool:
+    return left == right or not (index.at_most(left + 1, right) or index.at_most(right + 1, left))
 
 
 def _require_extents(extents: Sequence[Dimension]) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from ... import index
-from ...errors import require
+from ...errors import ValidationError, require
 from ...operator import AclClass, Component
 from ...types import Array, DType, Shape, TensorType, normalise_axis, static
 from .elementwise import Add, Binary, Maximum, Minimum, Mul
@@ -91,12 +91,10 @@ class Sliding:
         result = list(shape)
         for axis in filter(self.moves, range(len(shape))):
             padded = shape[axis] + self.before[axis] + self.after[axis]
-            least, _ = index.bounds(padded)
-            at_least = "" if padded == least else ", at the low end of the range"
-            require(
-                self.span[axis] <= least,
-                f"a window of {self.span[axis]} does not fit in {least} padded elements{at_least}",
-            )
+            if not index.at_most(self.span[axis], padded):
+                least = index.substitute(padded, {leaf: leaf.low for leaf in index.symbols(padded)})
+                where = "" if padded == least else ", at the low end of the range"
+                raise ValidationError(f"a window of {self.span[axis]} does not fit in {least} padded elements{where}")
             result[axis] = (padded - self.span[axis]) // self.stride[axis] + 1
         return tuple(result)
 

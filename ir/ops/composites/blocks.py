@@ -7,7 +7,7 @@ from ...builder import Builder
 from ...errors import require
 from ...graph import Value
 from ...operator import AclClass, Composite
-from ...types import static
+from ...types import Shape
 from .rearranging import Reorg
 from .terms import Term
 
@@ -21,11 +21,11 @@ class BlockShuffle(Composite):
     """DCR keeps the channels of one pixel together; CRD, the pixels of one channel, as PyTorch's shuffles do."""
     acl_class = AclClass.COMPLEX
 
-    def _extents(self, x: Value) -> tuple[int, ...]:
+    def _extents(self, x: Value) -> Shape:
         require(x.rank == 4, "the source must be [N, C, H, W]")
         require(self.block > 0, "the block must be positive")
         require(self.mode in ("DCR", "CRD"), "mode must be DCR or CRD")
-        return static(x.shape[1:], "the size of an image")
+        return x.shape[1:]
 
 
 class DepthToSpace(BlockShuffle):

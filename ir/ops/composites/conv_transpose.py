@@ -10,8 +10,9 @@ from ... import index
 from ...builder import Builder
 from ...errors import require
 from ...graph import Value
+from ...index import Dimension
 from ...operator import AclClass, Composite
-from ...types import DType, static
+from ...types import DType, Shape, static
 from ..components.contractions import Convolve
 from ..components.elementwise import Mod
 from ..components.index_maps import Gather
@@ -47,25 +48,26 @@ class ConvTranspose(Composite):
         require(self.groups > 0 and channels % self.groups == 0, f"{self.groups} groups do not divide {channels}")
         outputs = self.groups * per_group
         require(bias is None or bias.shape == (outputs,), f"the bias needs {outputs} values")
-        axes = self._axes(static(x.shape[2:], "the source's spatial shape"), window)
+        axes = self._axes(x.shape[2:], window)
         # A convolution multiplies its padding by the weights, which is harmless only if they are known to be finite.
         may_pad = weights.data is not None and np.isfinite(weights.data).all()
         is_exact = all(axis.has_equal_phases and (may_pad or axis.padding == (0, 0)) for axis in axes)
         method = self._by_phase if is_exact else self._overlap_add
         return method(Term(builder, x), Term(builder, weights), Term(builder, bias) if bias else None, axes).value
 
-    def _axes(self, space: tuple[int, ...], window: list[int]) -> list["Spread"]:
+    def _axes(self, space: Shape, window: list[int]) -> list["Spread"]:
         rank = len(space)
         strides, dilations, extras = (
             per_axis(getattr(self, name), rank, name) for name in ("stride", "dilation", "output_pad")
         )
         before, after = padding(self.pad, rank)
-        require(min(*strides, *dilations, *window, *space) > 0, "sizes, strides and dilations must be positive")
+        sizes = (*strides, *dilations, *window, *space)
+        require(all(index.at_most(1, each) for each in sizes), "sizes, strides and dilations must be positive")
         axes = []
         for at, extent in enumerate(space):
             full = (extent - 1) * strides[at] + (window[at] - 1) * dilations[at] + 1 + extras[at]
             size = full - before[at] - after[at]
-            require(size > 0, f"the padding leaves none of {full} elements")
+            require(index.at_most(1, size), f"the padding leaves none of {full} elements")
             axes.append(Spread(extent, window[at], strides[at], dilations[at], before[at], size))
         return axes
 
@@ -124,12 +126,12 @@ class ConvTranspose(Composite):
 class Spread:
     """One spatial axis. The result is `size` elements of the uncut one, from `start` on."""
 
-    extent: int
+    extent: Dimension
     window: int
     stride: int
     dilation: int
     start: int
-    size: int
+    size: Dimension
 
     @property
     def has_equal_phases(self) -> bool:
@@ -149,7 +151,8 @@ class Spread:
     @property
     def padding(self) -> tuple[int, int]:
         """How far the phases read before and after the source."""
-        return self.reach - self.first, max((self.start + self.size - 1) // self.stride - (self.extent - 1), 0)
+        (beyond,) = static([(self.start + self.size - 1) // self.stride - (self.extent - 1)])
+        return self.reach - self.first, max(beyond, 0)
 
     def products(self, builder: Builder) -> tuple[Term, Term]:
         """For each result, the products that may land on it, as `source * window + tap`, and which of them do.
@@ -166,7 +169,7 @@ class Spread:
         lands = (source * self.stride + tap * self.dilation).equals(place) & (tap < self.window)
         lands &= (source >= 0) & (source < self.extent)
         positions = lands.select(source * self.window + tap, 0)
-        return positions.cast(DType.I32) if self.extent * self.window < 2**31 else positions, lands
+        return positions.cast(DType.I32) if index.largest(self.extent) * self.window < 2**31 else positions, lands
 
 
 def _sum_at(x: Term, axis: int, positions: Term, is_used: Term) -> Term:

@@ -10,13 +10,16 @@ import numpy as np
 from ... import index
 from ...builder import Builder
 from ...errors import require
+from ...fitting import simplified
 from ...graph import Value
 from ...operator import Composite
-from ...types import Array, Shape, static
+from ...types import Array, DType, Shape, static
 from ..components.elementwise import Add, Div, Mul, Pow, Sqrt
 from ..components.index_maps import Extent
 from ..components.reductions import Kind, Reduce, Sliding, Window
+from .activations import Clamp
 from .composing import Layout, PerAxis, cast, channels_first, in_layout, padding, per_axis, widened
+from .terms import Term, real
 
 __all__ = ["Lrn", "Pool", "Pool2d"]
 
@@ -41,12 +44,23 @@ class Pool(Composite):
         require(self.kind in ("max", "average"), f"kind must be max or average, not {self.kind!r}")
         if self.size is None:
             return self._whole(builder, x)
-        sliding = self._sliding(self.size, x.shape[2:])
         if self.kind == "max":
-            return builder.add(_window("max", sliding), x)
-        total = builder.add(_window("sum", sliding), widened(builder, x))
-        share = 1 / np.maximum(self._counts(sliding, x.shape[2:]), 1)
-        return cast(builder, builder.add(Mul(), total, builder.constant(share, total.dtype, "share")), x.dtype)
+            return self.combined(Term(builder, x), "max").value
+        total, space = self.combined(real(builder, x), "sum"), x.shape[2:]
+        sliding = self._sliding(self.size, space)
+        if index.symbols(*space) and any((*sliding.before, *sliding.after)):
+            return (total / self._counts_in_this_run(total, sliding, space)).cast(x.dtype).value
+        share = 1 / np.maximum(self._counts(sliding, space), 1)
+        return total.apply(Mul(), builder.constant(share, total.dtype, "share")).cast(x.dtype).value
+
+    def combined(self, x: Term, kind: Kind) -> Term:
+        """Each window's elements, without the padding."""
+        assert self.size is not None
+        sliding = self._sliding(self.size, x.shape[2:])
+        result = x.apply(_window(kind, sliding))
+        for axis, count in enumerate(self._rounded_up(sliding, x.shape[2:]) if self.ceil_mode else (), 2):
+            result = result.slice(axis, 0, count)
+        return result
 
     def _whole(self, builder: Builder, x: Value) -> Value:
         require((self.stride, self.pad, self.dilation) == (1, 0, 1), "stride, pad and dilation need a size")
@@ -68,13 +82,40 @@ class Pool(Composite):
         sliding = Sliding(per_axis(size, axes, "size"), stride, dilation, before, after)
         if not self.ceil_mode or min(stride) < 1 or min(after) < 0:
             return sliding
-        ends, extents = [], static(space, "an axis that is pooled with ceil_mode")
-        for extent, span, step, start, end in zip(extents, sliding.span, stride, before, after, strict=True):
-            last = -(-(start + extent + end - span) // step) * step
-            if last >= start + extent:
-                last -= step
-            ends.append(max(last + span - start - extent, 0))
+        # The padding that lets the last window in. Over a range it is the most that any size needs.
+        axes = zip(self._rounded_up(sliding, space), space, sliding.span, stride, before, strict=True)
+        needed = ((count - 1) * step + span - start - extent for count, extent, span, step, start in axes)
+        ends = (
+            max(each if isinstance(each, int) else end + step - 1, 0)
+            for each, end, step in zip(needed, after, stride, strict=True)
+        )
         return Sliding(sliding.size, stride, dilation, before, tuple(ends))
+
+    def _rounded_up(self, sliding: Sliding, space: Shape) -> Shape:
+        """How many windows `ceil_mode` keeps along each axis."""
+        counts = []
+        for extent, span, step, start, end in zip(
+            space, sliding.span, sliding.stride, *padding(self.pad, len(space)), strict=True
+        ):
+            count = index.ceiling_divide(start + extent + end - span, step) + 1
+            # The last one goes if it starts past the data.
+            counts.append(simplified(index.clamp(index.ceiling_divide(start + extent, step), count - 1, count)))
+        return tuple(counts)
+
+    def _counts_in_this_run(self, total: Term, sliding: Sliding, space: Shape) -> Term:
+        """As `_counts`, for sizes that kernels are told."""
+        before, after = padding(self.pad, len(space))
+        counts = total.like(1)
+        for axis, extent in enumerate(space):
+            low, high = (-before[axis], extent + after[axis]) if self.count_include_pad else (0, extent)
+            windows = Term.positions(total.builder, total.shape[2 + axis], len(space) - axis - 1).cast(DType.I32)
+            starts, gap = windows * sliding.stride[axis] - before[axis], sliding.dilation[axis]
+            first, stop = (
+                ((starts.like(edge + gap - 1) - starts) / gap).apply(Clamp(0, sliding.size[axis]))
+                for edge in (low, high)
+            )
+            counts *= (stop - first).cast(total.dtype)
+        return counts.apply(Clamp(1))
 
     def _counts(self, sliding: Sliding, extents: Shape) -> Array:
         """How many elements each window averages. An axis along which that never varies has extent 1."""

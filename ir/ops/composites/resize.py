@@ -1,4 +1,4 @@
-"""Resampling, one axis at a time, at positions that are worked out while compiling."""
+"""Resampling, one axis at a time, at positions that are worked out while compiling, or else by kernels."""
 
 import math
 from dataclasses import dataclass
@@ -6,14 +6,16 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
+from ... import fitting, index
 from ...builder import Builder
-from ...errors import require
+from ...errors import ValidationError, require
 from ...graph import Value
+from ...index import Dimension
 from ...operator import AclClass, Composite
-from ...types import Array, DType, normalise_axis, static
-from ..components.elementwise import Maximum, Minimum, Round
+from ...types import Array, DType, Shape, TensorType, normalise_axis, static
+from ..components.elementwise import Abs, Ceil, Floor, Maximum, Minimum, Round
 from ..components.index_maps import Gather
-from .composing import Layout, PerAxis
+from .composing import Layout
 from .terms import Term
 
 __all__ = ["Resize"]
@@ -38,10 +40,11 @@ class Resize(Composite):
     """Resamples the spatial axes, or those in `axes`, to a `size` or by a `scale`: one number, or one per axis.
 
     Given both, `size` is the result's and `scale` places the samples. The other settings are those of ONNX's
-    Resize; `region` (every start, then every end) and `fill` go with `tf_crop_and_resize`.
+    Resize; `region` (every start, then every end) and `fill` go with `tf_crop_and_resize`. A second operand takes the
+    place of `scale` where only a run can tell that. It has an f32 for each axis, and needs `size`.
     """
 
-    size: PerAxis | None = None
+    size: Dimension | tuple[Dimension, ...] | None = None
     scale: float | tuple[float, ...] | None = None
     mode: Mode = "nearest"
     coordinates: Coordinates = "half_pixel"
@@ -55,31 +58,39 @@ class Resize(Composite):
     fill: float = 0.0
     acl_class = AclClass.COMPLEX
 
-    def decompose(self, builder: Builder, x: Value) -> Value:
+    def decompose(self, builder: Builder, x: Value, scales: Value | None = None) -> Value:
         for name, choices in (("mode", Mode), ("coordinates", Coordinates), ("rounding", Rounding), ("layout", Layout)):
             require(getattr(self, name) in get_args(choices), f"{name} must be one of {', '.join(get_args(choices))}")
         result = Term(builder, x)
         if self.mode != "nearest":
             require(x.dtype != DType.BOOL, f"mode {self.mode} takes numbers; cast bool first")
             result = result.widened() if x.dtype.is_float else result.cast(DType.F32 if x.dtype.size < 4 else DType.F64)
-        samplings = self._samplings(x)
+        samplings = self._samplings(x, scales and Term(builder, scales))
         # Shrink first, and among equals take the last axis first, since its reads are the scattered ones.
-        for sampling in sorted(samplings, key=lambda each: (each.scale, -each.axis)):
-            if not sampling.size:
+        for sampling in sorted(samplings, key=lambda each: (each.likely_scale, -each.axis)):
+            if sampling.size == 0:
                 result = result.slice(sampling.axis, 0, 0)
-            else:
+            elif isinstance(sampling, Sampling):
                 result = self._pick(result, sampling) if self.mode == "nearest" else self._blend(result, sampling)
+            else:
+                result = (self._pick_in_run if self.mode == "nearest" else self._blend_in_run)(result, sampling)
         for sampling in samplings if self.coordinates == "tf_crop_and_resize" else ():
-            places = self._places(sampling, np.float64)
-            outside = ((places < 0) | (places > sampling.extent - 1)).reshape(_along(result, sampling.axis, places))
-            if outside.any():
-                result = Term.of(builder, outside, DType.BOOL).select(self.fill, result)
+            is_fixed = isinstance(sampling, Sampling)
+            places = (
+                self._places(sampling, np.float64)
+                if isinstance(sampling, Sampling)
+                else self._places_in_run(builder, sampling)
+            )
+            outside = (places < 0) | (places > sampling.extent - 1)
+            if not is_fixed or outside.any():
+                flags = Term.of(builder, outside, DType.BOOL)
+                result = flags.reshape(_along(result, sampling.axis, flags)).select(self.fill, result)
         if result.dtype != x.dtype and x.dtype.is_integer:
             limits = np.iinfo(x.dtype.numpy)
             result = result.apply(Round()).apply(Maximum(), float(limits.min)).apply(Minimum(), float(limits.max))
         return result.cast(x.dtype).value
 
-    def _samplings(self, x: Value) -> list["Sampling"]:
+    def _samplings(self, x: Value, computed: Term | None) -> list["Sampling | OpenSampling"]:
         require(self.size is not None or self.scale is not None, "give a size or a scale")
         spatial = range(2, x.rank) if self.layout == "NCHW" else range(1, x.rank - 1)
         require(spatial or self.axes is not None, "the source needs batch, channel and spatial axes; or give axes")
@@ -89,15 +100,27 @@ class Resize(Composite):
         require(len(region) == 2 * len(axes), f"the region needs {2 * len(axes)} values")
         require(all(abs(edge) <= LONGEST_AXIS for edge in region), "the region is far outside the source")
         sizes, scales = _each("size", self.size, len(axes)), _each("scale", self.scale, len(axes))
-        extents = static([x.shape[axis] for axis in axes], "a resized axis")
-        samplings = []
-        for place, (axis, extent, size, scale) in enumerate(zip(axes, extents, sizes, scales, strict=True)):
+        if computed:
+            require(self.size is not None and self.scale is None, "with an operand of scales, give a size and no scale")
+            require(computed.value.type == TensorType(DType.F32, (len(axes),)), f"the scales must be f32[{len(axes)}]")
+        samplings: list[Sampling | OpenSampling] = []
+        for place, (axis, size, scale) in enumerate(zip(axes, sizes, scales, strict=True)):
+            extent = x.shape[axis]
             require(scale is None or 1 / LONGEST_AXIS <= scale <= LONGEST_AXIS, f"cannot scale by {scale}")
-            size = int(np.float32(scale) * np.float32(extent)) if size is None else size
-            require(0 <= size <= LONGEST_AXIS, f"a resized axis may have 0 to {LONGEST_AXIS} elements, not {size}")
-            require(extent or not size, "an empty axis cannot grow")
+            size = _scaled(extent, scale) if size is None else size
+            require(
+                index.at_most(0, size) and index.at_most(size, LONGEST_AXIS),
+                f"a resized axis may have 0 to {LONGEST_AXIS} elements, not {size}",
+            )
+            require(extent != 0 or size == 0, "an empty axis cannot grow")
             window = region[place], region[place + len(axes)]
-            samplings.append(Sampling(axis, extent, size, scale or size / max(extent, 1), window))
+            if isinstance(extent, int) and isinstance(size, int) and not computed:
+                samplings.append(Sampling(axis, extent, size, scale or size / max(extent, 1), window))
+                continue
+            if scale is None and not computed and isinstance(ratio := size // extent, int) and size == ratio * extent:
+                scale = ratio
+            given = computed.slice(0, place, 1).reshape(()) if computed else scale
+            samplings.append(OpenSampling(axis, extent, size, given, window))
         return samplings
 
     def _places(self, sampling: "Sampling", number: type[np.floating[Any]]) -> Any:
@@ -123,6 +146,9 @@ class Resize(Composite):
         return (at + 0.5) / scale - 0.5
 
     def _pick(self, x: Term, sampling: "Sampling") -> Term:
+        return _take(x, sampling.axis, self._nearest(sampling))
+
+    def _nearest(self, sampling: "Sampling") -> Array:
         # In f32, as the training frameworks and ONNX Runtime do: a tie can round the other way in f64.
         places = self._places(sampling, np.float32).astype(np.float64)
         rounded = {
@@ -131,7 +157,7 @@ class Resize(Composite):
             "round_prefer_floor": np.ceil(places - 0.5 - _NEARLY_A_TIE),
             "round_prefer_ceil": np.floor(places + 0.5 + _NEARLY_A_TIE),
         }[self.rounding]
-        return _take(x, sampling.axis, rounded.clip(0, sampling.extent - 1).astype(np.int32))
+        return np.asarray(rounded.clip(0, sampling.extent - 1), np.int32)
 
     def _blend(self, x: Term, sampling: "Sampling") -> Term:
         places, axis = self._places(sampling, np.float64), sampling.axis
@@ -149,11 +175,16 @@ class Resize(Composite):
         taps, weights = taps[used].clip(0, sampling.extent - 1).astype(np.int32), weights[used]
         if len(taps) > _MOST_UNROLLED_TAPS:
             gathered = x.apply(Gather(axis), x.builder.constant(taps))
-            return _weighted(gathered, weights.reshape(_along(x, axis, weights))).reduce("sum", [axis]).squeeze([axis])
+            return (
+                _weighted(gathered, weights.reshape(static(_along(x, axis, weights))))
+                .reduce("sum", [axis])
+                .squeeze([axis])
+            )
         if len(taps) == 1 and (weights == 1).all():
             return _take(x, axis, taps[0])
         parts = [
-            _weighted(_take(x, axis, at), by.reshape(_along(x, axis, by))) for at, by in zip(taps, weights, strict=True)
+            _weighted(_take(x, axis, at), by.reshape(static(_along(x, axis, by))))
+            for at, by in zip(taps, weights, strict=True)
         ]
         return sum(parts[1:], parts[0])
 
@@ -162,9 +193,114 @@ class Resize(Composite):
             return np.maximum(1 - distance, 0)
         slope = self.cubic_coefficient
         require(math.isfinite(slope), "the cubic coefficient must be finite")
-        near = ((slope + 2) * distance - (slope + 3)) * distance**2 + 1
-        far = slope * (((distance - 5) * distance + 8) * distance - 4)
+        near, far = _cubic_pieces(distance, slope)
         return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
+
+    def _places_in_run(self, builder: Builder, sampling: "OpenSampling") -> Term:
+        """As `_places`. In f32, since a device may have nothing wider."""
+        at, scale = Term.positions(builder, sampling.size).cast(DType.F32), sampling.scale_in_run(builder)
+        last, steps, is_single = sampling.extent - 1, index.maximum(sampling.size - 1, 1), at.like(sampling.size) < 2
+        match self.coordinates:
+            case "asymmetric":
+                return at / scale
+            case "tf_half_pixel_for_nn":
+                return (at + 0.5) / scale
+            case "align_corners":
+                return at * last / steps
+            case "tf_crop_and_resize":
+                start, end = sampling.region
+                return at.like(last) * start + is_single.select(0.5, at) * (end - start) * last / steps
+            case "pytorch_half_pixel" if not index.at_most(2, sampling.size):
+                return is_single.select(at, (at + 0.5) / scale - 0.5)
+            case "half_pixel_symmetric":
+                return (at.like(sampling.extent) - at.like(sampling.size) / scale) / 2 + (at + 0.5) / scale - 0.5
+        return (at + 0.5) / scale - 0.5
+
+    def _repeats(self, sampling: "OpenSampling") -> int | None:
+        """The number of times that nearest sampling repeats each element, if that is all that it does."""
+        times = sampling.scale
+        depends_on_extent = self.coordinates in ("align_corners", "tf_crop_and_resize")
+        if depends_on_extent or not isinstance(times, int | float) or sampling.size != int(times) * sampling.extent:
+            return None
+        longest = Sampling(0, index.largest(sampling.extent), index.largest(sampling.size), times, sampling.region)
+        is_regular = np.array_equal(self._nearest(longest), np.arange(longest.size) // max(int(times), 1))
+        return int(times) if is_regular and times == int(times) else None
+
+    def _pick_in_run(self, x: Term, sampling: "OpenSampling") -> Term:
+        if times := self._repeats(sampling):
+            return x.repeat(sampling.axis, times)
+        places = self._places_in_run(x.builder, sampling)
+        below = places.apply(Floor())
+        if self.rounding in ("floor", "ceil"):
+            rounded = below if self.rounding == "floor" else places.apply(Ceil())
+        else:
+            tie = 0.5 + (_NEARLY_A_TIE if self.rounding == "round_prefer_floor" else -_NEARLY_A_TIE)
+            rounded = below + (places - below > tie).cast(DType.F32)
+        return x.apply(Gather(sampling.axis), _within(rounded, sampling.extent))
+
+    def _blend_in_run(self, x: Term, sampling: "OpenSampling") -> Term:
+        places, axis, radius = (
+            self._places_in_run(x.builder, sampling),
+            sampling.axis,
+            1 if self.mode == "linear" else 2,
+        )
+        reach = sampling.reach(radius) if self.antialias else radius
+        require(
+            index.largest(reach) * index.largest(sampling.size) <= 64 * LONGEST_AXIS,
+            "the antialiasing filter is too wide",
+        )
+        taps = places.apply(Floor()) + (Term.positions(x.builder, 2 * reach, 1) + (1 - reach)).cast(DType.F32)
+        distances = (taps - places).apply(Abs())
+        if self.antialias:
+            distances *= sampling.scale_in_run(x.builder).apply(Minimum(), 1)
+        require(math.isfinite(self.cubic_coefficient), "the cubic coefficient must be finite")
+        weights = (
+            (-distances + 1).apply(Maximum(), 0) if radius == 1 else cubic_filter(distances, self.cubic_coefficient)
+        )
+        if self.exclude_outside:
+            weights = ((taps >= 0) & (taps < sampling.extent)).select(weights, 0)
+        if self.antialias or self.exclude_outside:
+            totals = weights.reduce("sum", [0])
+            weights /= totals.equals(0).select(1, totals)
+        positions, weights = _within(taps, sampling.extent), weights.cast(x.dtype)
+
+        def weighted(at: Term, by: Term) -> Term:
+            by = by.reshape(_along(x, axis, by))
+            return by.equals(0).select(0, x.apply(Gather(axis), at) * by)
+
+        if not isinstance(reach, int) or 2 * reach > _MOST_UNROLLED_TAPS:
+            return weighted(positions, weights).reduce("sum", [axis]).squeeze([axis])
+        first, *others = (
+            weighted(*(each.slice(0, tap, 1).squeeze([0]) for each in (positions, weights))) for tap in range(2 * reach)
+        )
+        return sum(others, first)
+
+
+def _cubic_pieces(distance: Any, slope: float) -> tuple[Any, Any]:
+    """Keys's filter up to a distance of 1, and from there to 2."""
+    near = (distance * (slope + 2) - (slope + 3)) * (distance * distance) + 1
+    return near, (((distance - 5) * distance + 8) * distance - 4) * slope
+
+
+def cubic_filter(distance: Term, slope: float) -> Term:
+    near, far = _cubic_pieces(distance, slope)
+    return (distance < 1).select(near, (distance < 2).select(far, 0))
+
+
+def _within(positions: Term, extent: Dimension) -> Term:
+    return positions.apply(Minimum(), extent - 1).apply(Maximum(), 0).cast(DType.I32)
+
+
+def _scaled(extent: Dimension, scale: float) -> Dimension:
+    """In f32, as the training frameworks and ONNX Runtime do."""
+    if isinstance(extent, int):
+        return int(np.float32(scale) * np.float32(extent))
+    table = fitting.table_of(extent)
+    sizes = None if table is None else np.floor(np.float32(scale) * table.astype(np.float32))
+    size = None if sizes is None else fitting.fitted(fitting.argument_of(extent), sizes.astype(np.float64))
+    if size is None:
+        raise ValidationError(f"no formula gives {extent} times {scale} over its whole range; give the size too")
+    return size
 
 
 @dataclass(frozen=True)
@@ -177,6 +313,38 @@ class Sampling:
     scale: float
     region: tuple[float, float]
 
+    @property
+    def likely_scale(self) -> float:
+        return self.scale
+
+
+@dataclass(frozen=True)
+class OpenSampling:
+    """The same where only a run tells the sizes or the scale. Without a scale, it is the size over the extent."""
+
+    axis: int
+    extent: Dimension
+    size: Dimension
+    scale: float | Term | None
+    region: tuple[float, float]
+
+    @property
+    def likely_scale(self) -> float:
+        return index.likely(self.size) / index.likely(self.extent)
+
+    def scale_in_run(self, builder: Builder) -> Term:
+        if self.scale is None:
+            return Term.of(builder, self.size, DType.F32) / self.extent
+        return Term.of(builder, self.scale, DType.F32)
+
+    def reach(self, radius: int) -> Dimension:
+        """How many elements to each side a filter covers when it is stretched against aliasing."""
+        if isinstance(self.scale, int | float):
+            return math.ceil(radius / min(self.scale, 1))
+        # A size that was rounded from a scale may be half an element more than the scale gives.
+        halves = 2 * self.size - (self.scale is not None)
+        return index.maximum(index.ceiling_divide(2 * radius * self.extent, index.maximum(halves, 1)), radius)
+
 
 def _each(name: str, setting: Any, count: int) -> tuple[Any, ...]:
     values = tuple(setting) if isinstance(setting, tuple | list) else (setting,) * count
@@ -184,7 +352,7 @@ def _each(name: str, setting: Any, count: int) -> tuple[Any, ...]:
     return values
 
 
-def _along(x: Term, axis: int, table: Array) -> tuple[int, ...]:
+def _along(x: Term, axis: int, table: Array | Term) -> Shape:
     """The shape in which a table's last axis lines up with an axis of `x`."""
     return (*table.shape, *(1,) * (x.rank - axis - 1))
 
