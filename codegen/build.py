@@ -5,12 +5,24 @@ from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import Any
 
+from sketchfuse.ir import host, ops
 from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.graph import Value
 
 from .emission import backend_of, emit
 from .plan.planner import Plan
-from .program import Argument, CpuLaunch, Kernel, OpenClLaunch, OpenClSource, Space, Variant
+from .program import (
+    Agreement,
+    Argument,
+    CpuLaunch,
+    HostProgram,
+    Kernel,
+    OpenClLaunch,
+    OpenClSource,
+    Space,
+    Stretch,
+    Variant,
+)
 from .step import Step
 from .target.device import MOST_ELEMENTS, DeviceProfile
 from .tir.lookups import checked_lookups
@@ -89,7 +101,30 @@ def assemble(plan: Plan, codes: Mapping[str, Code]) -> Variant:
         kernels=tuple(kernels[len(plan.prepare) :]),
         objects=tuple(product for product in products if isinstance(product, bytes)),
         sources=_programs([product for product in products if isinstance(product, OpenClSource)]),
+        host=_host_program(plan),
     )
+
+
+def _host_program(plan: Plan) -> HostProgram | None:
+    def stretch(steps: range) -> Stretch:
+        nodes = (node for number in steps for node in plan.steps[number].sketch.nodes)
+        agreements = {
+            (actual, assumed): Agreement(actual, assumed, (*node.origins, node.output.name)[0])
+            for node in reversed(list(nodes))
+            if isinstance(node.operator, ops.Refit)
+            for actual, assumed in zip(node.inputs[0].shape, node.output.shape, strict=True)
+            if actual != assumed
+        }
+        return Stretch(steps, tuple(reversed(agreements.values())))
+
+    if not isinstance(plan.graph, host.HostedGraph):
+        whole = stretch(range(len(plan.steps)))
+        return HostProgram((host.Run(0),), (whole,), {}) if whole.agreements else None
+    buffers = {
+        buffer: Argument(storage.space, storage.number, plan.arena.get(storage, 0), buffer.dtype.size)
+        for buffer, storage in plan.buffers.items()
+    }
+    return HostProgram(plan.graph.program, tuple(map(stretch, plan.blocks)), buffers)
 
 
 def _programs(sources: list[OpenClSource]) -> tuple[OpenClSource, ...]:

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 
-from sketchfuse.ir.index import Dimension, Symbol
+from sketchfuse.ir.host import Buffer, Statement
+from sketchfuse.ir.index import Dimension, Symbol, symbols
 from sketchfuse.ir.types import Array, TensorType
 
 from .target import Target
@@ -115,12 +116,37 @@ class Weight:
 
 
 @dataclass(frozen=True)
+class Agreement:
+    """Two sizes that kernels take to be equal."""
+
+    actual: Dimension
+    assumed: Dimension
+    node: str
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """The kernels of one block, and what must hold before they run."""
+
+    kernels: range
+    agreements: tuple[Agreement, ...]
+
+
+@dataclass(frozen=True)
+class HostProgram:
+    statements: tuple[Statement, ...]
+    blocks: tuple[Stretch, ...]
+    buffers: Mapping[Buffer, Argument]
+    """Where those lie that the host itself reads."""
+
+
+@dataclass(frozen=True)
 class Variant:
     """The model for one set of shapes on one target. Inputs and outputs are dense and row-major."""
 
     target: Target
     symbols: tuple[Symbol, ...]
-    """Each is the whole extent of at least one axis of an input."""
+    """Each follows from one axis of an input, or else the host program sets it."""
     inputs: Mapping[str, TensorType]
     outputs: Mapping[str, TensorType]
     weights: tuple[Weight, ...]
@@ -131,6 +157,18 @@ class Variant:
     objects: tuple[bytes, ...] = ()
     """Position-independent ELF objects that define the CPU functions. They need nothing beyond libc and libm."""
     sources: tuple[OpenClSource, ...] = ()
+    host: HostProgram | None = None
+    """Without one, each kernel runs once, in order."""
+
+    @property
+    def given_symbols(self) -> list[Symbol]:
+        """Those that the inputs' shapes give."""
+        given = symbols(*(extent for tensor in self.inputs.values() for extent in tensor.shape))
+        return [symbol for symbol in self.symbols if symbol in given]
+
+    def is_computed(self, extent: Dimension) -> bool:
+        """Whether only a run can tell it."""
+        return not set(self.given_symbols).issuperset(symbols(extent))
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,8 @@ class DeviceArray:
 
     def __init__(self, instance: Instance, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self.shape, self.dtype = shape, dtype
+        self._largest_shape = shape
+        """What the buffer has room for. A run may leave less in it, where a size depends on data."""
         self._instance = instance
         self._makers: frozenset[Instance] = frozenset()
         """The instances whose runs led to the contents. Any of them may have met an index out of range."""

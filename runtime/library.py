@@ -12,9 +12,11 @@ import numpy as np
 
 from .contents import Contents
 from .errors import PackageError
+from .interrupts import Interrupts
 
 Message = ctypes.c_char * 4096
 _BAD_WEIGHTS = 4
+_INTERRUPTED = 9
 _CLOSE_ON_EXEC = 1
 
 
@@ -77,6 +79,7 @@ class Library:
             raise PackageError(f"{contents.place} is for {built_for}, but this machine is {machine}; change --arch")
         self._prefix = contents.manifest["name"]
         self._system = ctypes.CDLL(None, use_errno=True)
+        self.interrupts = Interrupts() if any(each.get("loops") for each in contents.manifest["variants"]) else None
         with contextlib.ExitStack() as cleanup:
             try:
                 # Conda's and uv's builds of Python may lack os.memfd_create.
@@ -105,8 +108,11 @@ class Library:
 
     def call(self, name: str, *arguments: Any) -> None:
         message = Message()
-        if self.function(name)(*arguments, message):
-            raise failure(message)
+        if status := self.function(name)(*arguments, message):
+            raise self.failure(status, message)
+
+    def failure(self, status: int, message: "ctypes.Array[ctypes.c_char]") -> BaseException:
+        return self.interrupts.caught() if status == _INTERRUPTED and self.interrupts else failure(message)
 
     def free(self, memory: c_void_p) -> None:
         self._system.free(memory)
@@ -119,6 +125,7 @@ class Instance:
         self.handle = c_void_p()
         self.contents = contents
         self.library = Library(contents)
+        self.computes_shapes = any(each.get("computed_symbols") for each in contents.manifest["variants"])
         self.run = self.library.function("run")
         if lender is not None:
             options.pool, options.queue = lender.ask("pool", c_void_p), lender.ask("queue", c_void_p)
@@ -133,6 +140,8 @@ class Instance:
         if status:
             raise failure(message)
         when_collected(self, _destroy, self.library, self.handle, contents, lender)
+        if self.library.interrupts:
+            self.library.function("set_interrupt", None)(self.handle, self.library.interrupts.should_stop, None)
 
     def ask(self, name: str, result: Any) -> Any:
         return self.library.function(name, result)(self.handle)

@@ -6,6 +6,7 @@ import struct
 from collections.abc import Mapping, Sequence
 from ctypes import c_size_t
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeAlias
 
@@ -17,7 +18,7 @@ from .cache import cache_folder, trim
 from .contents import Bytes, Contents, read_blob, read_folder, write_blob
 from .device_array import DeviceArray
 from .errors import PackageError, listed
-from .library import Instance, LaunchTime, Message, Options, failure, shape_pointers
+from .library import Instance, LaunchTime, Message, Options, shape_pointers
 from .manifest import tensors
 from .opencl import check_process
 
@@ -70,16 +71,28 @@ class Model:
         self._input_types = tuple((name, tensor.dtype) for name, tensor in self.inputs.items())
         self._input_pointers = struct.Struct(f"{len(self.inputs)}P").pack
         self._output_pointers = struct.Struct(f"{len(self.outputs)}P").pack
+        self._output_starts = [0, *accumulate(len(tensor.shape) for tensor in self.outputs.values())]
         self._signatures: dict[Shapes, _Signature] = {}
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Takes NumPy arrays or DLPack producers by name, and returns new arrays in the model's order."""
         instance = self._open()
         _held, outputs, arguments = self._arguments(instance, inputs)
+        if instance.computes_shapes:
+            return self._run_shaped(instance, outputs, arguments)
         message = Message()
-        if instance.run(instance.handle, *arguments, message):
-            raise failure(message)
+        if status := instance.run(instance.handle, *arguments, message):
+            raise instance.library.failure(status, message)
         return outputs
+
+    def seed(self, seed: int) -> None:
+        """Restarts the model's random numbers. A model that is newly loaded has the seed 0."""
+        instance = self._open()
+        if not isinstance(seed, int | np.integer) or not 0 <= seed < 2**64:
+            raise PackageError(f"the seed must be a whole number from 0 to 2**64 - 1, not {seed!r}")
+        # Without the function, the package is from a release that had no random numbers.
+        if instance.library.has("seed"):
+            instance.library.function("seed", None)(instance.handle, ctypes.c_uint64(int(seed)))
 
     def profile(self, inputs: Mapping[str, Any]) -> list[KernelTime]:
         """Runs once, and gives each kernel's time in the order of running."""
@@ -119,14 +132,21 @@ class Model:
         results: dict[str, DeviceArray] = {}
         for name, shape, dtype in signature.outputs:
             result = DeviceArray(instance, shape, dtype) if outputs is None else outputs.get(name)
-            if not isinstance(result, DeviceArray) or (result.shape, result.dtype) != (shape, dtype):
+            if not isinstance(result, DeviceArray) or (result._largest_shape, result.dtype) != (shape, dtype):
                 raise PackageError(f"output '{name}' must be a device array of {dtype}{_text(shape)}")
             if result in inputs.values() or result in results.values():
                 raise PackageError(f"output '{name}' must not be an input or another output too")
             results[name] = result
         input_buffers = self._input_pointers(*(inputs[name].buffer for name in self.inputs))
         output_buffers = self._output_pointers(*(result.buffer for result in results.values()))
-        instance.library.call("enqueue", instance.handle, signature.pointers, input_buffers, output_buffers)
+        arguments = instance.handle, signature.pointers, input_buffers, output_buffers
+        if instance.computes_shapes:
+            for result, shape in zip(
+                results.values(), self._shapes_from(instance, "enqueue_shaped", *arguments), strict=True
+            ):
+                result.shape = shape
+        else:
+            instance.library.call("enqueue", *arguments)
         makers = frozenset([instance]).union(*(array._makers for array in inputs.values()))
         for result in results.values():
             result._makers = makers
@@ -152,6 +172,20 @@ class Model:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _run_shaped(self, instance: Instance, outputs: dict[str, Array], arguments: Sequence[Any]) -> dict[str, Array]:
+        """The outputs have room for their bounds, and give back what the run did not use."""
+        shapes = self._shapes_from(instance, "run_shaped", instance.handle, *arguments)
+        for array, shape in zip(outputs.values(), shapes, strict=True):
+            array.resize(shape, refcheck=False)
+        return outputs
+
+    def _shapes_from(self, instance: Instance, function: str, *arguments: Any) -> list[tuple[int, ...]]:
+        """Calls one of the C functions that write the outputs' shapes."""
+        results = (ctypes.c_int64 * (self._output_starts[-1] + 1))()
+        first, spans = ctypes.addressof(results), list(pairwise(self._output_starts))
+        instance.library.call(function, *arguments, self._output_pointers(*(first + 8 * at for at, _ in spans)))
+        return [tuple(results[start:end]) for start, end in spans]
 
     def _profile_launches(self, inputs: Mapping[str, Any]) -> list[tuple[Mapping[str, Any], list[LaunchTime]]]:
         """Runs once, and gives each kernel's entry in the manifest with its launches."""
@@ -199,11 +233,9 @@ class Model:
                     f"input '{name}' has shape {_text(shape)}, but the package takes {_text(tensor.shape)}"
                 )
         pointers = shape_pointers(shapes)
-        results = shape_pointers([tensor.example_shape for tensor in self.outputs.values()])
-        instance.library.call("output_shapes", pointers, results)
+        results = self._shapes_from(instance, "output_shapes", pointers)
         outputs = tuple(
-            (name, tuple(extents[: len(tensor.shape)]), tensor.dtype)
-            for (name, tensor), extents in zip(self.outputs.items(), results, strict=True)
+            (name, shape, tensor.dtype) for (name, tensor), shape in zip(self.outputs.items(), results, strict=True)
         )
         if len(self._signatures) >= _REMEMBERED_SHAPES:
             self._signatures.clear()

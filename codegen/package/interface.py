@@ -1,11 +1,12 @@
 """What a caller sees of a program, across its variants: tensors, the shapes it takes, and the manifest."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from sketchfuse.ir import index
 from sketchfuse.ir.errors import UserError
+from sketchfuse.ir.host import Repeat, every_statement
 from sketchfuse.ir.types import DType, TensorType, shape_text
 from sketchfuse.runtime.manifest import FORMAT, GENERATOR
 
@@ -51,7 +52,7 @@ def _ports(alternatives: Sequence[Mapping[str, TensorType]], first: Variant) -> 
 
 def shapes_taken(variant: Variant) -> str:
     shapes = ", ".join(f"{name}{shape_text(tensor.shape)}" for name, tensor in variant.inputs.items())
-    ranges = ", ".join(f"{symbol.name} in {symbol.low}..{symbol.high}" for symbol in variant.symbols)
+    ranges = ", ".join(f"{symbol.name} in {symbol.range_text}" for symbol in variant.given_symbols)
     return f"{shapes} with {ranges}" if ranges else shapes
 
 
@@ -90,9 +91,16 @@ def _variant_entry(variant: Variant) -> dict[str, Any]:
             for name, tensor in tensors.items()
         }
 
+    def ranges(symbols: Iterable[index.Symbol]) -> dict[str, list[int]]:
+        return {each.name: [each.sizes[0], each.sizes[-1], *[each.step] * (each.step > 1)] for each in symbols}
+
+    outputs = index.symbols(*(extent for tensor in variant.outputs.values() for extent in tensor.shape))
+    statements = every_statement(variant.host.statements if variant.host else ())
     return {
         "target": variant.target.name,
-        "symbols": {symbol.name: [symbol.low, symbol.high] for symbol in variant.symbols},
+        "symbols": ranges(variant.given_symbols),
+        "computed_symbols": ranges(symbol for symbol in outputs if symbol not in variant.given_symbols),
+        "loops": sum(isinstance(statement, Repeat) for statement in statements),
         "inputs": shapes(variant.inputs),
         "outputs": shapes(variant.outputs),
         "workspace_bytes": variant.arena_bytes,

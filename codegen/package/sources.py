@@ -7,7 +7,7 @@ from sketchfuse.runtime.opencl import C_SOURCES
 
 from ..program import Program
 from .interface import Port, ports, workspace_bytes
-from .tables import c_string
+from .spelling import c_string
 
 _TEMPLATES = Path(__file__).parent / "templates"
 

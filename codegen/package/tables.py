@@ -1,24 +1,21 @@
 """Generates the C definition of `tables`, which runtime/c/tables.h declares and the runtime interprets."""
 
-import re
+import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from sketchfuse.ir import index
-from sketchfuse.ir.index import Dimension, Symbol
+from sketchfuse.ir.graph import defining_axes
+from sketchfuse.ir.index import Dimension
 
 from ..program import Argument, CpuLaunch, OpenClLaunch, OpenClSource, Program, Space, Variant
 from ..target.features import required_features
+from .host import host_function
 from .interface import Port, ports, shapes_taken, target_kind, workspace_bytes
+from .spelling import c_size, c_string
 from .weights import WeightsFile
 
 Key = TypeVar("Key", bound=Hashable)
-
-
-def c_string(text: str) -> str:
-    """A literal that is safe for any text: all but plain ASCII is escaped, as is `?`, which starts trigraphs."""
-    content = text.encode(errors="replace")
-    return '"' + re.sub(rb'[^ -~]|["\\?]', lambda match: b"\\%03o" % match[0][0], content).decode() + '"'
 
 
 def embedded_weights_symbol(name: str) -> str:
@@ -74,15 +71,17 @@ class _Tables:
                     arguments += self._arguments(launch, position, weight_numbers)
                 self.lookups += kernel.lookups
         self.most_values = max(self.most_values, len(values))
-        self._define(_evaluator(f"evaluate_{position}", variant.symbols, values))
-        symbols = (_braces(*_defining_axis(variant, symbol), symbol.low, symbol.high) for symbol in variant.symbols)
+        self._define(_evaluator(f"evaluate_{position}", variant, values))
+        if variant.host:
+            self._define(host_function(f"program_{position}", variant, variant.host, values))
         features = (_braces(c_string(name), *place) for name, *place in required_features(variant.target))
         return _braces(
             c_string(variant.target.name),
             _counted("Feature", features),
             _number(self.shape_sets, shapes_taken(variant)),
-            _counted("Symbol", symbols),
+            _counted("Symbol", _symbols(variant)),
             f"evaluate_{position}",
+            f"program_{position}" if variant.host else 0,
             _array("Value", extents or [0]),
             _array("InputAxis", _input_axes(variant)),
             _counted("uint64_t", variant.prepared_bytes),
@@ -133,31 +132,27 @@ class _Tables:
         return [entry(position, argument) for position, argument in enumerate(launch.arguments)]
 
 
-def _defining_axis(variant: Variant, symbol: Symbol) -> tuple[int, int]:
-    """The input and the axis from which a run takes the symbol's value."""
-    number, shape = next(
-        (number, tensor.shape)
-        for number, tensor in enumerate(variant.inputs.values())
-        if index.of(symbol) in tensor.shape
-    )
-    return number, shape.index(index.of(symbol))
+def _symbols(variant: Variant) -> Iterator[str]:
+    axes = defining_axes(tensor.shape for tensor in variant.inputs.values())
+    for symbol in variant.symbols:
+        yield _braces(*axes.get(symbol, (0, 0, 0, 0)), symbol.low, symbol.high)
 
 
 def _input_axes(variant: Variant) -> Iterator[str]:
     names = list(variant.inputs)
-    places = {symbol: _defining_axis(variant, symbol) for symbol in variant.symbols}
+    axes = defining_axes(tensor.shape for tensor in variant.inputs.values())
     for tensor in variant.inputs.values():
         for extent in tensor.shape:
-            sources = (place for symbol, place in places.items() if symbol in index.leaves(extent))
+            sources = sorted({axes[symbol][:2] for symbol in index.symbols(extent)})
             tied_to = " and ".join(f"axis {axis} of '{names[number]}'" for number, axis in sources)
-            yield _braces(*index.bounds(extent), c_string(tied_to) if tied_to else 0)
+            step = math.gcd(*(factor for monomial, factor in index.terms(extent) if monomial)) or 1
+            yield _braces(*index.bounds(extent), step, c_string(tied_to) if tied_to else 0)
 
 
-def _evaluator(name: str, symbols: Sequence[Symbol], values: Iterable[Dimension]) -> str:
-    def spell(value: Dimension) -> str:
-        return index.render(value, lambda symbol: f"sizes[{symbols.index(symbol)}]", "floor_divide", "least")
-
-    body = "".join(f"    values[{at}] = {spell(value)};\n" for at, value in enumerate(values))
+def _evaluator(name: str, variant: Variant, values: Iterable[Dimension]) -> str:
+    """What only the host program can tell stands at its bound, which is what a caller must leave room for."""
+    known = (index.largest(value) if variant.is_computed(value) else value for value in values)
+    body = "".join(f"    values[{at}] = {c_size(value, variant.symbols)};\n" for at, value in enumerate(known))
     return f"static void {name}(const int64_t *sizes, int64_t *values) {{\n    (void)sizes, (void)values;\n{body}}}"
 
 
@@ -198,7 +193,7 @@ def tables_source(program: Program, weights: WeightsFile, embed_weights: bool) -
     definition = _braces(
         description,
         f"&{target_kind(program)}_backend",
-        int(len(tables.shape_sets) > 1 or bool(variants[0].symbols)),
+        int(len(tables.shape_sets) > 1 or any(variant.given_symbols for variant in variants)),
         max(len(variant.symbols) for variant in variants),
         tables.most_values,
         max((launch.scratch_bytes for launch in launches if isinstance(launch, CpuLaunch)), default=0),

@@ -1,7 +1,7 @@
 """The plan: a schedule for each sketch, and the layouts, weight packing and arena that follow from them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -12,6 +12,7 @@ from sketchfuse.ir.errors import CompilerBug
 from sketchfuse.ir.fusion.sketch import Sketch, is_literal
 from sketchfuse.ir.fusion.verdict import Verdict
 from sketchfuse.ir.graph import Graph, Node, Value
+from sketchfuse.ir.host import Buffer, HostedGraph
 from sketchfuse.ir.interpreter import interpret
 from sketchfuse.ir.types import Array, DType, TensorType
 
@@ -21,6 +22,7 @@ from ..schedule import Job, stored_precision
 from ..step import Step
 from ..target import Target
 from ..view import Storage, View
+from . import hosting
 from .arena import plan_arena
 from .layout import dense_view, lay_out
 from .scheduler import Choice, Scheduler
@@ -53,12 +55,17 @@ class Plan:
     """Offsets in bytes."""
     workspace_bytes: int
     decisions: tuple[Decision, ...] = ()
+    blocks: tuple[range, ...] = ()
+    """For a `HostedGraph`: the steps of each block, and where each of its buffers lies."""
+    buffers: Mapping[Buffer, Storage] = field(default_factory=dict)
 
 
 def make_plan(
     graph: Graph, chosen: Sequence[tuple[Job, Choice]], scheduler: Scheduler, pack_at_load: bool = False
 ) -> Plan:
     """`chosen` holds the graph's sketches in an order in which they can run."""
+    if isinstance(graph, HostedGraph):
+        return _make_hosted_plan(graph, chosen, scheduler, pack_at_load)
     planner = _Planner(
         graph,
         scheduler,
@@ -71,6 +78,28 @@ def make_plan(
     arena, size = plan_arena([[views[value].storage for value in step.tensors] for step in planner.steps])
     steps = tuple(planner.prepare), tuple(planner.steps)
     return Plan(graph, scheduler.target, *steps, views, planner.weights, arena, size)
+
+
+def _make_hosted_plan(
+    graph: HostedGraph, chosen: Sequence[tuple[Job, Choice]], scheduler: Scheduler, pack_at_load: bool
+) -> Plan:
+    by_block, buffers = hosting.kernels_by_block(graph, chosen, scheduler), hosting.storages(graph)
+    views: dict[Value, View] = {}
+    for block, kernels in zip(graph.blocks, by_block, strict=True):
+        views |= hosting.lay_out_block(block, [job.sketch for job, _ in kernels], buffers, scheduler.precision)
+    planner, blocks = _Planner(graph, scheduler, pack_at_load, views), []
+    for kernels in by_block:
+        first = len(planner.steps)
+        for job, choice in kernels:
+            planner.add(job, choice, planner.steps)
+        blocks.append(range(first, len(planner.steps)))
+    touched = [[planner.views[value].storage for value in step.tensors] for step in planner.steps]
+    by_step = [touched[steps.start : steps.stop] for steps in blocks]
+    arena, size = plan_arena(hosting.uses(graph.program, by_step, buffers))
+    steps = tuple(planner.prepare), tuple(planner.steps)
+    return Plan(
+        graph, scheduler.target, *steps, planner.views, planner.weights, arena, size, (), tuple(blocks), buffers
+    )
 
 
 class _Planner:

@@ -19,12 +19,6 @@
 
 #define ALIGNMENT 64
 
-#define TRY(call)                                  \
-    do {                                           \
-        sketchfuse_status tried = (call);          \
-        if (tried != SKETCHFUSE_OK) return tried;  \
-    } while (0)
-
 static inline size_t round_up(size_t value, size_t step) { return (value + step - 1) / step * step; }
 
 /* system.c */
@@ -111,12 +105,16 @@ struct package_instance {
     const char *device;
     void *queue;
     void *state; /* the backend's own */
+    _Atomic uint64_t random; /* the state of SplitMix64, in steps */
+    int (*should_stop)(void *);
+    void *stop_context;
 };
 
 typedef struct {
     Selection selection;
     const void *const *inputs;
     void *const *outputs;
+    int64_t *const *output_shapes; /* NULL unless they are wanted */
     bool on_device, timed;
     /* Where a timed call's results go: by kernel, or by launch. */
     sketchfuse_timing *timings;
@@ -144,9 +142,26 @@ const sketchfuse_tensor *tensor_at(size_t number);
 size_t tensor_bytes(const Selection *selection, size_t number);
 /* Of tasks or work-groups. */
 int64_t task_count(const Selection *selection, const Launch *launch);
-/* Backends call this for every launch of a timed call, outside the prepare stage. */
+/* Backends call this for every launch of a timed call, outside the prepare stage. A loop's turns add up. */
 void report_time(const Call *call, const Launch *launch, int64_t elapsed_nanoseconds);
 /* Explains a status word that a kernel has set. */
 sketchfuse_status bad_index(size_t lookup, int64_t status, sketchfuse_error *error);
+
+/* host.c */
+
+/* A backend's part in a run. It holds whatever keeps other runs out. */
+struct Host {
+    package_instance *instance;
+    const Call *call;
+    sketchfuse_error *error;
+    void *queue;
+    sketchfuse_status (*launch)(Host *, size_t first, size_t end);
+    /* Copies bytes of an input, an output or the arena, once all that was launched has finished. */
+    sketchfuse_status (*read)(Host *, const Argument *from, size_t bytes, void *to);
+    int64_t next_poll; /* when to ask `should_stop` again */
+};
+
+/* Runs all but the prepare stage. The call's selection then has the real extents of the outputs. */
+sketchfuse_status host_run(Host *host);
 
 #endif

@@ -6,6 +6,7 @@
 const sketchfuse_description *package_describe(void) { return &tables.description; }
 
 const char *package_status_text(sketchfuse_status status) {
+    if (status == SKETCHFUSE_INTERRUPTED) return "the run was interrupted";
     switch (status) {
     case SKETCHFUSE_OK: return "success";
     case SKETCHFUSE_BAD_ARGUMENT: return "an argument is missing or not valid";
@@ -32,7 +33,6 @@ static const Value *extents_of(size_t variant, size_t number) {
 }
 
 size_t tensor_bytes(const Selection *selection, size_t number) {
-    if (!tables.shapes_vary) return tensor_at(number)->largest_bytes;
     const Value *extents = extents_of(selection->variant, number);
     size_t bytes = tensor_at(number)->element_bytes;
     for (size_t axis = 0; axis < tensor_at(number)->rank; axis++) bytes *= selection->values[extents[axis]];
@@ -53,8 +53,9 @@ void report_time(const Call *call, const Launch *launch, int64_t elapsed_nanosec
     size_t position = launch - variant->launches - variant->prepare_count;
     double seconds = 1e-9 * elapsed_nanoseconds;
     if (call->timings) call->timings[launch->kernel].seconds += seconds;
-    if (position < call->launch_room)
-        call->launches[position] = (package_launch_timing){launch->kernel, task_count(&call->selection, launch), seconds};
+    if (position >= call->launch_room) return;
+    call->launches[position].tasks = task_count(&call->selection, launch);
+    call->launches[position].seconds += seconds;
 }
 
 void select_largest(size_t number, Selection *selection) {
@@ -67,8 +68,11 @@ static bool takes_shapes(size_t number, const int64_t *const *shapes, Selection 
     const Variant *variant = &tables.variants[selection->variant = number];
     for (size_t at = 0; at < variant->symbol_count; at++) {
         const Symbol *symbol = &variant->symbols[at];
-        int64_t size = selection->sizes[at] = shapes[symbol->input][symbol->axis];
+        int64_t size = symbol->low;
+        if (symbol->factor && shapes[symbol->input][symbol->axis] < 0) return false;
+        if (symbol->factor) size = floor_divide(shapes[symbol->input][symbol->axis] - symbol->constant, symbol->factor);
         if (size < symbol->low || size > symbol->high) return false;
+        selection->sizes[at] = size;
     }
     variant->evaluate(selection->sizes, selection->values);
     const Value *extent = variant->extents;
@@ -95,7 +99,8 @@ static Axis next_axis(Axis at) { return skip_ended_inputs((Axis){at.input, at.ax
 
 static bool is_within_bounds(size_t variant, const int64_t *const *shapes, Axis at) {
     const InputAxis *allowed = &tables.variants[variant].input_axes[at.number];
-    return allowed->low <= shapes[at.input][at.axis] && shapes[at.input][at.axis] <= allowed->high;
+    int64_t size = shapes[at.input][at.axis];
+    return allowed->low <= size && size <= allowed->high && (size - allowed->low) % allowed->step == 0;
 }
 
 static Axis first_out_of_bounds(size_t variant, const int64_t *const *shapes) {
@@ -148,6 +153,7 @@ static void list_sizes(const int64_t *const *shapes, Axis at, size_t agreed, ske
         add_to_message(error, "%s", !number ? "" : number + 1 < count ? ", " : " or ");
         if (low == high) add_to_message(error, "%lld", low);
         else add_to_message(error, "from %lld to %lld", low, high);
+        if (sizes[number].step > 1) add_to_message(error, " in steps of %lld", (long long)sizes[number].step);
     }
 }
 
@@ -204,17 +210,28 @@ sketchfuse_status bad_index(size_t lookup, int64_t status, sketchfuse_error *err
     return SKETCHFUSE_BAD_INDEX;
 }
 
-sketchfuse_status package_output_shapes(const int64_t *const *shapes, int64_t *const *output_shapes,
-                                        sketchfuse_error *error) {
-    SELECTION(selection);
-    TRY(select_variant(NULL, shapes, &selection, error));
-    const Value *extent = extents_of(selection.variant, tables.description.input_count);
+static sketchfuse_status check_room_for_shapes(int64_t *const *output_shapes, sketchfuse_error *error) {
     for (size_t output = 0; output < tables.description.output_count; output++) {
         const sketchfuse_tensor *tensor = &tables.description.outputs[output];
         if (tensor->rank && (!output_shapes || !output_shapes[output]))
             return fail(error, SKETCHFUSE_BAD_ARGUMENT, "no room was given for the shape of '%s'", tensor->name);
-        for (size_t axis = 0; axis < tensor->rank; axis++) output_shapes[output][axis] = selection.values[*extent++];
     }
+    return SKETCHFUSE_OK;
+}
+
+static void write_output_shapes(const Selection *selection, int64_t *const *output_shapes) {
+    const Value *extent = extents_of(selection->variant, tables.description.input_count);
+    for (size_t output = 0; output < tables.description.output_count; output++)
+        for (size_t axis = 0; axis < tables.description.outputs[output].rank; axis++)
+            output_shapes[output][axis] = selection->values[*extent++];
+}
+
+sketchfuse_status package_output_shapes(const int64_t *const *shapes, int64_t *const *output_shapes,
+                                        sketchfuse_error *error) {
+    SELECTION(selection);
+    TRY(select_variant(NULL, shapes, &selection, error));
+    TRY(check_room_for_shapes(output_shapes, error));
+    write_output_shapes(&selection, output_shapes);
     return SKETCHFUSE_OK;
 }
 
@@ -294,12 +311,33 @@ static sketchfuse_status start(package_instance *instance, const int64_t *const 
     const Variant *chosen = &tables.variants[selection.variant];
     for (size_t at = 0; call.timings && at < tables.description.most_kernels; at++)
         call.timings[at] = (sketchfuse_timing){at < chosen->kernel_count ? chosen->kernel_names[at] : NULL, 0};
-    return tables.backend->run(instance, &call, error);
+    for (size_t at = 0; at < call.launch_room && chosen->prepare_count + at < chosen->launch_count; at++)
+        call.launches[at] = (package_launch_timing){chosen->launches[chosen->prepare_count + at].kernel, 0, 0};
+    TRY(tables.backend->run(instance, &call, error));
+    if (call.output_shapes) write_output_shapes(&selection, call.output_shapes);
+    return SKETCHFUSE_OK;
 }
 
 sketchfuse_status package_run(package_instance *instance, const int64_t *const *shapes, const void *const *inputs,
                               void *const *outputs, sketchfuse_error *error) {
     return start(instance, shapes, (Call){.inputs = inputs, .outputs = outputs}, NULL, error);
+}
+
+sketchfuse_status package_run_shaped(package_instance *instance, const int64_t *const *shapes,
+                                     const void *const *inputs, void *const *outputs, int64_t *const *output_shapes,
+                                     sketchfuse_error *error) {
+    TRY(check_room_for_shapes(output_shapes, error));
+    Call call = {.inputs = inputs, .outputs = outputs, .output_shapes = output_shapes};
+    return start(instance, shapes, call, NULL, error);
+}
+
+void package_seed(package_instance *instance, uint64_t seed) {
+    /* Mixed, so that neighbouring seeds do not give one sequence a step apart. */
+    if (instance) instance->random = mix(seed) - mix(0);
+}
+
+void package_set_interrupt(package_instance *instance, int (*should_stop)(void *), void *context) {
+    if (instance) instance->should_stop = should_stop, instance->stop_context = context;
 }
 
 sketchfuse_status package_profile(package_instance *instance, const int64_t *const *shapes,
@@ -326,6 +364,15 @@ sketchfuse_status package_profile_launches(package_instance *instance, const int
 sketchfuse_status package_enqueue(package_instance *instance, const int64_t *const *shapes, void *const *inputs,
                                   void *const *outputs, sketchfuse_error *error) {
     Call call = {.inputs = (const void *const *)inputs, .outputs = outputs, .on_device = true};
+    return start(instance, shapes, call, NULL, error);
+}
+
+sketchfuse_status package_enqueue_shaped(package_instance *instance, const int64_t *const *shapes,
+                                         void *const *inputs, void *const *outputs, int64_t *const *output_shapes,
+                                         sketchfuse_error *error) {
+    TRY(check_room_for_shapes(output_shapes, error));
+    Call call = {
+        .inputs = (const void *const *)inputs, .outputs = outputs, .output_shapes = output_shapes, .on_device = true};
     return start(instance, shapes, call, NULL, error);
 }
 

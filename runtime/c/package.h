@@ -9,6 +9,9 @@
 extern "C" {
 #endif
 
+/* A status. It stands apart from the others, since an older package's header may have declared those. */
+#define SKETCHFUSE_INTERRUPTED ((sketchfuse_status)9)
+
 typedef struct package_instance package_instance;
 
 const sketchfuse_description *package_describe(void);
@@ -24,9 +27,22 @@ void package_destroy(package_instance *instance);
 sketchfuse_status package_run(package_instance *instance, const int64_t *const *shapes, const void *const *inputs,
                               void *const *outputs, sketchfuse_error *error);
 
-/* Writes the extents that each output has for these inputs. */
+/* The same, and then writes the extents that each output has. Use it where those depend on data. */
+sketchfuse_status package_run_shaped(package_instance *instance, const int64_t *const *shapes,
+                                     const void *const *inputs, void *const *outputs, int64_t *const *output_shapes,
+                                     sketchfuse_error *error);
+
+/* Writes the extents that each output has for these inputs. One that depends on data is given at its bound, and the
+ * output's buffer needs room for that. */
 sketchfuse_status package_output_shapes(const int64_t *const *shapes, int64_t *const *output_shapes,
                                         sketchfuse_error *error);
+
+/* Restarts the model's random numbers. A new instance has the seed 0. */
+void package_seed(package_instance *instance, uint64_t seed);
+
+/* While a model's loop runs, the calling thread asks `should_stop` every 20 ms. If that gives anything but 0, the run
+ * ends with SKETCHFUSE_INTERRUPTED. It must not use the instance. Set it while no run is under way; NULL removes it. */
+void package_set_interrupt(package_instance *instance, int (*should_stop)(void *context), void *context);
 
 /* Runs, and times each kernel. `timings` has room for the description's `most_kernels`; spare entries are
  * zeroed. `*variant`, if wanted, is the position in the manifest of the variant that ran. */
@@ -56,9 +72,12 @@ sketchfuse_pool *package_pool(const package_instance *instance);
 const char *package_device(const package_instance *instance);
 void *package_queue(const package_instance *instance);
 
-/* Queues a run on cl_mem buffers, and returns without waiting. */
+/* Queues a run on cl_mem buffers. It waits only for the conditions and sizes that the model computes from data. */
 sketchfuse_status package_enqueue(package_instance *instance, const int64_t *const *shapes, void *const *inputs,
                                   void *const *outputs, sketchfuse_error *error);
+sketchfuse_status package_enqueue_shaped(package_instance *instance, const int64_t *const *shapes,
+                                         void *const *inputs, void *const *outputs, int64_t *const *output_shapes,
+                                         sketchfuse_error *error);
 /* Waits for the queued runs, and reports any index out of range that they met. */
 sketchfuse_status package_finish(package_instance *instance, sketchfuse_error *error);
 

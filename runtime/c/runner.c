@@ -278,11 +278,11 @@ int main(int count, char **arguments) {
 
     sketchfuse_error error;
     package_instance *instance;
-    check(package_output_shapes(shapes, output_shapes, &error), &error);
+    check(package_output_shapes(shapes, output_shapes, &error), &error); /* refuses bad shapes before loading */
     int64_t start = nanoseconds();
     check(package_create(&request.options, &instance, &error), &error);
     int64_t loaded = nanoseconds();
-    check(package_run(instance, shapes, inputs, outputs, &error), &error);
+    check(package_run_shaped(instance, shapes, inputs, outputs, output_shapes, &error), &error);
     if (package_device(instance)) printf("%s on %s: ", model->name, package_device(instance));
     else printf("%s on %d thread(s): ", model->name, package_threads(instance));
     printf("loaded in %.1f ms, first run in %.3f ms\n", 1e-6 * (loaded - start), 1e-6 * (nanoseconds() - loaded));

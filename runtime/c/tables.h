@@ -7,6 +7,12 @@
 /* A position in the array that a variant's `evaluate` fills: an extent, or a count of tasks or work-groups. */
 typedef uint32_t Value;
 
+#define TRY(call)                                  \
+    do {                                           \
+        sketchfuse_status tried = (call);          \
+        if (tried != SKETCHFUSE_OK) return tried;  \
+    } while (0)
+
 typedef enum { SPACE_INPUT, SPACE_OUTPUT, SPACE_WEIGHT, SPACE_ARENA, SPACE_PREPARED } Space;
 
 typedef struct {
@@ -40,16 +46,31 @@ typedef struct {
     uint32_t saved_state;              /* the bits of XCR0 that the operating system must have set */
 } Feature;
 
+/* The axis has the size `factor * symbol + constant`. The factor is 0 for a symbol that the host program sets. */
 typedef struct {
     uint32_t input, axis;
-    int64_t low, high;
+    int64_t factor, constant, low, high;
 } Symbol;
 
 /* What an axis of an input may be, for explaining why shapes are refused. */
 typedef struct {
-    int64_t low, high;
+    int64_t low, high, step;
     const char *tied_to; /* the axes from which its size follows, in words; NULL if it is fixed */
 } InputAxis;
+
+/* A host program is generated C over these functions of host.c. It launches blocks of kernels, sets symbols, and
+ * keeps up to date the values that depend on those. */
+typedef struct Host Host;
+typedef sketchfuse_status Program(Host *host, int64_t *sizes, int64_t *values);
+
+sketchfuse_status host_launch(Host *host, size_t first, size_t end);
+/* Waits for an element that is a bool or an i64. The offset is in bytes. */
+sketchfuse_status host_read(Host *host, Space space, uint32_t number, uint64_t offset, size_t bytes, int64_t *value);
+sketchfuse_status host_within(Host *host, int64_t size, int64_t low, int64_t high, const char *node);
+sketchfuse_status host_agree(Host *host, int64_t actual, int64_t assumed, const char *node, const char *formulas);
+/* Comes before each turn of a loop, which it may interrupt. */
+sketchfuse_status host_turn(Host *host, const char *node);
+uint64_t host_draw(Host *host);
 
 typedef struct {
     const char *target;
@@ -59,6 +80,7 @@ typedef struct {
     size_t symbol_count;
     const Symbol *symbols;
     void (*evaluate)(const int64_t *sizes, int64_t *values);
+    Program *program; /* NULL if each launch runs once, in order */
     const Value *extents; /* of every input, then of every output */
     const InputAxis *input_axes;
     size_t prepared_count;
