@@ -18,14 +18,14 @@ from onnx.reference import ReferenceEvaluator
 from sketchfuse.compiler import onnx_backend
 from sketchfuse.compiler.frontends.bindings import Bindings
 from sketchfuse.compiler.frontends.onnx import read_onnx
-from sketchfuse.compiler.frontends.onnx.operators import TRANSLATIONS
+from sketchfuse.compiler.frontends.onnx.schemas import TRANSLATED
 from sketchfuse.compiler.frontends.onnx.specialising import specialise
 from sketchfuse.compiler.frontends.onnx.tensors import ELEMENT_TYPES
 from sketchfuse.ir import UserError
 from sketchfuse.ir.interpreter import interpret
 
 PAGE = Path(__file__).parent.parent / "docs/onnx.md"
-OPERATORS = sorted({*TRANSLATIONS, "RotaryEmbedding"})
+OPERATORS = sorted({*TRANSLATED, "RotaryEmbedding"})
 """Those that are promised. Others may work too, through their function bodies."""
 LEAST_TOLERANCE = {np.dtype(np.float16): 2**-9, np.dtype(ml_dtypes.bfloat16): 2**-6}
 VERDICTS = ("passed", "refused", "wrong", "crashed", "left out")

@@ -1,13 +1,19 @@
 """Small ONNX models for tests, and ONNX Runtime as their oracle."""
 
+import copy
+import tempfile
+from contextlib import contextmanager
+
 import numpy as np
 import onnx
 
 from benchmarks.engines import reference
+from sketchfuse.compiler import compile
 from sketchfuse.compiler.frontends.bindings import Bindings
 from sketchfuse.compiler.frontends.onnx import read_onnx
 from sketchfuse.ir.interpreter import interpret
 from sketchfuse.ir.verifier import verify
+from sketchfuse.runtime import load
 
 
 def random(*shape, dtype=np.float32, seed=0):
@@ -81,3 +87,33 @@ def assert_same(outputs, wanted, tolerance=2e-5):
 
 def assert_imports_right(model, inputs):
     assert_same(interpreted(model, inputs), expected(model, inputs))
+
+
+def _prefix(graph, prefix):
+    for tensor in (*graph.input, *graph.output, *graph.initializer):
+        tensor.name = prefix + tensor.name
+    for node in graph.node:
+        for names in (node.input, node.output):
+            names[:] = [name and prefix + name for name in names]
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _prefix(attribute.g, prefix)
+
+
+def side_by_side(models):
+    """One model that holds several, so that one compilation serves them all. Each name starts with its model's key."""
+    whole = onnx.GraphProto(name="all")
+    for key, model in models.items():
+        graph = copy.deepcopy(model.graph)
+        _prefix(graph, f"{key}:")
+        for field in ("node", "input", "output", "initializer"):
+            getattr(whole, field).extend(getattr(graph, field))
+    return onnx.helper.make_model(whole, ir_version=10, opset_imports=next(iter(models.values())).opset_import)
+
+
+@contextmanager
+def compiled(model, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(model, f"{folder}/model.onnx")
+        with load(compile(f"{folder}/model.onnx", f"{folder}/package", **options)) as package:
+            yield package

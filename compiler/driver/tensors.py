@@ -1,6 +1,7 @@
 """A model's inputs and outputs: seeded, or in the `.npy` and `.npz` files that users have."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,14 @@ import numpy as np
 from sketchfuse.ir import index
 from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.graph import Graph
-from sketchfuse.ir.types import Array, DType, TensorType, shape_text, static
+from sketchfuse.ir.interpreter import sizes_of_symbols
+from sketchfuse.ir.types import Array, DType, Shape, TensorType, shape_text, static
 from sketchfuse.runtime import Model
 from sketchfuse.runtime.errors import listed
 
 from ..frontends.array_files import StoredArrays, read_numpy, write_npz
 from ..frontends.bindings import Bindings
+from ..frontends.variants import formula
 from ..system.files import replacing
 from ..system.limits import require_memory
 
@@ -32,13 +35,9 @@ def seeded(types: Mapping[str, TensorType]) -> dict[str, Array]:
     return {name: make(each.dtype, static(each.shape)) for name, each in types.items()}
 
 
-def _middle(low: int, high: int) -> int:
-    return (low + high + 1) // 2
-
-
 def example_of_graph(graph: Graph) -> dict[str, TensorType]:
     """The inputs' types, with each range of sizes at its middle."""
-    sizes: dict[Any, index.Index] = {symbol: _middle(symbol.low, symbol.high) for symbol in graph.symbols}
+    sizes: dict[Any, index.Index] = {symbol: symbol.likely for symbol in graph.symbols}
     return {
         value.name: value.type.with_shape([index.substitute(extent, sizes) for extent in value.shape])
         for value in graph.inputs
@@ -47,8 +46,11 @@ def example_of_graph(graph: Graph) -> dict[str, TensorType]:
 
 def takes(graph: Graph, inputs: Mapping[str, Array]) -> bool:
     """Whether the inputs, which are of the right ranks, have sizes that the graph allows."""
-    extents = (pair for value in graph.inputs for pair in zip(value.shape, inputs[value.name].shape, strict=True))
-    return all(index.bounds(allowed)[0] <= actual <= index.largest(allowed) for allowed, actual in extents)
+    try:
+        sizes = sizes_of_symbols(graph, inputs)
+    except UserError:
+        return False
+    return all(sizes[symbol] in range(symbol.low, symbol.high + 1) for symbol in graph.symbols)
 
 
 def example_of_package(model: Model, bindings: Bindings | None = None) -> dict[str, TensorType]:
@@ -56,16 +58,32 @@ def example_of_package(model: Model, bindings: Bindings | None = None) -> dict[s
     bindings = bindings or Bindings()
     refusals = []
     for variant in model.manifest["variants"]:
-        settled = {extent for name in bindings.shapes for extent in variant["inputs"].get(name, ())}
-        sizes = {name: _middle(*bounds) for name, bounds in variant["symbols"].items() if name not in settled}
         try:
-            shapes = Bindings(bindings.shapes, {**sizes, **bindings.dimensions}).bind(variant["inputs"])
+            shapes = _shapes_in(variant, bindings)
         except UserError as refusal:
             refusals.append(refusal)
         else:
             return {name: TensorType(DType.of(tensor.dtype), shapes[name]) for name, tensor in model.inputs.items()}
     shapes_taken = [f"{name}[{', '.join(map(str, tensor.shape))}]" for name, tensor in model.inputs.items()]
     raise UserError(f"{refusals[0]}; the package takes {listed(shapes_taken, str)}")
+
+
+def _shapes_in(variant: Mapping[str, Any], bindings: Bindings) -> dict[str, Shape]:
+    inputs, sizes = variant["inputs"], dict[str, index.Dimension]()
+    for name, (low, high, *step) in variant["symbols"].items():
+        allowed = range(low, high + 1, *step)
+        sizes[name] = allowed[len(allowed) // 2]
+    sizes |= {
+        extent: size
+        for name, shape in bindings.shapes.items()
+        for extent, size in zip(inputs.get(name, ()), shape, strict=False)
+        if isinstance(extent, str)
+    }
+    sizes |= bindings.dimensions
+    for extent in (extent for shape in inputs.values() for extent in shape):
+        if isinstance(extent, str) and extent not in sizes:
+            sizes[extent] = formula(extent, list(variant["symbols"]), sizes.__getitem__, extent)
+    return replace(bindings, dimensions=sizes, own_names=bindings.own_names.union(variant["symbols"])).bind(inputs)
 
 
 def read_arrays(arguments: Iterable[str], names: Collection[str], kind: str) -> dict[str, Array]:

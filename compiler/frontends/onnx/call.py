@@ -1,19 +1,21 @@
 """One ONNX node, as the function that translates it sees it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from sketchfuse.ir import index
-from sketchfuse.ir.builder import Builder
-from sketchfuse.ir.errors import require
+from sketchfuse.ir import fitting
+from sketchfuse.ir.errors import ValidationError, require
 from sketchfuse.ir.graph import Value
 from sketchfuse.ir.index import Dimension
 from sketchfuse.ir.ops.composites.terms import Operand, Term
-from sketchfuse.ir.types import Array, DType
+from sketchfuse.ir.types import Array, DType, shape_text
 
+from .elements import Element, Unknown, is_number
 from .known import NEEDS_FIXED_SIZES, Evaluator, RunTimeValue
+from .recording import Recorder
 from .refusals import Unsupported
+from .sizes import Sizes
 
 _LONGEST_LIST = 2**16
 
@@ -23,8 +25,7 @@ class Call:
     """Operands and attributes are both found by the name that the operator's schema gives them, so an attribute
     that later became an input needs no second translation."""
 
-    builder: Builder
-    evaluator: Evaluator
+    sizes: Sizes
     version: int
     """The opset in which this meaning of the operator began."""
     values: Sequence[Value | None]
@@ -34,6 +35,14 @@ class Call:
     """With the schema's defaults filled in."""
     wanted: Sequence[bool]
     """Which outputs the model names."""
+
+    @property
+    def builder(self) -> Recorder:
+        return self.sizes.builder
+
+    @property
+    def evaluator(self) -> Evaluator:
+        return self.sizes.evaluator
 
     @property
     def x(self) -> Term:
@@ -50,6 +59,11 @@ class Call:
         value = self.values[position] if position < len(self.values) else None
         return None if value is None else Term(self.builder, value)
 
+    def required(self, name: str) -> Term:
+        if (operand := self.operand(name)) is None:
+            raise ValidationError(f"input {name!r} must be a tensor")
+        return operand
+
     def __getitem__(self, attribute: str) -> Any:
         """An attribute; None if it is not set, or is not part of this version."""
         return self.attributes.get(attribute)
@@ -60,15 +74,22 @@ class Call:
     def term(self, operand: Operand, dtype: DType) -> Term:
         return Term.of(self.builder, operand, dtype)
 
+    def refit(self, x: Term, shape: Iterable[Dimension]) -> Term:
+        """`x`, which must have this shape. Where that cannot be proved, each run checks."""
+        wanted = tuple(shape)
+        fitted = self.builder.refit(x.value, wanted)
+        require(fitted.shape == wanted, f"an operand of {x.value.type} must have the shape {shape_text(wanted)}")
+        return Term(self.builder, fitted)
+
     def fixed(self, name: str, *, decides_shape: bool = True) -> Array | None:
         """An operand that must be known while compiling."""
         operand = self.operand(name)
         try:
             return None if operand is None else self.evaluator.array(operand.value)
         except RunTimeValue as error:
+            source = f"the data in input {error.inputs[0]!r}" if error.inputs else "data"
             raise Unsupported(
-                f"its {name!r} must be known while compiling, but depends on the data in input {error.inputs[0]!r}; "
-                "make it a constant in the model",
+                f"its {name!r} must be known while compiling, but depends on {source}",
                 error.inputs if decides_shape else (),
             ) from None
 
@@ -81,26 +102,38 @@ class Call:
         is_new = not operand.value.is_constant and array.dtype != object
         return Term(self.builder, self.builder.constant(array)) if is_new else operand
 
-    def elements(self, name: str, *, decides_shape: bool = True) -> tuple[Any, ...] | None:
-        """An attribute, or an operand that must be known, as a flat list of numbers and bounded dimensions."""
-        array = self.fixed(name, decides_shape=decides_shape)
-        if array is None:
-            return self[name] if isinstance(self[name], tuple | None) else (self[name],)
-        require(array.size <= _LONGEST_LIST, f"{name!r} cannot have {array.size} elements")
-        elements = tuple(array.ravel().tolist())
-        if None in elements:
+    def elements(self, name: str) -> tuple[Element, ...]:
+        """An attribute or an operand, as a flat list of numbers, dimensions and unknowns. Empty if it is absent."""
+        operand = self.operand(name)
+        if operand is None:
+            return () if self[name] is None else self[name] if isinstance(self[name], tuple) else (self[name],)
+        count = operand.value.type.elements
+        if not isinstance(count, int):
+            raise Unsupported(f"the length of its {name!r} {NEEDS_FIXED_SIZES}")
+        require(count <= _LONGEST_LIST, f"{name!r} cannot have {count} elements")
+        description = self.evaluator.describe(operand.value)
+        return (description,) * count if isinstance(description, Unknown) else tuple(description.ravel().tolist())
+
+    def numbers(self, name: str, *, decides_shape: bool = True) -> tuple[Any, ...]:
+        """As `elements`, where they must all be known."""
+        elements = self.elements(name)
+        if not all(map(is_number, elements)):
+            self.fixed(name, decides_shape=decides_shape)
             raise Unsupported(f"its {name!r} {NEEDS_FIXED_SIZES}")
         return elements
 
-    def numbers(self, name: str, *, decides_shape: bool = True) -> tuple[Any, ...]:
-        """As `elements`, with no bounded dimension among them, and empty if absent."""
-        numbers = self.elements(name, decides_shape=decides_shape) or ()
-        if any(isinstance(each, index.Expression) for each in numbers):
-            raise Unsupported(f"its {name!r} {NEEDS_FIXED_SIZES}")
-        return numbers
+    def item(self, name: str, position: int) -> Term:
+        """One element of an operand, as a scalar."""
+        return self.required(name).reshape((-1,)).slice(0, position, 1).reshape(())
 
-    def dimensions(self, name: str) -> tuple[Dimension, ...]:
-        return self._whole(name, self.elements(name) or ())
+    def dimensions(self, name: str, most: Dimension | None = None) -> tuple[Dimension, ...]:
+        """As `elements`, with the unknown ones measured. Those cannot be negative, nor above `most`."""
+        return tuple(
+            self.sizes.measure(self.item(name, position), f"its {name!r}", most)
+            if isinstance(element, Unknown)
+            else fitting.simplified(element)
+            for position, element in enumerate(self._whole(name, self.elements(name)))
+        )
 
     def integers(self, name: str) -> tuple[int, ...]:
         return self._whole(name, self.numbers(name))

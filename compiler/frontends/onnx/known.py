@@ -1,35 +1,47 @@
-"""The values of tensors that decide a shape or an axis.
+"""What can be told, while compiling, of tensors that decide a shape or an axis.
 
 Shape arithmetic is imported as ordinary nodes, and evaluated only when an operator asks for its result. Where a
-bounded dimension takes part, the arrays hold objects: numbers, expressions in symbols, and None for an element
-that cannot be told before run time. Such an element does no harm unless it is asked for.
+bounded dimension or the data takes part, an array holds objects: the elements of `elements.py`. One that is unknown
+does no harm unless it is asked for. Of a large tensor, only the limits of its elements are kept.
 """
 
 import functools
-import operator as python
-from typing import Any
+from collections import ChainMap
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from sketchfuse.ir import index, ops
-from sketchfuse.ir.builder import Builder
 from sketchfuse.ir.graph import Node, Value
+from sketchfuse.ir.index import Dimension
 from sketchfuse.ir.interpreter import evaluate
 from sketchfuse.ir.operator import Operator
 from sketchfuse.ir.ops.components.elementwise import Elementwise
-from sketchfuse.ir.ops.components.index_maps import IndexMap
+from sketchfuse.ir.ops.components.index_maps import IndexMap, Lookup
+from sketchfuse.ir.ops.control import Control
 from sketchfuse.ir.types import Array, DType
 
+from . import elements
+from .elements import Element, Unknown
 from .limits import LARGEST_FOLD
+from .recording import Recorder
 from .refusals import Unsupported
 
 _LARGEST_SYMBOLIC = 1024
-_HOLDS_ANY_EXTENT = (DType.I32, DType.I64, DType.U32, DType.U64, DType.F32, DType.F64)
+_MOST_TOLD_APART = 64
+"""In a tensor of no more elements, each unknown one is an object of its own, and can be followed to its uses."""
+_ELEMENTWISE = (Elementwise, ops.Clamp, ops.Relu)
+_MOVING = (IndexMap, ops.Concat, ops.Pad, Lookup)
+_FOLLOWED_THROUGH_DATA = (*_ELEMENTWISE, *_MOVING, ops.Reduce, ops.CumulativeSum)
 NEEDS_FIXED_SIZES = "cannot be worked out for a range of sizes; give --dim a list of sizes, as in 1,4,16"
+
+Description: TypeAlias = Array | Unknown
 
 
 class RunTimeValue(Exception):
-    """A value depends on what these inputs of the model hold."""
+    """A value depends on data: that in these inputs of the model, or else random numbers or a loop's turns."""
 
     def __init__(self, inputs: list[str]) -> None:
         self.inputs = inputs
@@ -38,138 +50,158 @@ class RunTimeValue(Exception):
 class Evaluator:
     """Evaluates values of a graph that is still being built, each at most once."""
 
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: Recorder) -> None:
         self._builder = builder
-        self._producers: dict[Value, int] = {}
-        self._nodes_seen = 0
-        self._arrays: dict[Value, Array] = {}
-        self._inputs_behind: dict[Value, list[str]] = {}
+        self._known: ChainMap[Hashable, Any] = ChainMap()
+        """Each value's description, each element's result, and the size that each unknown one was measured as."""
 
     def array(self, wanted: Value) -> Array:
+        """Of a value that depends on no data."""
+        if self._builder.depends_on_data(wanted):
+            raise RunTimeValue(self._builder.inputs_behind(wanted))
+        description = self.describe(wanted)
+        if isinstance(description, Unknown):
+            is_fixed = isinstance(wanted.type.elements, int)
+            problem = f"is computed through a tensor of over {LARGEST_FOLD} elements" if is_fixed else NEEDS_FIXED_SIZES
+            raise Unsupported(f"a value that it needs {problem}")
+        return description
+
+    def describe(self, wanted: Value) -> Description:
         for node in self._steps_to(wanted):
-            results = _evaluate(node, [self._held(value) for value in node.inputs])
-            self._arrays.update(zip(node.outputs, results, strict=True))
+            with np.errstate(all="ignore"):
+                results = self._evaluate(node, [self._held(value) for value in node.inputs])
+            self._known.update(zip(node.outputs, map(_told_apart, node.outputs, results), strict=True))
         return self._held(wanted)
 
-    def _held(self, value: Value) -> Array:
-        return self._arrays[value] if value.data is None else value.data
+    def learn(self, element: Unknown, size: Dimension) -> None:
+        self._known[element] = size
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """What is learnt in a branch or a loop does not hold after it."""
+        outer, self._known = self._known, self._known.new_child()
+        try:
+            yield
+        finally:
+            self._known = outer
+
+    def _held(self, value: Value) -> Description:
+        if value.data is not None:
+            return value.data
+        if value not in self._known:
+            self._known[value] = _told_apart(value, Unknown.of(value.dtype))
+        held: Description = self._known[value]
+        if isinstance(held, Unknown) or held.dtype != object:
+            return held
+        learnt = [self._known.get(each, each) if isinstance(each, Unknown) else each for each in held.flat]
+        return np.array(learnt, object).reshape(held.shape)
 
     def _steps_to(self, wanted: Value) -> list[Node]:
-        nodes = self._builder.nodes
-        for position in range(self._nodes_seen, len(nodes)):
-            self._producers.update(dict.fromkeys(nodes[position].outputs, position))
-        self._nodes_seen = len(nodes)
-        steps: set[int] = set()
-        inputs: set[str] = set()
+        steps: dict[Node, int] = {}
         pending = [wanted]
         while pending:
             value = pending.pop()
-            if value.is_constant or value in self._arrays:
+            number, node = self._builder.producers.get(value, (0, None))
+            if node is None or node in steps or value in self._known or isinstance(node.operator, Control):
                 continue
-            if value in self._inputs_behind or value not in self._producers:
-                inputs.update(self._inputs_behind.get(value, [value.name]))
-            elif self._producers[value] not in steps:
-                steps.add(self._producers[value])
-                pending += nodes[self._producers[value]].inputs
-        if inputs:
-            self._inputs_behind[wanted] = sorted(inputs)
-            raise RunTimeValue(sorted(inputs))
-        return [nodes[position] for position in sorted(steps)]
+            if isinstance(node.operator, _FOLLOWED_THROUGH_DATA) or not self._builder.depends_on_data(value):
+                steps[node] = number
+                pending += node.inputs
+        return sorted(steps, key=steps.__getitem__)
 
+    def _evaluate(self, node: Node, operands: Sequence[Description]) -> Sequence[Description]:
+        counts = [value.type.elements for value in node.outputs]
+        is_fixed = all(isinstance(extent, int) for value in node.outputs for extent in value.shape)
+        arrays = [each for each in operands if not isinstance(each, Unknown)]
+        if is_fixed and len(arrays) == len(operands):
+            most = max(map(index.largest, counts))
+            if most <= LARGEST_FOLD and not node.is_symbolic and all(each.dtype != object for each in arrays):
+                return evaluate(node.operator, arrays)
+            if most <= _LARGEST_SYMBOLIC and (result := self._by_element(node, arrays)) is not None:
+                return [_narrowed(np.asarray(result, object), node.output.dtype)]
+        return [_by_limits(node, value, operands) for value in node.outputs]
 
-def _evaluate(node: Node, operands: list[Array]) -> tuple[Array, ...]:
-    for result in node.outputs:
-        if not all(isinstance(extent, int) for extent in result.shape):
-            raise Unsupported(f"a shape that it needs {NEEDS_FIXED_SIZES}")
-        if index.largest(result.type.elements) > LARGEST_FOLD:
-            raise Unsupported(f"a shape that it needs is computed through a tensor of over {LARGEST_FOLD} elements")
-    if not isinstance(node.operator, ops.Extent) and all(each.dtype != object for each in operands):
-        return evaluate(node.operator, operands)
-    if len(node.outputs) > 1 or index.largest(node.output.type.elements) > _LARGEST_SYMBOLIC:
-        raise Unsupported(f"a shape that it needs {NEEDS_FIXED_SIZES}")
-    result_array = np.asarray(_evaluate_symbolic(node, operands), object)
-    if any(each is None or isinstance(each, index.Expression) for each in result_array.flat):
-        return (result_array,)
-    return (np.array(result_array.tolist(), node.output.dtype.numpy).reshape(result_array.shape),)
-
-
-def _evaluate_symbolic(node: Node, operands: list[Array]) -> Any:
-    operator, dtypes = node.operator, [value.dtype for value in node.inputs]
-    objects = [each.astype(object) for each in operands]
-    match operator:
-        case ops.Extent():
+    def _by_element(self, node: Node, operands: Sequence[Array]) -> Any:
+        operator, dtypes = node.operator, tuple(value.dtype for value in node.inputs)
+        if isinstance(operator, ops.Extent):
             return operator.of
-        case ops.Gather() | ops.GatherElements() if operands[1].dtype != object:
-            return operator.evaluate(objects[0], operands[1])
-        case IndexMap() | ops.Concat() | ops.Pad():
-            return operator.evaluate(*objects)
-        case Elementwise():
-            return np.frompyfunc(functools.partial(_element, operator, dtypes), len(objects), 1)(*objects)
-        case ops.Reduce() if objects[0].size:
-            combine = np.frompyfunc(functools.partial(_element, operator.combiner, dtypes * 2), 2, 1)
-            axes = operator.reduced_axes(objects[0].ndim)
-            return functools.reduce(
-                lambda partial, axis: combine.reduce(partial, axis, keepdims=True), axes, objects[0]
-            )
-    return np.full([index.largest(extent) for extent in node.output.shape], None)
-
-
-def _element(operator: Operator, dtypes: list[DType], *operands: Any) -> Any:
-    if isinstance(operator, ops.Where):
-        condition, chosen, otherwise = operands
-        return (chosen if chosen == otherwise else None) if condition is None else chosen if condition else otherwise
-    if None in operands:
+        if node.is_symbolic or any(each.size > _LARGEST_SYMBOLIC for each in operands):
+            return None
+        objects = [each.astype(object) for each in operands]
+        match operator:
+            case Lookup():
+                return operator.evaluate(objects[0], operands[1]) if operands[1].dtype != object else None
+            case IndexMap() | ops.Concat() | ops.Pad():
+                return operator.evaluate(*objects)
+            case Elementwise() | ops.Clamp() | ops.Relu():
+                return np.frompyfunc(functools.partial(self._element, operator, dtypes), len(objects), 1)(*objects)
+            case ops.Reduce() if objects[0].size:
+                combine = np.frompyfunc(functools.partial(self._element, operator.combiner, dtypes * 2), 2, 1)
+                axes = operator.reduced_axes(objects[0].ndim)
+                return functools.reduce(lambda part, axis: combine.reduce(part, axis, keepdims=True), axes, objects[0])
         return None
-    if not any(isinstance(each, index.Expression) for each in operands):
-        return evaluate(operator, [np.array(each, dtype.numpy) for each, dtype in zip(operands, dtypes, strict=True)])[
-            0
-        ].item()
-    if any(isinstance(each, float) and not each.is_integer() for each in operands):
+
+    def _element(self, operator: Operator, dtypes: tuple[DType, ...], *operands: Element) -> Element:
+        """The same arithmetic on the same unknowns gives the same unknown, which is then measured once."""
+        key = (type(operator), operator, dtypes, operands)
+        if key not in self._known:
+            self._known[key] = elements.apply(operator, dtypes, *operands)
+        return self._known[key]
+
+
+def any_element(description: Description) -> Unknown | None:
+    """One that stands for them all. None if there are none."""
+    if isinstance(description, Unknown):
+        return description
+    if not description.size:
         return None
-    whole = [each if isinstance(each, index.Expression) else int(each) for each in operands]
-    return _unary(operator, *whole) if len(whole) == 1 else _binary(operator, dtypes[0], *whole)
+    ends = description.flat if description.dtype == object else (description.min().item(), description.max().item())
+    return elements.hull(list(ends))
 
 
-def _unary(operator: Operator, x: index.Index) -> index.Index | None:
+def _by_limits(node: Node, result: Value, operands: Sequence[Description]) -> Unknown:
+    operator, dtypes = node.operator, [value.dtype for value in node.inputs]
+    if isinstance(operator, ops.Iota):
+        return Unknown(0, max(index.largest(operator.count) - 1, 0))
+    if not isinstance(operator, _FOLLOWED_THROUGH_DATA):
+        return Unknown.of(result.dtype)
+    given = [any_element(each) or Unknown(0, 0) for each in operands]
     match operator:
-        case ops.Copy() | ops.Floor() | ops.Ceil() | ops.Round():
-            return x
-        case ops.Cast() if operator.to in _HOLDS_ANY_EXTENT and (operator.to.is_signed or index.at_most(0, x)):
-            return x
-        case ops.Cast(DType.BOOL) if index.at_most(1, x):
-            return True
-        case ops.Neg():
-            return -x
-        case ops.Abs():
-            return index.maximum(x, -x)
-    return None
+        case Lookup():
+            sources: list[Element] = [given[0]]
+        case ops.Pad():
+            sources = [*given, 0]
+        case IndexMap() | ops.Concat():
+            sources = [*given]
+        case ops.Reduce(kind="max" | "min") if index.at_most(1, node.inputs[0].type.elements):
+            sources = [*given]
+        case ops.Reduce(kind="sum") | ops.CumulativeSum():
+            axes = operator.axes if isinstance(operator, ops.Reduce) else [operator.axis]
+            fewest, most = index.bounds(index.product(node.inputs[0].shape[axis] for axis in set(axes)))
+            terms = Unknown(max(fewest, 0) if isinstance(operator, ops.Reduce) else 1, most)
+            is_exact = most <= 100 or result.dtype.size >= 4
+            sources = [
+                elements.by_limits(ops.Mul(), dtypes * 2, [*given, terms]) if is_exact else Unknown.of(result.dtype)
+            ]
+        case ops.Reduce():
+            sources = [Unknown.of(result.dtype)]
+        case _:
+            sources = [elements.by_limits(operator, dtypes, given)]
+    return elements.hull(sources)
 
 
-def _binary(operator: Operator, dtype: DType, left: index.Index, right: index.Index) -> Any:
-    def decide(holds: bool, fails: bool) -> bool | None:
-        return True if holds else False if fails else None
-
-    below, above = index.at_most(left + 1, right), index.at_most(right + 1, left)
-    match operator:
-        case ops.Equal():
-            return decide(left == right, below or above)
-        case ops.Less():
-            return decide(below, index.at_most(right, left))
-        case ops.LessEqual():
-            return decide(index.at_most(left, right), above)
-        case ops.Div() if index.at_most(1, right):
-            # Flooring is truncating only from zero up, and a float's quotient must be exact.
-            return left // right if left % right == 0 or (dtype.is_integer and index.at_most(0, left)) else None
-        case ops.Mod() | ops.Fmod() if index.at_most(1, right) and index.at_most(0, left):
-            return left % right
-    rule = _RULES.get(type(operator))
-    return rule(left, right) if rule else None
+def _told_apart(value: Value, description: Description) -> Description:
+    if not isinstance(description, Unknown) or not all(isinstance(extent, int) for extent in value.shape):
+        return description
+    count, shape = index.largest(value.type.elements), list(map(index.largest, value.shape))
+    if count > _MOST_TOLD_APART:
+        return description
+    if description.low == description.high and not value.dtype.is_float:
+        return np.full(shape, description.low, value.dtype.numpy)
+    return np.array([Unknown(description.low, description.high) for _ in range(count)], object).reshape(shape)
 
 
-_RULES: dict[type[Operator], Any] = {
-    ops.Add: python.add,
-    ops.Sub: python.sub,
-    ops.Mul: python.mul,
-    ops.Minimum: index.minimum,
-    ops.Maximum: index.maximum,
-}
+def _narrowed(array: Array, dtype: DType) -> Array:
+    if all(map(elements.is_number, array.flat)):
+        return np.array(array.tolist(), dtype.numpy).reshape(array.shape)
+    return array

@@ -8,6 +8,7 @@ from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 
@@ -21,19 +22,27 @@ from sketchfuse.ir.ops.composites.terms import Term
 from sketchfuse.ir.types import DType, TensorType
 
 from ...system.limits import checked_type
-from ..bindings import Bindings, Declared
-from . import schemas, structure
+from ..bindings import Bindings, Declared, check_symbols
+from . import control, remedies, schemas, sequences, structure
 from .call import Call, Translation
 from .files import load_model, text
 from .known import Evaluator
 from .operators import TRANSLATIONS, VENDOR_OPERATORS
+from .recording import Recorder
 from .refusals import Refusal, Unsupported, UnsupportedModel
+from .sequences import Held
+from .sizes import Sizes
 from .tensors import element_type, read_tensor
 from .tidying import tidy
+from .upgrading import upgraded
 from .vendor import VendorOperator
 
-Results = Sequence[Value | None]
+Results = Sequence[Held | None]
 """None stands for a tensor that is unknown because of an earlier failure."""
+
+_ONLY_TENSORS = "only tensors are supported, not sequences, maps or optional values"
+_SKIP_UNUSED_OUTPUTS = frozenset({"If", "Loop", "LSTM", "GRU", "RNN"})
+"""Their outputs come from a body, which would compute them even if nothing read them."""
 
 
 def read_onnx(
@@ -43,7 +52,7 @@ def read_onnx(
 ) -> Graph:
     """The model's graph, with its open dimensions bound. `vendor_operators` add to our own, or replace them."""
     loaded, path = (model, None) if isinstance(model, onnx.ModelProto) else (load_model(Path(model)), Path(model))
-    return Reader(loaded, path, vendor_operators).read(bindings or Bindings())
+    return Reader(loaded, path, vendor_operators, bindings or Bindings()).read()
 
 
 def model_inputs(graph: GraphProto) -> list[onnx.ValueInfoProto]:
@@ -56,7 +65,7 @@ def model_inputs(graph: GraphProto) -> list[onnx.ValueInfoProto]:
 class Scope:
     """Where a node stands: in the model's graph, a branch, or the body of a function."""
 
-    tensors: ChainMap[str, Value | None]
+    tensors: ChainMap[str, Held | None]
     opsets: Mapping[str, int]
     arguments: Mapping[str, AttributeProto]
     """The attributes of the call whose body this is."""
@@ -68,33 +77,64 @@ class Scope:
     """Within a standard operator's body, that operator and its node: the user wrote nothing smaller."""
 
 
+class _BodyFailed(Exception):
+    """Why a body has no result has been noted already."""
+
+
 class Reader:
-    def __init__(self, model: onnx.ModelProto, path: Path | None, vendor_operators: Sequence[VendorOperator]) -> None:
-        self.model, self.path = model, path
+    def __init__(
+        self, model: onnx.ModelProto, path: Path | None, vendor_operators: Sequence[VendorOperator], bindings: Bindings
+    ) -> None:
+        self.model, self.path, self.bindings = model, path, bindings
         self.vendor_operators = {(known.domain, known.name): known for known in (*VENDOR_OPERATORS, *vendor_operators)}
         self.functions = {(schemas.domain_of(each.domain), each.name, each.overload): each for each in model.functions}
-        self.builder = Builder()
-        self.evaluator = Evaluator(self.builder)
+        self.builder = Recorder()
+        self.sizes = Sizes(self.builder, Evaluator(self.builder), bindings.data_bound)
         self.tensor_names: dict[Value, str] = {}
         self.node_names = Builder()
         self.nodes_read = 0
         self.refusals: list[Refusal] = []
         self.errors: list[str] = []
+        self.switches: dict[str, None] = {}
+        """The inputs that choose between branches, of which one has failed."""
 
-    def read(self, bindings: Bindings) -> Graph:
-        graph = self.model.graph
-        structure.check_expansion(graph, self.functions)
-        tensors = self._inputs(bindings)
+    def read(self) -> Graph:
+        structure.check_expansion(self.model.graph, self.functions)
+        names = self._output_names()
+        tensors = self._inputs(names)
         has_inputs = not self.errors and not self.refusals
-        results = self._graph(graph, Scope(ChainMap(tensors), schemas.opsets_of(self.model.opset_import), {}))
+        shapes = {text(name): value.shape for name, value in tensors.items() if isinstance(value, Value)}
+        model = upgraded(self.model, shapes)
+        scope = Scope(ChainMap(tensors), schemas.opsets_of(model.opset_import), {})
+        outputs = {}
+        for name, result in zip(names, self._graph(model.graph, scope, names), strict=True):
+            if isinstance(result, Value):
+                outputs[text(name)] = result
+            elif result:
+                self.refusals.append(Refusal("Output", f"output {text(name)!r}", _ONLY_TENSORS))
         # With every output known, whatever failed was for a branch that is not taken or a result that is not used.
-        if not (has_inputs and results and all(results)):
-            if self.refusals:
-                raise UnsupportedModel(self.refusals)
-            raise UserError(self.errors[0] if self.errors else "the model has no outputs; export it again")
-        outputs = {text(output.name): value for output, value in zip(graph.output, results, strict=True) if value}
-        metadata = {text(entry.key): text(entry.value) for entry in self.model.metadata_props}
-        return tidy(self.builder.finish(outputs, text(graph.name) or "model", metadata), self.tensor_names)
+        if not (has_inputs and names and len(outputs) == len(set(names))):
+            raise self._failure(model.graph, names, scope)
+        metadata = {text(entry.key): text(entry.value) for entry in model.metadata_props}
+        return tidy(self.builder.finish(outputs, text(self.model.graph.name) or "model", metadata), self.tensor_names)
+
+    def _failure(self, graph: GraphProto, outputs: Sequence[str], scope: Scope) -> UserError:
+        deciding = [*(name for refusal in self.refusals for name in refusal.deciding_inputs), *self.switches]
+        notes = remedies.constants(deciding, self.builder.inputs)
+        if not self.refusals:
+            return UserError(
+                "\n".join([*remedies.errors(self.errors), *notes]) or "the model has no outputs; export it again"
+            )
+        notes += remedies.outputs(graph, outputs, scope.tensors, self.builder)
+        return UnsupportedModel(self.refusals, [*(f"also, {line}" for line in remedies.errors(self.errors)), *notes])
+
+    def _output_names(self) -> list[str]:
+        graph = self.model.graph
+        if not self.bindings.outputs:
+            return [each.name for each in graph.output]
+        names = (*(each.name for each in graph.input), *(name for node in graph.node for name in node.output if name))
+        tensors = {text(name): name for name in names}
+        return [tensors[name] for name in self.bindings.chosen_outputs(tensors)]
 
     @contextmanager
     def _blaming(self, what: str, kind: str, name: str) -> Iterator[None]:
@@ -103,6 +143,8 @@ class Reader:
             yield
         except structure.PastLimit:
             raise
+        except _BodyFailed:
+            pass
         except Unsupported as refusal:
             self.refusals.append(Refusal(what, f"{kind} {name!r}", str(refusal), refusal.deciding_inputs))
         except UserError as error:
@@ -110,29 +152,39 @@ class Reader:
                 f"{kind} {name!r}{f' ({what})' if kind == 'node' and what.isprintable() else ''}: {error}"
             )
 
-    def _inputs(self, bindings: Bindings) -> dict[str, Value | None]:
-        inputs = {text(each.name): each for each in model_inputs(self.model.graph)}
+    def _inputs(self, outputs: Sequence[str]) -> dict[str, Held | None]:
+        bindings, inputs = self.bindings, {text(each.name): each for each in model_inputs(self.model.graph)}
+        unused: set[str] = set()
+        if bindings.outputs:
+            needed = structure.needed_tensors(self.model.graph.node, outputs)
+            unused = {name for name, each in inputs.items() if each.name not in needed}
         try:
-            shapes = bindings.bind(
-                {name: _declared_shape(each.type, name in bindings.shapes) for name, each in inputs.items()}
-            )
+            declared_shapes = {
+                name: _declared_shape(each.type, name in bindings.shapes) for name, each in inputs.items()
+            }
+            shapes = bindings.bind(declared_shapes, unused)
+            check_symbols(list(shapes.values()))
         except UserError as error:
             # That the model cannot be compiled at all, if so, is worth hearing first.
             self.errors.append(str(error))
             shapes = {}
-        tensors: dict[str, Value | None] = {each.name: None for each in inputs.values()}
+        tensors: dict[str, Held | None] = {each.name: None for each in inputs.values()}
         for name, declared in inputs.items():
+            type = None
             with self._blaming("Input", "input", name):
-                if not declared.type.HasField("tensor_type"):
-                    raise Unsupported("only tensors are supported, not sequences, maps or optional values")
-                dtype = element_type(declared.type.tensor_type.elem_type)
-                if name in shapes:
-                    checked_type(TensorType(dtype, shapes[name]))
-                    tensors[declared.name] = self.builder.input(name, TensorType(dtype, shapes[name]))
+                if name not in unused and not declared.type.HasField("tensor_type"):
+                    raise Unsupported(_ONLY_TENSORS)
+                dtype = None if name in unused else element_type(declared.type.tensor_type.elem_type)
+                type = checked_type(TensorType(dtype, shapes[name])) if dtype and name in shapes else None
+            if type and name in bindings.constants:
+                tensors[declared.name] = self.builder.constant(bindings.constant(name, type), name=name)
+            elif type:
+                tensors[declared.name] = self.builder.input(name, type)
         return tensors
 
-    def _graph(self, graph: GraphProto, scope: Scope) -> Results:
-        dense, sparse, outputs = graph.initializer, graph.sparse_initializer, [each.name for each in graph.output]
+    def _graph(self, graph: GraphProto, scope: Scope, outputs: Sequence[str] | None = None) -> Results:
+        dense, sparse = graph.initializer, graph.sparse_initializer
+        outputs = [each.name for each in graph.output] if outputs is None else outputs
         needed = structure.needed_tensors(graph.node, outputs)
         for name, stored in (*((each.name, each) for each in dense), *((each.values.name, each) for each in sparse)):
             if name not in needed:
@@ -156,12 +208,13 @@ class Reader:
             results: Results = ()
             blamed = f"{scope.owner[0]}, which needs {what}" if scope.owner else what
             with self._blaming(blamed, "node", names[position]), self.builder.origin(names[position]):
-                results = self._node(node, names[position], scope)
+                wanted = [bool(name) and name in needed for name in node.output]
+                results = self._node(node, names[position], scope, wanted)
             scope.tensors.update(dict.fromkeys(filter(None, node.output)))
             for name, value in zip(node.output, results, strict=False):
                 if name and value:
                     scope.tensors[name] = value
-                    if not scope.owner:
+                    if not scope.owner and isinstance(value, Value):
                         self.tensor_names.setdefault(value, scope.prefix + text(name))
         for name in outputs:
             if name not in scope.tensors and not scope.owner:
@@ -176,7 +229,7 @@ class Reader:
         given = [unique(scope.prefix + text(node.name)) if node.name else None for node in nodes]
         return [name or unique(f"{scope.prefix}{text(nodes[at].op_type)}_{at}") for at, name in enumerate(given)]
 
-    def _node(self, node: NodeProto, name: str, scope: Scope) -> Results:
+    def _node(self, node: NodeProto, name: str, scope: Scope, wanted: Sequence[bool]) -> Results:
         function = self.functions.get(structure.callee_key(node))
         attributes = _attributes(node, scope)
         given = [each in scope.tensors and each != "" for each in node.input]
@@ -189,43 +242,65 @@ class Reader:
         if vendor := self.vendor_operators.get((schemas.domain_of(node.domain), text(node.op_type))):
             vendor.check_inputs(given)
             is_known = all(value or not is_given for is_given, value in zip(given, values, strict=True))
-            return self._vendor_node(node, vendor, attributes, values, scope) if is_known else ()
+            return self._vendor_node(node, vendor, attributes, _tensors(values), scope, wanted) if is_known else ()
         schema = self._schema(node, name, scope)
         schemas.check_node(node, schema, attributes, given)
         attributes = schemas.defaults_of(schema) | attributes
         if any(is_given and value is None for is_given, value in zip(given, values, strict=True)):
-            self._survey(node, name, scope)
+            # A branch may be one that is never taken, so it alone is no ground to refuse the model.
+            self._survey(structure.subgraphs(node) if self.refusals or node.op_type != "If" else (), name, scope)
             return ()
-        if node.op_type != "If" and node.op_type not in TRANSLATIONS:
+        if node.op_type == "Identity":
+            return values
+        if node.op_type not in schemas.TRANSLATED:
             inner = replace(scope, owner=scope.owner or (node.op_type, name))
-            return self._expand(node, schema, attributes, values, inner)
+            return self._expand(node, schema, attributes, _tensors(values), inner)
         call = Call(
-            self.builder,
-            self.evaluator,
+            self.sizes,
             schema.since_version,
-            values,
+            _tensors(values)
+            if node.op_type in TRANSLATIONS
+            else [each if isinstance(each, Value) else None for each in values],
             {formal.name: position for position, formal in enumerate(schema.inputs)},
             {key: schemas.attribute_value(attribute, self.path) for key, attribute in attributes.items()},
-            [bool(each) for each in node.output],
+            wanted if node.op_type in _SKIP_UNUSED_OUTPUTS else [bool(each) for each in node.output],
         )
-        return self._branch(call, name, scope) if node.op_type == "If" else _translate(TRANSLATIONS[node.op_type], call)
+        if node.op_type in control.TRANSLATIONS:
+            return control.TRANSLATIONS[node.op_type](call, values, partial(self._body, node, name, call, scope))
+        if node.op_type in sequences.TRANSLATIONS:
+            return [sequences.TRANSLATIONS[node.op_type](call, values)]
+        return _translate(TRANSLATIONS[node.op_type], call)
+
+    def _body(
+        self, node: NodeProto, name: str, call: Call, scope: Scope, graph: GraphProto, inputs: Sequence[Held]
+    ) -> Sequence[Held]:
+        formals = [each.name for each in model_inputs(graph)]
+        require(len(formals) == len(inputs), f"its body takes {len(formals)} inputs, not {len(inputs)}")
+        tensors = scope.tensors.new_child(dict(zip(formals, inputs, strict=True)))
+        prefix = scope.prefix if node.op_type == "If" else f"{name}/"
+        results = self._graph(graph, replace(scope, tensors=tensors, prefix=prefix, depth=scope.depth + 1))
+        if all(results):
+            return [result for result in results if result]
+        if node.op_type == "If" and (switches := self.builder.inputs_behind(call.x.value)):
+            self.switches |= dict.fromkeys(switches)
+            self._survey([other for other in structure.subgraphs(node) if other is not graph], name, scope)
+        raise _BodyFailed
 
     def _vendor_node(
         self,
         node: NodeProto,
         vendor: VendorOperator,
         attributes: Mapping[str, AttributeProto],
-        values: Results,
+        values: Sequence[Value | None],
         scope: Scope,
+        wanted: Sequence[bool],
     ) -> Results:
         given = {key: schemas.attribute_value(attribute, self.path) for key, attribute in attributes.items()}
-        version, wanted = scope.opsets.get(vendor.domain, 1), [bool(name) for name in node.output]
-        call = Call(
-            self.builder, self.evaluator, version, values, vendor.positions, vendor.with_defaults(given), wanted
-        )
+        version = scope.opsets.get(vendor.domain, 1)
+        call = Call(self.sizes, version, values, vendor.positions, vendor.with_defaults(given), wanted)
         results = _translate(vendor.translate, call)
-        for position, name in enumerate(node.output):
-            if name and not (position < len(results) and results[position]):
+        for position, is_wanted in enumerate(wanted):
+            if is_wanted and not (position < len(results) and results[position]):
                 raise Unsupported(f"its output {position} is not supported")
         return results
 
@@ -233,17 +308,14 @@ class Reader:
         try:
             return schemas.find_schema(node, scope.opsets)
         except Unsupported:
-            self._survey(node, name, scope, is_refused=True)
+            self._survey(structure.subgraphs(node), name, scope)
             raise
 
-    def _survey(self, node: NodeProto, name: str, scope: Scope, *, is_refused: bool = False) -> None:
-        """List what is unsupported inside a loop or a branch that cannot be entered.
-
-        A branch may be one that is never taken, so it alone is no ground to refuse the model.
-        """
-        for graph in structure.subgraphs(node) if is_refused or self.refusals else ():
+    def _survey(self, graphs: Sequence[GraphProto], name: str, scope: Scope) -> None:
+        """List what is unsupported inside bodies that cannot be entered."""
+        for graph in graphs:
             unknown = dict.fromkeys((*scope.tensors, *(each.name for each in graph.input)))
-            with suppress(UserError):
+            with suppress(UserError), self.sizes.body():
                 self._graph(graph, replace(scope, tensors=ChainMap(unknown), prefix=f"{name}/", depth=scope.depth + 1))
 
     def _expand(
@@ -251,7 +323,7 @@ class Reader:
         node: NodeProto,
         schema: schemas.Schema,
         attributes: Mapping[str, AttributeProto],
-        values: Results,
+        values: Sequence[Value | None],
         scope: Scope,
     ) -> Results:
         """A standard operator's body, with 16-bit floats widened so that each result is rounded once."""
@@ -267,7 +339,7 @@ class Reader:
                 Term(self.builder, result).cast(dtype).value if dtype and dtype.arithmetic == result.dtype else result
             )
 
-        pairs = zip(results, schema.outputs, strict=False)
+        pairs = zip(_tensors(results), schema.outputs, strict=False)
         return [result and narrowed(result, dtypes.get(formal.type_str, first)) for result, formal in pairs]
 
     def _call(
@@ -275,7 +347,7 @@ class Reader:
         function: FunctionProto,
         node: NodeProto,
         attributes: Mapping[str, AttributeProto],
-        operands: Mapping[int, Value | None],
+        operands: Mapping[int, Held | None],
         outer: Scope,
     ) -> Results:
         require(len(node.input) <= len(function.input), f"takes at most {len(function.input)} inputs")
@@ -294,12 +366,10 @@ class Reader:
         require(is_complete or self.errors or self.refusals, "its body leaves an output undefined")
         return results
 
-    def _branch(self, call: Call, name: str, scope: Scope) -> Results:
-        condition = call.numbers("cond", decides_shape=False)
-        require(len(condition) == 1, "the condition must be one element")
-        taken = call["then_branch" if condition[0] else "else_branch"]
-        require(len(taken.output) == len(call.wanted), f"the branch has {len(taken.output)} outputs")
-        return self._graph(taken, replace(scope, tensors=scope.tensors.new_child(), depth=scope.depth + 1))
+
+def _tensors(held: Results) -> list[Value | None]:
+    require(all(each is None or isinstance(each, Value) for each in held), "takes tensors, not sequences")
+    return [each if isinstance(each, Value) else None for each in held]
 
 
 def _translate(translation: Translation, call: Call) -> Results:

@@ -5,23 +5,20 @@ from dataclasses import dataclass
 
 from sketchfuse.ir.errors import UserError
 
-_LOOPS = "loops are not supported; export the model with its steps unrolled"
 _QUANTISED = "quantised operators are not supported; export the model in floating point"
-_DATA_DEPENDENT = "its result's shape depends on data; cut the model before it and do this step in the caller"
-_RANDOM = "random numbers are not supported; pass them in as an input"
 _KINDS = {
-    _LOOPS: "Loop Scan LSTM GRU RNN",
     _QUANTISED: "QuantizeLinear DequantizeLinear DynamicQuantizeLinear DequantizePacked QLinearConv QLinearMatMul "
     "ConvInteger MatMulInteger",
-    _DATA_DEPENDENT: "NonZero NonMaxSuppression Unique Compress",
-    _RANDOM: "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike",
     "strings are not supported": "StringConcat StringNormalizer StringSplit RegexFullMatch TfIdfVectorizer",
-    "sequences and optional values are not supported": "ConcatFromSequence SplitToSequence SequenceAt SequenceMap "
-    "SequenceConstruct SequenceEmpty SequenceErase SequenceInsert SequenceLength Optional OptionalGetElement "
-    "OptionalHasElement",
 }
 REASONS = {operator: reason for reason, operators in _KINDS.items() for operator in operators.split()}
 """Why each of ONNX's operators that is refused by kind is refused."""
+
+DOMAIN_REASONS = {
+    "ai.onnx.ml": "the classical machine learning of ai.onnx.ml is not supported",
+    "ai.onnx.training": "training is not supported; export the model in evaluation mode",
+    "ai.onnx.preview.training": "training is not supported; export the model in evaluation mode",
+}
 
 
 class Unsupported(Exception):
@@ -42,9 +39,9 @@ class Refusal:
 
 
 class UnsupportedModel(UserError):
-    """Lists every refusal: one line for each operator and reason, with its count and first place."""
+    """Lists every refusal: one line for each operator and reason, with its count and first place. `notes` follow."""
 
-    def __init__(self, refusals: Sequence[Refusal]) -> None:
+    def __init__(self, refusals: Sequence[Refusal], notes: Sequence[str] = ()) -> None:
         self.refusals = tuple(refusals)
         groups: dict[tuple[str, str], list[Refusal]] = {}
         for refusal in refusals:
@@ -53,4 +50,4 @@ class UnsupportedModel(UserError):
         for (what, reason), group in groups.items():
             count = "1, at" if len(group) == 1 else f"{len(group)}, first at"
             lines.append(f"  {what if what.isprintable() else ascii(what)} ({count} {group[0].place}): {reason}")
-        super().__init__("\n".join(lines))
+        super().__init__("\n".join((*lines, *notes)))

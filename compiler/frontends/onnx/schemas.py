@@ -11,14 +11,18 @@ from sketchfuse.ir import index
 from sketchfuse.ir.errors import ValidationError, require
 from sketchfuse.ir.graph import Value
 
+from . import control, sequences
 from .files import text
 from .limits import NEWEST_OPSET, OLDEST_OPSET
 from .operators import TRANSLATIONS
-from .refusals import REASONS, Unsupported
+from .refusals import DOMAIN_REASONS, REASONS, Unsupported
 from .tensors import TYPE_CODES, read_tensor
 
 Schema: TypeAlias = Any
 """An `onnx.defs.OpSchema`, whose type stub lacks much of it."""
+
+TRANSLATED = frozenset({*TRANSLATIONS, *control.TRANSLATIONS, *sequences.TRANSLATIONS})
+"""Any other operator is expanded from its function body."""
 
 _CONVERT = "convert the model with onnx.version_converter"
 
@@ -35,10 +39,9 @@ def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
 def find_schema(node: NodeProto, opsets: Mapping[str, int]) -> Schema:
     """The schema of an operator that can be compiled."""
     name, opset = text(node.op_type), opsets.get("")
-    if domain_of(node.domain):
-        raise Unsupported(
-            "only ONNX's standard domain is supported; export the model without custom or fused operators"
-        )
+    if domain := domain_of(node.domain):
+        unknown = "this operator of a custom domain is not supported; docs/onnx.md lists those that are"
+        raise Unsupported(DOMAIN_REASONS.get(domain, unknown))
     if name in REASONS:
         raise Unsupported(REASONS[name])
     if opset is None or opset < 1:
@@ -51,13 +54,15 @@ def find_schema(node: NodeProto, opsets: Mapping[str, int]) -> Schema:
     if not onnx.defs.has(name, opset):
         raise Unsupported(f"opset {opset} has no such operator")
     schema: Schema = onnx.defs.get_schema(name, opset)
-    if name not in TRANSLATIONS and name != "If":
+    if name not in TRANSLATED:
         if not schema.has_function and not schema.has_context_dependent_function:
             raise Unsupported("this operator is not supported; docs/onnx.md lists those that are")
     elif schema.since_version > NEWEST_OPSET:
         raise Unsupported(f"its meaning in opset {opset} is newer than sketchfuse; {_CONVERT} to opset {NEWEST_OPSET}")
     elif opset < OLDEST_OPSET and onnx.defs.get_schema(name, OLDEST_OPSET).since_version > opset:
-        raise Unsupported(f"its meaning in opset {opset} is too old; {_CONVERT} to opset {OLDEST_OPSET} or later")
+        raise Unsupported(
+            f"its meaning in opset {opset} is too old, and onnx.version_converter cannot bring this model to opset {OLDEST_OPSET}"
+        )
     return schema
 
 
@@ -90,7 +95,9 @@ def attribute_value(attribute: AttributeProto, model_path: Path | None) -> Any:
     value = onnx.helper.get_attribute_value(attribute)
     if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
         return read_tensor(value, model_path)
-    return text(value) if isinstance(value, bytes) else tuple(value) if isinstance(value, list) else value
+    if isinstance(value, list):
+        return tuple(text(each) if isinstance(each, bytes) else each for each in value)
+    return text(value) if isinstance(value, bytes) else value
 
 
 def function_body(

@@ -81,5 +81,6 @@ def _reads(node: NodeProto) -> Iterator[str]:
     yield from node.input
     for graph in subgraphs(node):
         local = {name for inner in graph.node for name in inner.output} | {each.name for each in graph.input}
+        local |= {each.name for each in graph.initializer}
         names = (*(name for inner in graph.node for name in _reads(inner)), *(each.name for each in graph.output))
         yield from (name for name in names if name not in local)

@@ -4,16 +4,18 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from sketchfuse.ir.builder import Builder
-from sketchfuse.ir.graph import Graph, Node, Value
+from sketchfuse.ir.graph import Graph, Value
+from sketchfuse.ir.ops.control import needed_nodes
 
 
 def tidy(graph: Graph, names: Mapping[Value, str]) -> Graph:
-    needed = dict.fromkeys(graph.outputs.values())
-    nodes: list[Node] = []
-    for node in reversed(graph.nodes):
-        if any(value in needed for value in node.outputs):
-            nodes.append(node)
+    graph = replace(graph, nodes=needed_nodes(graph.nodes, graph.returned))
+    needed: dict[Value, None] = {}
+    for part in graph.with_bodies():
+        needed.update(dict.fromkeys(part.outputs.values()))
+        for node in reversed(part.nodes):
             needed.update(dict.fromkeys((*node.outputs, *node.inputs)))
+        needed.update(dict.fromkeys(part.inputs))
     unique = Builder().unique
     # Inputs choose first, and what the model names comes before what we made up.
     inner = sorted(needed, key=lambda value: value in names)[::-1]
@@ -21,15 +23,4 @@ def tidy(graph: Graph, names: Mapping[Value, str]) -> Graph:
     renamed |= {
         value: replace(value, name=unique(names.get(value, value.name))) for value in inner if value not in renamed
     }
-
-    def rename(values: tuple[Value, ...]) -> tuple[Value, ...]:
-        return tuple(renamed[value] for value in values)
-
-    return replace(
-        graph,
-        inputs=rename(graph.inputs),
-        nodes=tuple(
-            replace(node, inputs=rename(node.inputs), outputs=rename(node.outputs)) for node in reversed(nodes)
-        ),
-        outputs={name: renamed[value] for name, value in graph.outputs.items()},
-    )
+    return graph.renamed(renamed)

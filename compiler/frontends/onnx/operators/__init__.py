@@ -4,12 +4,42 @@ from collections.abc import Mapping
 
 from ..call import Translation
 from ..vendor import VendorOperator
-from . import attention, elementwise, indexing, layers, reductions, shapes
+from . import (
+    attention,
+    elementwise,
+    indexing,
+    layers,
+    microsoft,
+    randomness,
+    recurrent,
+    reductions,
+    resizing,
+    sampling,
+    scattering,
+    selecting,
+    shapes,
+    signals,
+)
 
-_MODULES = (attention, elementwise, indexing, layers, reductions, shapes)
+_MODULES = (
+    attention,
+    elementwise,
+    indexing,
+    layers,
+    microsoft,
+    randomness,
+    recurrent,
+    reductions,
+    resizing,
+    sampling,
+    scattering,
+    selecting,
+    shapes,
+    signals,
+)
 
 TRANSLATIONS: Mapping[str, Translation] = {
-    name: translation for module in _MODULES for name, translation in module.TRANSLATIONS.items()
+    name: translation for module in _MODULES for name, translation in getattr(module, "TRANSLATIONS", {}).items()
 }
 
 VENDOR_OPERATORS: tuple[VendorOperator, ...] = tuple(

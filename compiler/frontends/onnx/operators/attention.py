@@ -21,8 +21,8 @@ from .layers import swap_last_axes
 def _attention(call: Call) -> list[Term]:
     query, key, value = call.operands[:3]
     require(query.rank == key.rank == value.rank and query.rank in (3, 4), "Q, K and V need three axes each, or four")
-    query = _by_head(query, call["q_num_heads"])
-    key, value = (_by_head(each, call["kv_num_heads"]) for each in (key, value))
+    query = by_head(query, call["q_num_heads"])
+    key, value = (by_head(each, call["kv_num_heads"]) for each in (key, value))
     past_key, past_value, fresh = call.operand("past_key"), call.operand("past_value"), key.shape[2]
     require((past_key is None) == (past_value is None), "past_key and past_value go together")
     if past_key and past_value:
@@ -51,7 +51,7 @@ def _attention(call: Call) -> list[Term]:
     return [result.cast(query.dtype), key, value, shown.cast(query.dtype)]
 
 
-def _by_head(x: Term, heads: int | None) -> Term:
+def by_head(x: Term, heads: int | None) -> Term:
     """As `[batch, heads, tokens, depth]`."""
     if x.rank == 4:
         return x

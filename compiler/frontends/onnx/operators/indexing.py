@@ -1,27 +1,32 @@
 """Operators that cut, join, pad or look up."""
 
-from sketchfuse.ir import index, ops
+from collections.abc import Sequence
+
+from sketchfuse.ir import fitting, index, ops
 from sketchfuse.ir.errors import require
 from sketchfuse.ir.index import Dimension
-from sketchfuse.ir.ops.components.index_maps import PadMode
+from sketchfuse.ir.ops.components.index_maps import PadMode, replace_at
 from sketchfuse.ir.ops.composites.terms import Term
 from sketchfuse.ir.types import DType, normalise_axis, static
 
 from ..call import Call, Translation
-from ..known import NEEDS_FIXED_SIZES
-from ..refusals import Unsupported
+from ..elements import Unknown
 from .elementwise import direct
 
 _BEYOND_ANY_AXIS = 2**40
 
 
 def _slice(call: Call) -> Term:
-    result, starts, ends = call.x, call.dimensions("starts"), call.dimensions("ends")
+    result, starts, ends = call.x, call.elements("starts"), call.elements("ends")
     axes = [normalise_axis(axis, result.rank) for axis in call.integers("axes") or range(len(starts))]
-    steps = call.integers("steps") or (1,) * len(starts)
+    steps = call.elements("steps") or (1,) * len(starts)
+    require(all(each.dtype.is_integer for each in call.operands[1:]), "starts, ends and steps must hold integers")
     require(len(starts) == len(ends) == len(axes) == len(steps), "starts, ends, axes and steps differ in length")
     require(len(set(axes)) == len(axes) and 0 not in steps, "an axis is named twice, or a step is zero")
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+    for at, (axis, start, end, step) in enumerate(zip(axes, starts, ends, steps, strict=True)):
+        if isinstance(start, Unknown) or isinstance(end, Unknown) or not isinstance(step, int):
+            result = _slice_by_data(call, result, axis, at, (start, step) == (0, 1))
+            continue
         extent = result.shape[axis]
         low, high = (0, extent) if step > 0 else (-1, extent - 1)
         start, end = _from_start(start, extent), _from_start(end, extent)
@@ -30,8 +35,29 @@ def _slice(call: Call) -> Term:
         # so double the size of its expression at every slice of a range.
         distance = index.minimum(end, high) - index.maximum(start, 0) if step > 0 else first - index.maximum(end, low)
         count = index.maximum(index.ceiling_divide(distance, min(abs(step), _BEYOND_ANY_AXIS)), 0)
+        first, count = fitting.simplified(first), fitting.simplified(count)
         result = result.slice(axis, 0 if count == 0 else first, count, 1 if count in (0, 1) else step)
     return result
+
+
+def _slice_by_data(call: Call, x: Term, axis: int, at: int, is_prefix: bool) -> Term:
+    """Kernels work out where the slice starts and how long it is, and the length is measured."""
+    extent = x.shape[axis]
+    step = (call.item("steps", at) if call.operand("steps") else call.term(1, DType.I64)).cast(DType.I64)
+    step = step.apply(ops.Clamp(-_BEYOND_ANY_AXIS, _BEYOND_ANY_AXIS))
+    backwards = (step < 0).cast(DType.I64)
+
+    def edge(name: str, least: Term) -> Term:
+        given = call.item(name, at).cast(DType.I64)
+        position = (given < 0).select(given + extent, given)
+        return position.apply(ops.Maximum(), least).apply(ops.Minimum(), step.like(extent) - backwards)
+
+    first, end = edge("starts", step.like(0)), edge("ends", -backwards)
+    length = ((end - first + step - step.apply(ops.Sign())) / step).apply(ops.Maximum(), 0)
+    count = call.sizes.measure(length, "its length", extent)
+    if is_prefix:
+        return x.slice(axis, 0, index.minimum(count, extent))
+    return x.apply(ops.Gather(axis), first + Term.positions(call.builder, count) * step)
 
 
 def _from_start(position: Dimension, extent: Dimension) -> Dimension:
@@ -41,21 +67,19 @@ def _from_start(position: Dimension, extent: Dimension) -> Dimension:
 
 def _split(call: Call) -> list[Term]:
     axis, parts = normalise_axis(call["axis"], call.x.rank), len(call.wanted)
-    extent, sizes = call.x.shape[axis], call.dimensions("split")
+    extent, sizes = call.x.shape[axis], call.dimensions("split", call.x.shape[axis])
     require(call["num_outputs"] in (None, parts), f"num_outputs is not the {parts} outputs that the node has")
     if not sizes:
         each = index.ceiling_divide(extent, parts)
-        if call.version < 18 and each * parts != extent:
-            require(not isinstance(extent, int), f"{extent} elements do not make {parts} equal parts")
-            raise Unsupported(f"whether {extent} elements make {parts} equal parts {NEEDS_FIXED_SIZES}")
-        sizes = (*(each,) * (parts - 1), extent - each * (parts - 1))
-    require(len(sizes) == parts and sum(sizes) == extent, f"the sizes do not cut {extent} elements into {parts} parts")
-    results: list[Term] = []
-    start: Dimension = 0
-    for size in sizes:
-        results.append(call.x.slice(axis, start, size))
-        start += size
-    return results
+        sizes = (*(each,) * (parts - 1), each if call.version < 18 else index.maximum(extent - each * (parts - 1), 0))
+    require(len(sizes) == parts, f"the sizes do not cut {extent} elements into {parts} parts")
+    return split(call, call.x, axis, sizes)
+
+
+def split(call: Call, x: Term, axis: int, sizes: Sequence[Dimension]) -> list[Term]:
+    whole = Term(call.builder, call.builder.refit(x.value, replace_at(x.shape, axis, sum(sizes))))
+    require(whole.shape[axis] == sum(sizes), f"the sizes do not cut {x.shape[axis]} elements into {len(sizes)} parts")
+    return [whole.slice(axis, sum(sizes[:at]), size) for at, size in enumerate(sizes)]
 
 
 def _concat(call: Call) -> Term:
@@ -81,7 +105,8 @@ def _pad(call: Call) -> Term:
     def cut(x: Term) -> Term:
         for axis in axes:
             start, end = index.maximum(-before[axis], 0), index.maximum(-after[axis], 0)
-            x = x.slice(axis, start, x.shape[axis] - start - end)
+            x = call.refit(x, replace_at(x.shape, axis, index.maximum(x.shape[axis], start + end)))
+            x = x.slice(axis, start, fitting.simplified(x.shape[axis] - start - end))
         return x
 
     # Negative padding cuts. It may cut into a constant fill, whereas the other modes copy from what is left.
@@ -97,14 +122,38 @@ def _gather_nd(call: Call) -> Term:
     require(0 <= batch < min(x.rank, tuples.rank), "batch_dims must be below the rank of both operands")
     (depth,) = static(tuples.shape[-1:], "the length of an index")
     require(1 <= depth <= x.rank - batch, f"an index cannot have {depth} subscripts")
-    require(x.shape[:batch] == tuples.shape[:batch], "the operands' batch axes differ")
-    row = Term.positions(call.builder, index.product(x.shape[:batch]))
-    row = row.reshape((*x.shape[:batch], *(1,) * (tuples.rank - 1 - batch)))
-    for place, extent in enumerate(x.shape[batch : batch + depth]):
-        # Looking a subscript up among its axis's positions wraps a negative one, and checks each on its own.
-        subscript = Term.positions(call.builder, extent).apply(ops.Gather(), tuples.slice(-1, place, 1).squeeze([-1]))
-        row = row * extent + subscript if batch or place else subscript
-    return x.reshape((index.product(x.shape[: batch + depth]), *x.shape[batch + depth :])).apply(ops.Gather(), row)
+    tuples = call.refit(tuples, (*x.shape[:batch], *tuples.shape[batch:]))
+    rows = rows_named_by(call, tuples, x.shape[batch : batch + depth])
+    if batch:
+        first = Term.positions(call.builder, index.product(x.shape[:batch])) * index.product(x.shape[batch:][:depth])
+        rows += first.reshape((*x.shape[:batch], *(1,) * (tuples.rank - 1 - batch)))
+    return x.reshape((index.product(x.shape[: batch + depth]), *x.shape[batch + depth :])).apply(ops.Gather(), rows)
+
+
+def checked_positions(positions: Term, extent: Dimension) -> Term:
+    """Looking indices up among an axis's positions wraps the negative ones, and checks them all."""
+    return Term.positions(positions.builder, extent).apply(ops.Gather(), positions)
+
+
+def rows_named_by(call: Call, tuples: Term, shape: Sequence[Dimension]) -> Term:
+    """The row-major position in `shape` of each tuple of subscripts along the last axis."""
+    rows = call.term(0, DType.I64)
+    for place, extent in enumerate(shape):
+        subscripts = checked_positions(_part(call, tuples, tuples.rank - 1, place).squeeze([-1]), extent)
+        rows = rows * extent + subscripts if place else subscripts
+    return rows
+
+
+def _part(call: Call, x: Term, axis: int, position: int) -> Term:
+    """One slice. Subscripts have often just been joined, and taking the part that went in saves storing them."""
+    _, node = call.builder.producers.get(x.value, (0, None))
+    operands = [Term(call.builder, value) for value in node.inputs] if node else []
+    match node and node.operator:
+        case ops.Transpose(order):
+            return _part(call, operands[0], order[axis], position).transpose(order)
+        case ops.Concat(joined) if joined % x.rank == axis and all(each.shape[axis] == 1 for each in operands):
+            return operands[position]
+    return x.slice(axis, position, 1)
 
 
 def _triangle(call: Call) -> Term:

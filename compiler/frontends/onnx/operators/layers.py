@@ -1,20 +1,20 @@
-"""Matrix products, convolutions, pooling and resampling."""
+"""Matrix products, convolutions and pooling."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
-import numpy as np
-
-from sketchfuse.ir import index, ops
+from sketchfuse.ir import fitting, index, ops
 from sketchfuse.ir.errors import require
+from sketchfuse.ir.index import Dimension
+from sketchfuse.ir.ops.components.index_maps import replace_at
 from sketchfuse.ir.ops.components.reductions import Sliding
 from sketchfuse.ir.ops.composites.terms import Term, real
-from sketchfuse.ir.types import DType, normalise_axis, shape_text, static
+from sketchfuse.ir.types import DType, shape_text, static
 
 from ....system.limits import checked_type
 from ..call import Call, Translation
+from ..known import NEEDS_FIXED_SIZES
 from ..limits import LONGEST_WINDOW
 from ..refusals import Unsupported
 from .elementwise import direct
@@ -32,7 +32,7 @@ def swap_last_axes(x: Term) -> Term:
     return x.transpose((*range(x.rank - 2), x.rank - 1, x.rank - 2)) if x.rank >= 2 else x
 
 
-def _gemm(call: Call) -> Term:
+def gemm(call: Call) -> Term:
     left, right, *addend = call.operands
     require(right.rank == 2 and (left.rank == 2 or call.version >= 29), "A and B must be matrices")
     left, right = (swap_last_axes(each) if call[flag] else each for each, flag in ((left, "transA"), (right, "transB")))
@@ -52,7 +52,7 @@ def _gemm(call: Call) -> Term:
     return result.cast(call.x.dtype)
 
 
-def _setting(call: Call, name: str, count: int, default: int) -> tuple[int, ...]:
+def setting(call: Call, name: str, count: int, default: int) -> tuple[int, ...]:
     values: tuple[int, ...] = call[name] or (default,) * count
     require(len(values) == count, f"{name} needs {count} values, not {len(values)}")
     require(
@@ -66,30 +66,40 @@ def _window(call: Call) -> Sliding:
     rank = call.x.rank - 2
     require(rank >= 1, "the source needs a batch axis, a channel axis and at least one more")
     require(call["auto_pad"] in ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), "auto_pad has an unknown value")
-    size = _setting(call, "kernel_shape", rank, 1)
+    size = setting(call, "kernel_shape", rank, 1)
     if weights := call.operand("W"):
         require(weights.rank == call.x.rank, "the source and the weights differ in rank")
         require(not call["kernel_shape"] or size == weights.shape[2:], "kernel_shape does not match the weights")
         size = static(weights.shape[2:], "the window")
-    pads = (0,) * 2 * rank if call["auto_pad"] == "VALID" else _setting(call, "pads", 2 * rank, 0)
+    pads = (0,) * 2 * rank if call["auto_pad"] == "VALID" else setting(call, "pads", 2 * rank, 0)
     return Sliding(
-        size, _setting(call, "strides", rank, 1), _setting(call, "dilations", rank, 1), pads[:rank], pads[rank:]
+        size, setting(call, "strides", rank, 1), setting(call, "dilations", rank, 1), pads[:rank], pads[rank:]
     )
 
 
-def _shared_out(call: Call, totals: Sequence[int]) -> tuple[int, ...]:
+def _shared_out(call: Call, totals: Sequence[Dimension]) -> tuple[Dimension, ...]:
     """Each axis's total padding as every start and then every end."""
     before = [total // 2 if call["auto_pad"] == "SAME_UPPER" else total - total // 2 for total in totals]
     return (*before, *(total - start for total, start in zip(totals, before, strict=True)))
 
 
-def _padding(call: Call, window: Sliding) -> tuple[int, ...]:
+def _padded(call: Call, x: Term, window: Sliding, fill: float = 0) -> tuple[Term, tuple[int, ...]]:
+    """The source, and the padding that the window still has to add. One that varies with the size is added here."""
+    rank = len(window.size)
     if not call["auto_pad"].startswith("SAME"):
-        return window.before + window.after
-    axes = zip(static(call.x.shape[2:], "the source's spatial shape"), window.span, window.stride, strict=True)
-    return _shared_out(
-        call, [max((math.ceil(extent / step) - 1) * step + span - extent, 0) for extent, span, step in axes]
-    )
+        least = (
+            span - before - after for span, before, after in zip(window.span, window.before, window.after, strict=True)
+        )
+        return call.sizes.at_least(x, (0, 0, *least)), window.before + window.after
+    x = call.sizes.at_least(x, (0, 0, *[1] * rank))
+    axes = zip(x.shape[2:], window.span, window.stride, strict=True)
+    totals = [
+        index.maximum((index.ceiling_divide(extent, step) - 1) * step + span - extent, 0) for extent, span, step in axes
+    ]
+    pads = tuple(map(fitting.simplified, _shared_out(call, totals)))
+    if all(isinstance(each, int) for each in pads):
+        return x, static(pads)
+    return x.apply(ops.Pad((0, 0, *pads[:rank]), (0, 0, *pads[rank:])), fill), (0,) * 2 * rank
 
 
 def _brief(values: tuple[int, ...]) -> int | tuple[int, ...]:
@@ -97,40 +107,52 @@ def _brief(values: tuple[int, ...]) -> int | tuple[int, ...]:
     return values[0] if len(set(values)) == 1 else values
 
 
-def _conv(call: Call) -> Term:
+def convolution(call: Call, x: Term, weights: Term, bias: Term | None = None) -> Term:
     window = _window(call)
-    stride, pad, dilation = map(_brief, (window.stride, _padding(call, window), window.dilation))
-    return call.x.apply(ops.Conv(stride, pad, dilation, call["group"]), *call.operands[1:])
+    channels = weights.shape[1] * call["group"]
+    x, pads = _padded(call, Term(call.builder, call.builder.refit(x.value, replace_at(x.shape, 1, channels))), window)
+    stride, pad, dilation = map(_brief, (window.stride, pads, window.dilation))
+    return x.apply(ops.Conv(stride, pad, dilation, call["group"]), weights, bias)
 
 
 def _conv_transpose(call: Call) -> Term:
-    window, space = _window(call), static(call.x.shape[2:], "the source's spatial shape")
-    extra = _setting(call, "output_padding", len(space), 0)
+    window = _window(call)
+    x = call.sizes.at_least(call.x, (0, 0, *[1] * len(window.size)))
+    space = x.shape[2:]
+    extra = setting(call, "output_padding", len(space), 0)
     pads, wanted = window.before + window.after, (call["output_shape"] or ())[-len(space) :]
     if not wanted and call["auto_pad"].startswith("SAME"):
         wanted = tuple(extent * step for extent, step in zip(space, window.stride, strict=True))
     if wanted:
         require(len(wanted) == len(space), f"output_shape needs {len(space)} values")
         axes = zip(space, window.stride, window.span, extra, wanted, strict=True)
-        totals = [(extent - 1) * step + span + more - size for extent, step, span, more, size in axes]
+        excess = [(extent - 1) * step + span + more - size for extent, step, span, more, size in axes]
+        totals = static(excess, "the padding that gives output_shape")
         # A result longer than the windows reach is lengthened at its end.
-        pads = _shared_out(call, [max(total, 0) for total in totals])
+        pads = static(_shared_out(call, [max(total, 0) for total in totals]))
         extra = tuple(more - min(total, 0) for more, total in zip(extra, totals, strict=True))
     stride, pad, dilation, output_pad = map(_brief, (window.stride, pads, window.dilation, extra))
     # The operator has a faster form for weights that it can see to be finite.
-    x, weights, *bias = call.operands
+    _, weights, *bias = call.operands
     return x.apply(ops.ConvTranspose(stride, pad, dilation, output_pad, call["group"]), call.folded(weights), *bias)
 
 
 def _pool(kind: Literal["max", "average"], call: Call) -> list[Term]:
-    x, window = call.x, _window(call)
-    pads, rank = _padding(call, window), len(window.size)
+    window = _window(call)
+    x, pads = _padded(call, call.x, window, ops.Reduce("max", ()).identity(call.x.dtype) if kind == "max" else 0)
+    rank = len(window.size)
     checked_type(
         x.value.type.with_shape([extent + pads[at] + pads[rank + at] for at, extent in enumerate(x.shape[2:])])
     )
     size, stride, pad, dilation = map(_brief, (window.size, window.stride, pads, window.dilation))
     rounds_up = bool(call["ceil_mode"]) and not call["auto_pad"].startswith("SAME")
-    result = x.apply(ops.Pool(kind, size, stride, pad, dilation, rounds_up, bool(call["count_include_pad"])))
+    pool = ops.Pool(kind, size, stride, pad, dilation, rounds_up, bool(call["count_include_pad"]))
+    result = x.apply(pool)
+    if call["auto_pad"].startswith("SAME") and not any(pads) and x.shape != call.x.shape:
+        if call.wants(1):
+            raise Unsupported(f"the padding behind its indices {NEEDS_FIXED_SIZES}")
+        if kind == "average" and not call["count_include_pad"]:
+            result /= _padded(call, x.like(1).broadcast((1, 1, *call.x.shape[2:])), window)[0].apply(pool)
     if rounds_up and call["count_include_pad"] and dilation != 1:
         rounded_down = ops.Pool(kind, size, stride, pad, dilation).result_types(x.value.type)
         if rounded_down[0] != result.value.type:
@@ -141,85 +163,42 @@ def _pool(kind: Literal["max", "average"], call: Call) -> list[Term]:
     return [result, _positions_of_maxima(call, result, window, pads)] if call.wants(1) else [result]
 
 
+def _power_pool(is_global: bool, call: Call) -> Term:
+    power = call["p"]
+    require(power > 0 and call.x.rank >= 3, "p must be positive, and the source needs three axes or more")
+    x = real(call.builder, call.x.value).apply(ops.Abs())
+    x = x if power == 1 else x.apply(ops.Pow(), power)
+    if is_global:
+        sums = x.reduce("sum", range(2, x.rank))
+    else:
+        window = _window(call)
+        x, pads = _padded(call, x, window)
+        rounds_up = bool(call["ceil_mode"]) and not call["auto_pad"].startswith("SAME")
+        sums = ops.Pool("average", window.size, window.stride, pads, window.dilation, rounds_up).combined(x, "sum")
+    return (sums.apply(ops.Sqrt()) if power == 2 else sums.apply(ops.Pow(), 1 / power)).cast(call.x.dtype)
+
+
 def _positions_of_maxima(call: Call, maxima: Term, window: Sliding, pads: Sequence[int]) -> Term:
     """MaxPool's second output: the flat position of each window's first maximum."""
-    seen, space, builder = call.x, static(call.x.shape[2:]), call.builder
-    rank, area = len(space), math.prod(space)
+    seen, space, builder = call.x, call.x.shape[2:], call.builder
+    rank, area = len(space), index.product(space)
     flat, inside = call.term(0, DType.I64), call.term(True, DType.BOOL)
     for axis in reversed(range(rank)):
         # Each spatial axis becomes two: the window, and the place in it.
         starts = Term.positions(builder, maxima.shape[2 + axis], 1) * window.stride[axis] - pads[axis]
         places = starts + Term.positions(builder, window.size[axis]) * window.dilation[axis]
-        seen = seen.apply(ops.Gather(2 + axis), places.apply(ops.Clamp(0, space[axis] - 1)))
+        seen = seen.apply(ops.Gather(2 + axis), places.apply(ops.Minimum(), space[axis] - 1).apply(ops.Maximum(), 0))
         places = places.reshape((*places.shape, *(1, 1) * (rank - axis - 1)))
-        flat += places * math.prod(space[axis + 1 :])
+        flat += places * index.product(space[axis + 1 :])
         inside &= (places >= 0) & (places < space[axis])
     taps = range(3, seen.rank, 2)
     peaks = maxima.reshape(1 if axis in taps else extent for axis, extent in enumerate(seen.shape))
     found = ((seen.equals(peaks) | ~seen.equals(seen)) & inside).select(flat, area).reduce("min", taps).squeeze(taps)
     if call["storage_order"]:
-        column_major = np.arange(area).reshape(space[::-1]).transpose().ravel()
-        found = call.term(column_major, DType.I64).apply(ops.Gather(), found)
+        column_major = Term.positions(builder, area).reshape(space[::-1]).transpose(reversed(range(rank)))
+        found = column_major.reshape((area,)).apply(ops.Gather(), found)
     planes = Term.positions(builder, index.product(maxima.shape[:2])).reshape((*maxima.shape[:2], *(1,) * rank))
     return planes * area + found
-
-
-def _resize(call: Call) -> Term:
-    x = call.x
-    axes = [normalise_axis(axis, x.rank) for axis in call["axes"] or range(x.rank)]
-    scales, sizes = call.numbers("scales"), call.dimensions("sizes")
-    require(len(sizes or scales) == len(axes), f"needs {len(axes)} scales or sizes")
-    coordinates = call["coordinate_transformation_mode"] or "asymmetric"
-    region = call.numbers("roi", decides_shape=False) if coordinates == "tf_crop_and_resize" else ()
-    require(len(region) in (0, 2 * len(axes)), f"roi needs {2 * len(axes)} values")
-    if sizes:
-        scales, sizes = _keeping_aspect(call, sizes, [x.shape[axis] for axis in axes])
-    changed = [
-        at
-        for at, axis in enumerate(axes)
-        if (sizes and sizes[at] != x.shape[axis])
-        or (scales and scales[at] != 1)
-        or region[at :: len(axes)] not in ((), (0, 1))
-    ]
-    by_rounding = {call["nearest_mode"] or "floor": changed}
-    if call["nearest_mode"] is None and call["mode"] == "nearest":
-        # Before opset 11 the rounding was unwritten. Runtimes settled on rounding up along each axis that shrinks.
-        by_rounding = {
-            "ceil": [at for at in changed if scales[at] < 1],
-            "floor": [at for at in changed if not scales[at] < 1],
-        }
-    for rounding, places in by_rounding.items():
-        if not places:
-            continue
-        settings: dict[str, Any] = {
-            "antialias": bool(call["antialias"]),
-            "exclude_outside": bool(call["exclude_outside"]),
-            "cubic_coefficient": call["cubic_coeff_a"],
-            "fill": call["extrapolation_value"],
-            "size": static([sizes[at] for at in places], "a resized axis") if sizes else None,
-            "scale": tuple(scales[at] for at in places) if scales else None,
-            "region": tuple(region[side + at] for side in (0, len(axes)) for at in places) if region else None,
-            "axes": tuple(axes[at] for at in places),
-            "mode": "linear" if call["mode"] == "bilinear" else call["mode"],
-            "coordinates": coordinates,
-            "rounding": rounding,
-        }
-        x = x.apply(ops.Resize(**{name: value for name, value in settings.items() if value is not None}))
-    return x
-
-
-def _keeping_aspect(
-    call: Call, sizes: tuple[index.Dimension, ...], extents: Sequence[index.Dimension]
-) -> tuple[tuple[float, ...], tuple[index.Dimension, ...]]:
-    """The scales, if they are not simply the sizes over the extents, and the sizes that are really made."""
-    policy = call["keep_aspect_ratio_policy"] or "stretch"
-    require(policy in ("stretch", "not_larger", "not_smaller"), "keep_aspect_ratio_policy has an unknown value")
-    if policy == "stretch":
-        return (), sizes
-    old, new = static(extents, "a resized axis"), static(sizes, "a resized axis")
-    require(0 not in old, "an empty tensor has no aspect ratio")
-    scale = (min if policy == "not_larger" else max)(size / extent for size, extent in zip(new, old, strict=True))
-    return (scale,) * len(old), tuple(int(scale * extent + 0.5) for extent in old)
 
 
 def _affine_grid(call: Call) -> Term:
@@ -241,14 +220,14 @@ def _affine_grid(call: Call) -> Term:
 TRANSLATIONS: dict[str, Translation] = {
     "AffineGrid": _affine_grid,
     "AveragePool": partial(_pool, "average"),
-    "Conv": _conv,
+    "Conv": lambda call: convolution(call, *call.operands),
     "ConvTranspose": _conv_transpose,
     "Einsum": direct(ops.Einsum, "equation"),
-    "Gemm": _gemm,
+    "Gemm": gemm,
     "GlobalAveragePool": direct(partial(ops.Pool, "average")),
+    "GlobalLpPool": partial(_power_pool, True),
     "GlobalMaxPool": direct(partial(ops.Pool, "max")),
+    "LpPool": partial(_power_pool, False),
     "MatMul": lambda call: matrix_product(*call.operands),
     "MaxPool": partial(_pool, "max"),
-    "Resize": _resize,
-    "Upsample": _resize,
 }

@@ -13,6 +13,7 @@ from sketchfuse.ir.ops.composites.normalisations import inverse_rms
 from sketchfuse.ir.ops.composites.terms import Term, real
 from sketchfuse.ir.types import DType, normalise_axis
 
+from .. import bodies
 from ..call import Call, Translation
 from ..refusals import Unsupported
 from ..tensors import element_type
@@ -57,16 +58,53 @@ def _position(make: Callable[[int, bool], Operator], call: Call) -> Term:
     return result if call["keepdims"] else result.squeeze([call["axis"]])
 
 
-def _cumulative_sum(call: Call) -> Term:
+def _cumulative(is_product: bool, call: Call) -> Term:
     axes = call.integers("axis")
     require(len(axes) == 1, "the axis must be one number")
     axis = normalise_axis(axes[0], call.x.rank)
     x, extent = call.x.flip(axis) if call["reverse"] else call.x, call.x.shape[axis]
-    if call["exclusive"]:
+
+    def delayed(x: Term, distance: int) -> Term:
         nothing = (0,) * x.rank
-        x = x.apply(ops.Pad(replace_at(nothing, axis, 1), nothing)).slice(axis, 0, extent)
-    sums = x.apply(ops.CumulativeSum(axis))
-    return sums.flip(axis) if call["reverse"] else sums
+        return x.apply(ops.Pad(replace_at(nothing, axis, distance), nothing), 1 if is_product else None).slice(
+            axis, 0, extent
+        )
+
+    x = delayed(x, 1) if call["exclusive"] else x
+    if is_product:
+        # Each round doubles the number of factors in every element.
+        x = x.widened()
+        for level in range(max(index.largest(extent) - 1, 0).bit_length()):
+            x *= delayed(x, 1 << level)
+    results = x.cast(call.x.dtype) if is_product else x.apply(ops.CumulativeSum(axis))
+    return results.flip(axis) if call["reverse"] else results
+
+
+def _determinant(call: Call) -> Term:
+    """Gaussian elimination. Each turn takes the largest pivot of a column, among the rows that have given none."""
+    require(call.x.rank >= 2, "takes matrices")
+    *batch, _, size = call.x.shape
+    matrices = real(call.builder, call.refit(call.x, (*batch, size, size)).value)
+    rows = Term.positions(call.builder, size, 1)
+
+    def eliminate(turn: Term, carried: Sequence[Term], _: Sequence[Term]) -> bodies.Turn:
+        x, is_free, product = carried
+        column = x.apply(ops.Gather(-1), turn.reshape((1,)))
+        chosen = is_free.select(column.apply(ops.Abs()), -1).apply(ops.ArgMax(-2))
+        is_pivot = rows.equals(chosen)
+        pivot, row = (is_pivot.select(each, 0).reduce("sum", [-2]) for each in (column, x))
+        passed = (is_free & (rows < chosen)).cast(DType.I32).reduce("sum", [-2])
+        factors = pivot.equals(0).select(0, column / pivot)
+        signed = passed.apply(ops.And(), 1).equals(1).select(-pivot, pivot)
+        return bodies.Turn([x - factors * row, is_free & ~is_pivot, product * signed])
+
+    initial = [
+        matrices,
+        call.term(True, DType.BOOL).broadcast((*batch, size, 1)),
+        matrices.like(1).broadcast((*batch, 1, 1)),
+    ]
+    (*_, product), _ = bodies.loop(call.sizes, eliminate, initial, (), size) if size != 0 else (initial, [])
+    return product.reshape(batch).cast(call.x.dtype)
 
 
 def _along_axis(apply: Callable[[Term, int], Term], call: Call) -> Term:
@@ -127,7 +165,9 @@ TRANSLATIONS: dict[str, Translation] = {
     "ArgMax": partial(_position, ops.ArgMax),
     "ArgMin": partial(_position, ops.ArgMin),
     "BatchNormalization": _batch_norm,
-    "CumSum": _cumulative_sum,
+    "CumProd": partial(_cumulative, True),
+    "CumSum": partial(_cumulative, False),
+    "Det": _determinant,
     "GroupNormalization": _group_norm,
     "Hardmax": partial(_along_axis, _hardmax),
     "InstanceNormalization": direct(ops.InstanceNorm, "epsilon"),

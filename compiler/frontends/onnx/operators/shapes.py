@@ -5,15 +5,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sketchfuse.ir import index, ops
+from sketchfuse.ir import fitting, index, ops
 from sketchfuse.ir.errors import require
 from sketchfuse.ir.index import Dimension
 from sketchfuse.ir.ops.composites.terms import Term
 from sketchfuse.ir.types import DType, broadcast_shapes, normalise_axis
 
 from ..call import Call, Translation
+from ..elements import Unknown, is_number, limits
 from ..known import NEEDS_FIXED_SIZES
 from ..refusals import Unsupported
+from ..tensors import element_type
 from .elementwise import direct
 
 
@@ -41,27 +43,59 @@ def _shape(call: Call) -> Term:
 
 
 def _range(call: Call) -> Term:
-    ends = [call.elements(name) or () for name in ("start", "limit")] + [call.numbers("delta")]
-    require(all(len(each) == 1 for each in ends), "start, limit and delta must be scalars")
-    (start,), (limit,), (step,) = ends
-    numbers = [each for each in (start, limit, step) if not isinstance(each, index.Expression)]
+    require(all(each.value.type.elements == 1 for each in call.operands), "start, limit and delta must be scalars")
+    start, limit, step = (call.sizes.element(each) for each in call.operands)
+    numbers, dtype = list(filter(is_number, (start, limit, step))), call.x.dtype
     require(step != 0 and all(map(math.isfinite, numbers)), "the bounds must be finite, and delta not zero")
-    if all(each == int(each) for each in numbers):
-        first, last = (each if isinstance(each, index.Expression) else int(each) for each in (start, limit))
-        count = index.ceiling_divide((last - first) * (1 if step > 0 else -1), abs(int(step)))
+    first, last, stride = (each.reshape(()).widened() for each in call.operands)
+    is_whole = all(each == int(each) for each in numbers)
+    if is_whole and is_number(step) and not isinstance(start, Unknown) and not isinstance(limit, Unknown):
+        low, high = (int(each) if is_number(each) else each for each in (start, limit))
+        count = index.ceiling_divide((high - low) * (1 if step > 0 else -1), abs(int(step)))
     elif len(numbers) == 3:
         count = math.ceil(max(min((limit - start) / step, 2.0**62), 0))
     else:
-        raise Unsupported(f"a fractional range {NEEDS_FIXED_SIZES}")
-    dtype = call.x.dtype
-    steps: Term = Term.positions(call.builder, index.maximum(count, 0)).cast(dtype.arithmetic) * step
+        count = call.sizes.measure(_length_of_range(call, last if start == 0 else last - first, stride), "its length")
+    steps = Term.positions(call.builder, fitting.simplified(index.maximum(count, 0))).cast(dtype.arithmetic)
+    steps *= step if is_number(step) else stride
     if start != 0:
-        steps += start
+        steps += first if isinstance(start, Unknown) else start
     return steps.cast(dtype)
 
 
+def _length_of_range(call: Call, distance: Term, step: Term) -> Term:
+    """It is the distance itself wherever it can be, so that other uses of that number get the same size."""
+    if distance.dtype.is_float:
+        length = (distance / step).apply(ops.Ceil()).cast(DType.I64)
+    else:
+        distance, step = distance.cast(DType.I64), step.cast(DType.I64)
+        length = distance if call.sizes.element(step) == 1 else (distance + step - step.apply(ops.Sign())) / step
+    return length if limits(call.sizes.element(length))[0] >= 0 else length.apply(ops.Maximum(), 0)
+
+
+def _wanted_shape(call: Call) -> list[Dimension]:
+    """Reshape's. Where an extent is data, kernels first work out what a 0 or a -1 stands for."""
+    elements, x = call.elements("shape"), call.x
+    unknown = [each for each in elements if isinstance(each, Unknown)]
+    most = x.value.type.elements if len(unknown) == 1 else None
+    if all(each.low >= 1 for each in unknown):
+        return list(call.dimensions("shape", most))
+    given = [call.item("shape", at).cast(DType.I64) for at in range(len(elements))]
+    if not call["allowzero"]:
+        given[: x.rank] = (each.equals(0).select(extent, each) for each, extent in zip(given, x.shape, strict=False))
+    # With a -1 among them, the product is minus that of the others.
+    rest = given[0].like(x.value.type.elements) / -math.prod(given[1:], start=given[0])
+    return [
+        call.sizes.measure(term.equals(-1).select(rest, term), "its 'shape'", most)
+        if isinstance(each, Unknown)
+        else each
+        for each, term in zip(elements, given, strict=True)
+    ]
+
+
 def _reshape(call: Call) -> Term:
-    shape = list(call.dimensions("shape"))
+    require(call.required("shape").dtype.is_integer, "'shape' must hold integers")
+    shape = _wanted_shape(call)
     kept = [axis for axis, extent in enumerate(shape) if extent == 0 and not call["allowzero"]]
     for axis in kept:
         require(axis < call.x.rank, f"the source has no axis {axis} whose size a 0 could stand for")
@@ -74,7 +108,8 @@ def _reshape(call: Call) -> Term:
         )
         require(others != 0 and elements % others == 0, "no size for -1 follows from an empty tensor")
         shape[shape.index(-1)] = elements // others
-    return call.x.reshape(shape)
+    # A formula that is negative only for sizes which the model cannot take must still give a type.
+    return call.x.reshape(extent if isinstance(extent, int) else index.maximum(extent, 0) for extent in shape)
 
 
 def flatten(x: Term, axis: int) -> Term:
@@ -89,7 +124,9 @@ def _squeeze(call: Call) -> Term:
         if any(extent != 1 and index.bounds(extent)[0] <= 1 <= index.largest(extent) for extent in call.x.shape):
             raise Unsupported(f"which axes have one element {NEEDS_FIXED_SIZES}")
         axes = [axis for axis, extent in enumerate(call.x.shape) if extent == 1]
-    return call.x.squeeze(axes)
+    dropped = {normalise_axis(axis, call.x.rank) for axis in axes}
+    shape = tuple(1 if axis in dropped else extent for axis, extent in enumerate(call.x.shape))
+    return Term(call.builder, call.builder.refit(call.x.value, shape)).squeeze(axes)
 
 
 def _unsqueeze(call: Call) -> Term:
@@ -115,11 +152,32 @@ def _tile(call: Call) -> Term:
     return result
 
 
+def _expand(call: Call) -> Term:
+    x, wanted = call.x, call.dimensions("shape")
+    own = (1,) * (len(wanted) - x.rank) + x.shape
+    wanted = (1,) * (x.rank - len(wanted)) + wanted
+    broadcast_shapes(*(tuple(each if isinstance(each, int) else 1 for each in shape) for shape in (own, wanted)))
+    # A size from data may be 1 to keep an axis. A fixed extent is also simpler than one that must equal it.
+    keeps = (
+        new == 1 or (old != 1 and isinstance(old, int) and not isinstance(new, int))
+        for old, new in zip(own, wanted, strict=True)
+    )
+    return x.broadcast(old if is_kept else new for old, new, is_kept in zip(own, wanted, keeps, strict=True))
+
+
+def _eye(call: Call) -> Term:
+    require(call.x.rank == 2, "takes a matrix")
+    rows, columns = call.x.shape
+    offsets = Term.positions(call.builder, columns) - Term.positions(call.builder, rows, 1)
+    return offsets.equals(call["k"]).cast(call.x.dtype if call["dtype"] is None else element_type(call["dtype"]))
+
+
 TRANSLATIONS: dict[str, Translation] = {
     "Constant": _constant,
     "ConstantOfShape": _constant_of_shape,
     "DepthToSpace": direct(lambda block, mode: ops.DepthToSpace(block, mode or "DCR"), "blocksize", "mode"),
-    "Expand": lambda call: call.x.broadcast(broadcast_shapes(call.x.shape, call.dimensions("shape"))),
+    "Expand": _expand,
+    "EyeLike": _eye,
     "Flatten": lambda call: flatten(call.x, call["axis"]),
     "Range": _range,
     "Reshape": _reshape,

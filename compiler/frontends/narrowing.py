@@ -1,0 +1,33 @@
+"""`--constant` and `--outputs`, for a graph that has been read already."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from sketchfuse.ir.errors import UserError
+from sketchfuse.ir.graph import Graph, Value
+from sketchfuse.ir.ops.control import needed_nodes
+
+from .bindings import Bindings, check_symbols
+
+
+def narrowed(read: Callable[[Bindings], Graph], bindings: Bindings) -> Graph:
+    """The graph that `read` gives, with some inputs fixed and only some tensors kept."""
+    if bindings.data_bound is not None:
+        raise UserError("--data-bound is for ONNX models; in a .sf file, each size has its range on a `dim` line")
+    graph = read(replace(bindings, constants={}, outputs=()))
+    inputs = {value.name: value for value in graph.inputs}
+    bindings.check_constants(inputs)
+    fixed = {
+        value: Value(name, value.type, bindings.constant(name, value.type))
+        for name, value in inputs.items()
+        if name in bindings.constants
+    }
+    graph = replace(graph, inputs=tuple(value for value in graph.inputs if value not in fixed)).renamed(fixed)
+    if bindings.outputs:
+        tensors = {value.name: value for value in (*graph.inputs, *graph.producers)} | dict(graph.outputs)
+        outputs = {name: tensors[name] for name in bindings.chosen_outputs(tensors)}
+        graph = replace(graph, nodes=needed_nodes(graph.nodes, outputs.values()), outputs=outputs)
+        needed = graph.returned.union(graph.readers)
+        graph = replace(graph, inputs=tuple(value for value in graph.inputs if value in needed))
+    check_symbols([value.shape for value in graph.inputs])
+    return graph
