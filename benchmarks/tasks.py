@@ -96,7 +96,7 @@ class UNet(nn.Module):
         return self.classes(x)
 
 
-class _FirstOutput(nn.Module):
+class FirstOutput(nn.Module):
     def __init__(self, model):
         super().__init__()
         self.model = model
@@ -106,8 +106,10 @@ class _FirstOutput(nn.Module):
 
 
 @torch.no_grad()
-def _with_statistics(model, shape):
-    """Batch norms that have seen data keep every layer's values near 1."""
+def seeded(kind, shape):
+    """A model whose batch norms have seen data, which keeps every layer's values near 1."""
+    torch.manual_seed(0)
+    model = kind()
     for norm in model.modules():
         if isinstance(norm, nn.BatchNorm2d):
             norm.momentum = 1.0
@@ -118,17 +120,16 @@ def _with_statistics(model, shape):
 
 def write(name, path):
     """Export the model, and return its inputs. A name that ends in `_traced` uses the older exporter."""
-    torch.manual_seed(0)
     kind = name.removesuffix("_traced")
     if kind == "vit_b16":
         x = images((1, 3, 224, 224), seed=0)
-        model = _FirstOutput(hf.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224"))
+        model = FirstOutput(hf.ViTForImageClassification.from_pretrained("google/vit-base-patch16-224"))
     elif kind == "whisper_tiny":
         x = images((1, 1, 80, 3000), seed=0)[0] / 2
-        model = _FirstOutput(hf.WhisperModel.from_pretrained("openai/whisper-tiny").encoder)
+        model = FirstOutput(hf.WhisperModel.from_pretrained("openai/whisper-tiny").encoder)
     else:
         x = images((1, 3, 320, 416) if kind == "detector" else (1, 3, 150, 203), seed=0)
-        model = _with_statistics(Detector() if kind == "detector" else UNet(), x.shape)
+        model = seeded(Detector if kind == "detector" else UNet, x.shape)
     settings = {"dynamo": False, "opset_version": 14, "dynamic_axes": {"x": {0: "batch"}}} if name != kind else {}
     torch.onnx.export(
         model.eval(), (torch.from_numpy(x),), path, input_names=["x"], external_data=False, verbose=False, **settings
