@@ -158,7 +158,43 @@ def _group_norm(call: Call) -> Term:
     groups = call["num_groups"]
     if call.version < 21 and x.rank >= 2 and groups > 0:
         affine = [each.repeat(0, x.shape[1] // groups) if each.shape == (groups,) else each for each in affine]
+    if _is_ranged_image(x, groups) and all(each.shape == x.shape[1:2] for each in affine):
+        return _normalised_by_channel(x, groups, call["epsilon"], *affine)
     return x.apply(ops.GroupNorm(groups, call["epsilon"]), *affine)
+
+
+def _instance_norm(call: Call) -> Term:
+    """Before opset 18, a group norm is exported as an instance norm of a reshaped image."""
+    x, scale, bias = call.operands
+    _, node = call.builder.producers.get(x.value, (0, None))
+    if node and isinstance(node.operator, ops.Reshape) and x.rank == 3 and scale.shape == bias.shape == x.shape[1:2]:
+        image, groups = Term(call.builder, node.inputs[0]), x.shape[1]
+        if isinstance(groups, int) and _is_ranged_image(image, groups) and image.shape[0] == x.shape[0]:
+            affine = (each.repeat(0, image.shape[1] // groups) for each in (scale, bias))
+            return _normalised_by_channel(image, groups, call["epsilon"], *affine).reshape(x.shape)
+    return x.apply(ops.InstanceNorm(call["epsilon"]), scale, bias)
+
+
+def _is_ranged_image(x: Term, groups: int) -> bool:
+    has_groups = x.rank >= 4 and isinstance(x.shape[1], int) and groups > 0 and x.shape[1] % groups == 0
+    return has_groups and bool(index.symbols(*x.shape[2:]))
+
+
+def _normalised_by_channel(image: Term, groups: int, epsilon: float, scale: Term, bias: Term) -> Term:
+    """A group norm that sums each channel first, and never reshapes the image. Splitting the channels would leave
+    vectors a few lanes, and merging them with the pixels would divide by a size of the run at every element."""
+    x, (batch, channels), ones = real(image.builder, image.value), image.shape[:2], (1,) * (image.rank - 2)
+
+    def group_mean(terms: Term) -> Term:
+        by_group = terms.mean(range(2, x.rank)).reshape((batch, groups, channels // groups))
+        return by_group.mean([2]).broadcast(by_group.shape).reshape((batch, channels, *ones))
+
+    mean = group_mean(x)
+    centred = x - mean
+    gain, shift = (each.widened().reshape((channels, *ones)) for each in (scale, bias))
+    gain /= (group_mean(centred * centred) + epsilon).apply(ops.Sqrt())
+    # Spelled apart from `centred`, so that nothing is tempted to store that.
+    return ((-mean + x) * gain + shift).cast(image.dtype)
 
 
 TRANSLATIONS: dict[str, Translation] = {
@@ -170,7 +206,7 @@ TRANSLATIONS: dict[str, Translation] = {
     "Det": _determinant,
     "GroupNormalization": _group_norm,
     "Hardmax": partial(_along_axis, _hardmax),
-    "InstanceNormalization": direct(ops.InstanceNorm, "epsilon"),
+    "InstanceNormalization": _instance_norm,
     "LRN": direct(ops.Lrn, "size", "alpha", "beta", "bias"),
     "LayerNormalization": _layer_norm,
     "LogSoftmax": partial(_along_axis, lambda x, axis: x.apply(ops.LogSoftmax(axis))),
