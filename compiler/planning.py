@@ -20,6 +20,7 @@ from . import passes
 from .fusion.grouping import Group, Grouping
 from .fusion.kinds import MERGES, forbid
 from .fusion.policies import POLICIES, Policy
+from .passes.blocks import block_rules, cut_into_blocks, in_each_block
 from .passes.copies import add_copies
 
 KINDS = (*MERGES, "index-maps", "concat", *passes.OPTIONAL, "winograd")
@@ -67,6 +68,7 @@ def fuse(graph: Graph, scheduler: Scheduler, settings: Settings, *watchers: Rule
     """Group a graph of components. `watchers` are rules that are asked before those of the settings."""
     policy = settings.fusion
     first, later = (policy.rules, ()) if policy.keeps_operators_apart else ((), policy.rules)
+    first = (*block_rules(graph), *first)
     grouping = Grouping(graph, scheduler, (forbid(settings.disable), *watchers, *later, *settings.rules), first)
     policy.choose(grouping)
     return grouping
@@ -93,10 +95,11 @@ def run_passes(graph: Graph, settings: Settings, observe: Observer | None = None
         concat_in_place=not apart and "concat" not in settings.disable,
     )
     verify(graph, "reading the model")
+    graph = cut_into_blocks(graph)
     sequence: dict[str, passes.Pass] = {**passes.REQUIRED, **passes.OPTIONAL, "copies": copies}
     for name, run in sequence.items():
         if name not in settings.disable:
-            before, graph = graph, run(graph)
+            before, graph = graph, in_each_block(graph, run)
             verify(graph, f"the pass {name}", before)
             if observe:
                 observe(name, graph)

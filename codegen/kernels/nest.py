@@ -148,7 +148,7 @@ def _find_split(touched: Sequence[Index], fixed: Collection[Variable]) -> dict[i
     for address in touched:
         for monomial, _ in index.terms(address):
             for atom in monomial:
-                if not isinstance(atom, index.Quotient) or not isinstance(atom.right, int):
+                if not isinstance(atom, index.Quotient):
                     continue
                 for variable in _variables([atom.left]):
                     if index.of(variable) == atom.left and variable.extent % atom.right == 0 and variable not in fixed:

@@ -60,7 +60,19 @@ binding = _all_of(
         multiple=True,
         metavar="NAME=8|1,4,16|1..512",
         callback=_by_name,
-        help="A named dimension's size, list of sizes, or range.",
+        help="A named dimension's size, list of sizes, range (with a :STEP), or formula in others.",
+    ),
+    click.option(
+        "--constant",
+        "constants",
+        multiple=True,
+        metavar="INPUT=VALUE",
+        callback=_by_name,
+        help="Fix an input to a number, true, false or a .npy file.",
+    ),
+    click.option("--outputs", multiple=True, metavar="A,B", help="Keep only these tensors, which may be inner ones."),
+    click.option(
+        "--data-bound", type=click.IntRange(1), metavar="N", help="Bounds each size from data that no shape bounds."
     ),
     click.option("--weights", type=PATH, metavar="FILE", help="A .sf model's weights: .safetensors or .npz."),
 )

@@ -16,6 +16,7 @@ from sketchfuse.ir.graph import Graph
 from sketchfuse.ir.printer import to_text
 
 from ..frontends.bindings import Bindings
+from ..frontends.narrowing import narrowed
 from ..fusion.policies import POLICIES
 from ..overrides.tuned import TuningWarning, tuned, unused_choices
 from ..planning import Observer, plan_graph
@@ -60,7 +61,8 @@ def read_graph(model: PathName, options: Options, bindings: Bindings) -> Graph:
     if path.suffix.lower() == ".sf":
         from ..frontends.sf import read_sf
 
-        return read_sf(path, bindings, None if options.weights is None else Path(options.weights))
+        weights = None if options.weights is None else Path(options.weights)
+        return narrowed(lambda plain: read_sf(path, plain, weights), bindings)
     if options.weights is not None:
         raise UserError(f"--weights is for .sf files; {path} would hold its own weights")
     from ..frontends.onnx import read_onnx

@@ -28,6 +28,7 @@ from sketchfuse.ir.graph import Graph
 from sketchfuse.ir.printer import call_text, to_text
 from sketchfuse.runtime.cache import cache_folder, read_entry, trim, write_entry
 
+from ..passes.blocks import cut_into_blocks, in_each_block
 from ..passes.decompose import decompose
 
 MOST_BYTES = 2 << 30
@@ -49,7 +50,7 @@ def fingerprint(graphs: Iterable[Graph], settings: object, sources: Iterable[Pat
     """
     digest = hashlib.sha256(repr((_compiler_digest(), settings, [_digest_of(path) for path in sources])).encode())
     # A composite's name says nothing of what it does today: it may have been defined again, or read a global.
-    for graph in map(decompose, graphs):
+    for graph in (in_each_block(cut_into_blocks(graph), decompose) for graph in graphs):
         digest.update(repr((to_text(graph), _provenance(graph))).encode())
         for value in graph.constants:
             digest.update(np.ascontiguousarray(value.data).reshape(-1).view(np.uint8).data)

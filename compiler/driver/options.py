@@ -1,10 +1,6 @@
 """What a user may ask of a compilation, and the targets, bindings and settings that follow from it."""
 
-import itertools
-import math
-import operator
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -15,12 +11,11 @@ from typing import Any, TypeAlias
 from sketchfuse.codegen.cpu.architectures import cpu_target
 from sketchfuse.codegen.opencl.profiles import device_profile
 from sketchfuse.codegen.target import Target
-from sketchfuse.ir import index
 from sketchfuse.ir.errors import UserError
-from sketchfuse.ir.index import Dimension
 from sketchfuse.ir.types import DType
 
 from ..frontends.bindings import Bindings
+from ..frontends.variants import Sizes, variant_bindings
 from ..fusion.policies import POLICIES
 from ..overrides.plan_file import read_plan
 from ..overrides.plugins import Plugins, load_plugins
@@ -28,14 +23,10 @@ from ..overrides.tuning_log import Log, read_log
 from ..planning import Settings
 
 PathName: TypeAlias = str | os.PathLike[str]
-Sizes: TypeAlias = int | Sequence[int] | range | str
-"""One size, a list of sizes, or a range; or any of them as `--dim` spells it."""
 
 TARGETS = ("cpu", "opencl")
 PRECISIONS = ("f32", "bf16", "f16")
-MOST_VARIANTS = 64
 MOST_CORES = 1024
-LARGEST_EXTENT = (1 << 31) - 1
 
 
 @dataclass(frozen=True)
@@ -45,7 +36,7 @@ class Options:
     target: str = "cpu"
     arch: str | Sequence[str] = "native"
     device_profile: PathName | None = None
-    shapes: Mapping[str, Sequence[int] | str] = field(default_factory=dict)
+    shapes: Mapping[str, Sequence[int | str] | str] = field(default_factory=dict)
     dims: Mapping[str, Sizes] = field(default_factory=dict)
     weights: PathName | None = None
     name: str = "model"
@@ -62,6 +53,9 @@ class Options:
     runner: bool = False
     no_cache: bool = False
     cores: int | None = None
+    constants: Mapping[str, Any] = field(default_factory=dict)
+    outputs: str | Sequence[str] = ()
+    data_bound: int | None = None
 
     def __post_init__(self) -> None:
         for option, given, choices in (("target", self.target, TARGETS), ("precision", self.precision, PRECISIONS)):
@@ -92,11 +86,7 @@ class Options:
     @cached_property
     def bindings(self) -> tuple[Bindings, ...]:
         """One for each combination of the listed sizes."""
-        shapes = {name: _shape(name, given) for name, given in self.shapes.items()}
-        choices = [_dimensions(name, given) for name, given in self.dims.items()]
-        if (count := math.prod(map(len, choices))) > MOST_VARIANTS:
-            raise UserError(f"--dim: these lists make {count} variants, past {MOST_VARIANTS}; use a range, as in 1..64")
-        return tuple(Bindings(shapes, dict(zip(self.dims, each, strict=True))) for each in itertools.product(*choices))
+        return variant_bindings(self.shapes, self.dims, self.constants, self.outputs, self.data_bound)
 
     def first_variant(self) -> "Options":
         dims = {
@@ -137,36 +127,3 @@ class Options:
 def _words(given: str | Sequence[str]) -> list[str]:
     """Each option that repeats also takes a list with commas."""
     return (given if isinstance(given, str) else ",".join(given)).replace(",", " ").split()
-
-
-def _extents(given: Any, place: str, example: str) -> tuple[int, ...]:
-    try:
-        if isinstance(given, str):
-            text = given.strip("[]() ").removesuffix(",")
-            extents = tuple(map(int, re.split(r"\s*[xX\u00d7,]\s*|\s+", text))) if text else ()
-        else:
-            extents = tuple(map(operator.index, given))
-    except (TypeError, ValueError):
-        raise UserError(f"{place}: {given!r} is not whole numbers, as in {example}") from None
-    if not all(0 <= extent <= LARGEST_EXTENT for extent in extents):
-        raise UserError(f"{place}: each size must be from 0 to {LARGEST_EXTENT}, as in {example}")
-    return extents
-
-
-def _shape(name: str, given: Sequence[int] | str) -> tuple[int, ...]:
-    return _extents(given, f"--shape {name}", "1x3x224x224")
-
-
-def _dimensions(name: str, given: Sizes) -> tuple[Dimension, ...]:
-    place, example = f"--dim {name}", "8, 1,4,16 or 1..512"
-    if isinstance(given, range) and given.step == 1:
-        given = f"{given.start}..{given.stop - 1}"
-    if isinstance(given, str) and ".." in given:
-        ends = _extents(given.replace("..", ","), place, example)
-        if len(ends) != 2 or not 1 <= ends[0] <= ends[1]:
-            raise UserError(f"{place}: a range is LOW..HIGH, from 1 up, as in 1..512; got {given!r}")
-        return (index.symbol(name, *ends),)
-    sizes = _extents([given] if isinstance(given, Integral) else given, place, example)
-    if not sizes:
-        raise UserError(f"{place}: give a size, as in {example}")
-    return tuple(dict.fromkeys(sizes))

@@ -54,13 +54,13 @@ static sketchfuse_status bind_variant(State *state, size_t number, sketchfuse_er
     return SKETCHFUSE_OK;
 }
 
-/* Runs either the prepare stage or the rest. The caller holds the pool. */
-static sketchfuse_status run_stage(package_instance *instance, const Call *call, bool prepare,
+/* Runs some of the variant's launches. The caller holds the pool. */
+static sketchfuse_status run_stage(package_instance *instance, const Call *call, size_t first, size_t end,
                                    sketchfuse_error *error) {
     State *state = instance->state;
-    const Variant *variant = &tables.variants[call->selection.variant];
-    Step *steps = state->variants[call->selection.variant].steps + (prepare ? 0 : variant->prepare_count);
-    size_t count = prepare ? variant->prepare_count : variant->launch_count - variant->prepare_count;
+    Step *steps = state->variants[call->selection.variant].steps + first;
+    size_t count = end - first;
+    pool_settle(instance->pool);
     for (Step *step = steps; step < steps + count; step++) {
         int64_t tasks = task_count(&call->selection, step->launch);
         /* Storing only what changed leaves the steps in the workers' caches. */
@@ -118,7 +118,8 @@ static sketchfuse_status create(package_instance *instance, const sketchfuse_opt
         TRY(bind_variant(state, number, error));
         select_largest(number, &selection);
         pool_acquire(instance->pool);
-        sketchfuse_status status = run_stage(instance, &(Call){.selection = selection}, true, error);
+        size_t end = tables.variants[number].prepare_count;
+        sketchfuse_status status = run_stage(instance, &(Call){.selection = selection}, 0, end, error);
         pool_release(instance->pool);
         TRY(status);
     }
@@ -145,6 +146,18 @@ static void destroy(package_instance *instance) {
     free(state);
 }
 
+static sketchfuse_status launch_for(Host *host, size_t first, size_t end) {
+    return run_stage(host->instance, host->call, first, end, host->error);
+}
+
+static sketchfuse_status read_for(Host *host, const Argument *from, size_t bytes, void *to) {
+    const unsigned char *start = from->space == SPACE_INPUT    ? host->call->inputs[from->number]
+                                 : from->space == SPACE_OUTPUT ? host->call->outputs[from->number]
+                                                               : ((State *)host->instance->state)->arena;
+    memcpy(to, start + from->offset, bytes);
+    return SKETCHFUSE_OK;
+}
+
 static sketchfuse_status run(package_instance *instance, const Call *call, sketchfuse_error *error) {
     Bound *bound = &((State *)instance->state)->variants[call->selection.variant];
     pool_acquire(instance->pool);
@@ -154,7 +167,7 @@ static sketchfuse_status run(package_instance *instance, const Call *call, sketc
             argument->space == SPACE_INPUT ? call->inputs[argument->number] : call->outputs[argument->number];
         bound->tensors[bound->movable[at]] = (void *)((uintptr_t)start + argument->offset);
     }
-    sketchfuse_status status = run_stage(instance, call, false, error);
+    sketchfuse_status status = host_run(&(Host){instance, call, error, .launch = launch_for, .read = read_for});
     pool_release(instance->pool);
     return status;
 }

@@ -17,6 +17,7 @@ typedef struct {
     Handle *transfers; /* a buffer for each input and output, in place of host memory or an unaligned buffer */
     int32_t *host_status; /* a word for each lookup, as `status` has on the device */
     bool must_read_status;
+    package_instance *instance;
     Bound variants[];
 } State;
 
@@ -146,12 +147,10 @@ static sketchfuse_status rebind(State *state, const Call *call, sketchfuse_error
     return SKETCHFUSE_OK;
 }
 
-static sketchfuse_status enqueue_stage(State *state, Handle queue, const Call *call, bool prepare,
+static sketchfuse_status enqueue_stage(State *state, Handle queue, const Call *call, size_t first, size_t end,
                                        sketchfuse_error *error) {
     const Variant *variant = &tables.variants[call->selection.variant];
-    TRY(rebind(state, call, error));
-    size_t end = prepare ? variant->prepare_count : variant->launch_count;
-    for (size_t at = prepare ? 0 : variant->prepare_count; at < end; at++) {
+    for (size_t at = first; at < end; at++) {
         const Launch *launch = &variant->launches[at];
         size_t items[3], group[3];
         bool is_empty = false;
@@ -194,6 +193,8 @@ static sketchfuse_status wait_for(State *state, Handle queue, sketchfuse_error *
     return SKETCHFUSE_OK;
 }
 
+#include "opencl_host.h"
+
 static sketchfuse_status load_variant(State *state, size_t number, sketchfuse_error *error) {
     const Variant *variant = &tables.variants[number];
     Bound *bound = &state->variants[number];
@@ -210,7 +211,7 @@ static sketchfuse_status load_variant(State *state, size_t number, sketchfuse_er
     for (size_t at = 0; at < variant->launch_count; at++)
         TRY(check_kernel(&state->cl, &variant->launches[at], bound->kernels[at], error));
     TRY(clear_status(state, state->cl.queue, error)); /* the checks may have run kernels on undefined inputs */
-    TRY(enqueue_stage(state, state->cl.queue, &call, true, error));
+    TRY(enqueue_stage(state, state->cl.queue, &call, 0, variant->prepare_count, error));
     /* What the prepare stage wrote as a buffer, later kernels may read as an image. */
     for (size_t at = 0; at < tables.image_count; at++) {
         const Image *image = &tables.images[at];
@@ -242,6 +243,7 @@ static sketchfuse_status create(package_instance *instance, const sketchfuse_opt
     OpenCl *cl = &state->cl;
     pthread_mutex_init(&state->lock, NULL);
     state->process = getpid();
+    state->instance = instance;
     if (!(state->programs = handles(tables.source_count)) || !(state->weights = handles(tables.weight_count)) ||
         !(state->images = handles(tables.image_count)) || !(state->transfers = handles(tensor_count())) ||
         !(state->events = handles(most_launches())) || !(state->host_status = malloc(status_bytes())))
@@ -333,7 +335,7 @@ static sketchfuse_status run_on_device(State *state, const Call *call, sketchfus
     for (size_t at = 0; at < inputs; at++) TRY(copy_tensor(cl, call, at, (Handle)call->inputs[at], aligned[at], error));
     Call staged = *call;
     staged.inputs = (const void *const *)aligned, staged.outputs = aligned + inputs;
-    TRY(enqueue_stage(state, cl->queue, &staged, false, error));
+    TRY(enqueue_run(state, cl->queue, &staged, error));
     for (size_t at = inputs; at < tensor_count(); at++)
         TRY(copy_tensor(cl, call, at, aligned[at], call->outputs[at - inputs], error));
     return opencl_check(cl, cl->Flush(cl->queue), "running the kernels", "", error);
@@ -349,7 +351,7 @@ static sketchfuse_status run_from_host(State *state, Handle queue, const Call *c
         int32_t code = cl->EnqueueWriteBuffer(queue, state->transfers[at], 0, 0, bytes, input, 0, NULL, NULL);
         TRY(opencl_check(cl, code, "uploading", tensor_at(at)->name, error));
     }
-    TRY(enqueue_stage(state, queue, call, false, error));
+    TRY(enqueue_run(state, queue, call, error));
     for (size_t at = inputs; at < tensor_count(); at++) {
         size_t bytes = tensor_bytes(&call->selection, at);
         if (!bytes) continue;
@@ -369,15 +371,15 @@ static sketchfuse_status need_timed_queue(State *state, sketchfuse_error *error)
     return opencl_check(cl, code, "creating a queue for profiling", "", error);
 }
 
-static void collect_times(State *state, const Call *call) {
+static void collect_times(State *state, const Call *call, size_t first, size_t last) {
     const Variant *variant = &tables.variants[call->selection.variant];
-    for (size_t at = variant->prepare_count; at < variant->launch_count; at++) {
+    for (size_t at = first; at < last; at++) {
         Handle event = state->events[at]; /* NULL for an empty launch */
         uint64_t start = event ? query_number(state->cl.GetEventProfilingInfo, event, CL_PROFILING_COMMAND_START) : 0;
         uint64_t end = event ? query_number(state->cl.GetEventProfilingInfo, event, CL_PROFILING_COMMAND_END) : 0;
         report_time(call, &variant->launches[at], (int64_t)(end - start));
     }
-    release(state->cl.ReleaseEvent, state->events, variant->launch_count);
+    release(state->cl.ReleaseEvent, state->events + first, last - first);
 }
 
 static sketchfuse_status run(package_instance *instance, const Call *call, sketchfuse_error *error) {
@@ -390,7 +392,6 @@ static sketchfuse_status run(package_instance *instance, const Call *call, sketc
     status = run_from_host(state, queue, call, error);
     /* Nothing may still refer to the caller's memory. */
     if (status != SKETCHFUSE_OK) state->cl.Finish(queue);
-    if (call->timed) collect_times(state, call);
     return released(state, status);
 }
 

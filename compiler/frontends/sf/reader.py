@@ -1,6 +1,7 @@
 """Reads a `.sf` file: its declarations, and its model's inputs and outputs."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from sketchfuse.ir import index
@@ -118,7 +119,7 @@ def _inputs(
     named = {extent for shape in open_shapes.values() for extent in shape}
     # Names that are neither in an input nor on a `dim` line go through, for `bind` to refuse.
     passed = {name: size for name, size in given.items() if name in named or name not in dims}
-    shapes = Bindings(bindings.shapes, passed | formulas).bind(open_shapes)
+    shapes = replace(bindings, dimensions=passed | formulas).bind(open_shapes)
     symbols = {leaf for shape in shapes.values() for extent in shape for leaf in index.leaves(extent)}
     for name, line in dims.items():
         if not index.leaves(given[name]) <= symbols:
