@@ -59,7 +59,11 @@ def fingerprint(graphs: Iterable[Graph], settings: object, sources: Iterable[Pat
 
 def is_covered(graph: Graph) -> bool:
     """Whether a fingerprint holds all that the graph means. It holds the code of our own components only."""
-    return _are_ours(node.operator for node in decompose(graph).nodes)
+
+    def has_only_ours(graph: Graph) -> bool:
+        return _are_ours(node.operator for node in graph.nodes)
+
+    return has_only_ours(graph) or has_only_ours(decompose(graph))
 
 
 def _are_ours(instances: Iterable[object]) -> bool:

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ from sketchfuse.ir.graph import Graph
 from sketchfuse.ir.index import Dimension
 
 from ..frontends.bindings import Bindings
+from ..frontends.narrowing import narrowed
 from ..frontends.pytorch import needing_pytorch
 from ..overrides.plugins import Plugins
 from .options import Options
@@ -75,7 +77,9 @@ def read_source(source: Source, options: Options, bindings: Bindings) -> Graph:
             assert isinstance(source.model, Path)
             library = Library(plugins.operators, lambda path, bindings: read_block(Source(path), plugins, bindings))
             weights = None if options.weights is None else Path(options.weights)
-            return plugins.rewritten(read_sf(source.model, bindings, weights, library))
+            return plugins.rewritten(
+                narrowed(partial(read_sf, source.model, weights_path=weights, library=library), bindings)
+            )
         if options.weights is not None:
             model = source.model if isinstance(source.model, Path) else "this model"
             raise UserError(f"--weights is for .sf files; {model} would hold its own weights")

@@ -7,12 +7,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from sketchfuse.ir import index
+from sketchfuse.ir.arguments import suggestion
 from sketchfuse.ir.errors import UserError
-from sketchfuse.ir.graph import defining_axes
+from sketchfuse.ir.graph import Value, defining_axes
 from sketchfuse.ir.index import Dimension
 from sketchfuse.ir.types import Array, Shape, TensorType
-
-from sketchfuse.ir.arguments import suggestion
 
 Declared = Sequence[int | str | None] | None
 """A shape as a model declares it: each extent fixed, named or unknown. None if even the rank is unknown."""
@@ -30,6 +29,15 @@ class Bindings:
     data_bound: int | None = None
     own_names: frozenset[str] = frozenset()
     """The dimensions that a shape or a formula uses. The model need not know them."""
+    is_part: bool = False
+    """Whether the model is inlined in another, whose own inputs tell the symbols."""
+
+    @staticmethod
+    def of_call(operands: Mapping[str, Value], data_bound: int | None = None) -> "Bindings":
+        """For a model that another calls. An operand that is a constant may then choose a branch or a shape."""
+        shapes = {name: value.shape for name, value in operands.items() if value.data is None or value.rank}
+        constants = {name: value.data for name, value in operands.items() if value.data is not None}
+        return Bindings(shapes, constants=constants, data_bound=data_bound, is_part=True)
 
     def bind(self, inputs: Mapping[str, Declared], unused: Collection[str] = ()) -> dict[str, Shape]:
         """Every input's shape, but for the `unused`. A name that `--shape` settles for one input is settled for all."""

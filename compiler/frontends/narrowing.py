@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.graph import Graph, Value
 from sketchfuse.ir.ops.control import needed_nodes
 
@@ -12,8 +11,6 @@ from .bindings import Bindings, check_symbols
 
 def narrowed(read: Callable[[Bindings], Graph], bindings: Bindings) -> Graph:
     """The graph that `read` gives, with some inputs fixed and only some tensors kept."""
-    if bindings.data_bound is not None:
-        raise UserError("--data-bound is for ONNX models; in a .sf file, each size has its range on a `dim` line")
     graph = read(replace(bindings, constants={}, outputs=()))
     inputs = {value.name: value for value in graph.inputs}
     bindings.check_constants(inputs)

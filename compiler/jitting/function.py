@@ -176,6 +176,8 @@ def _traceable(given: Any, options: Options) -> tuple[Callable[..., Any], str, l
     if options.weights is not None:
         raise UserError("weights is for .sf files, which `compile` takes")
     if callable(given) and not any(kind.__module__.startswith("torch.") for kind in type(given).__mro__):
+        if options.constants or options.outputs or options.data_bound:
+            raise UserError("constants, outputs and data_bound are for a model; give them to the jit of that model")
         try:
             parameters = list(inspect.signature(given).parameters.values())
         except ValueError:  # Some built-in functions do not say.
@@ -189,5 +191,5 @@ def _traceable(given: Any, options: Options) -> tuple[Callable[..., Any], str, l
     source = source_of(given)
     if source.is_text:
         raise UserError(f"jit takes functions and ONNX models; use compile for {source.model}")
-    model = ModelFunction(source, options.loaded_plugins)
+    model = ModelFunction(source, options)
     return model, model.name, model.input_names

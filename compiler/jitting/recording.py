@@ -14,7 +14,7 @@ from sketchfuse.ir.graph import Graph, Value
 from sketchfuse.ir.ops.composites.terms import Term
 from sketchfuse.ir.types import DType, TensorType
 
-from ..frontends.bindings import Bindings
+from ..frontends.bindings import Bindings, check_symbols
 from ..frontends.tracing import Number, Trace, Traced, blaming_the_line, new_trace
 from ..frontends.tracing.memory import Memory
 from ..system.limits import checked_type
@@ -110,7 +110,9 @@ def record(
 
 def _traced_leaves(trace: Trace, call: Call, bindings: Bindings, varying: Collection[int]) -> list[Any]:
     arrays = {name: leaf for name, leaf in zip(call.names, call.leaves, strict=True) if not is_number(leaf)}
-    shapes = bindings.bind({name: None if name in bindings.shapes else leaf.shape for name, leaf in arrays.items()})
+    open_shapes = {name: None if name in bindings.shapes else leaf.shape for name, leaf in arrays.items()}
+    shapes = replace(bindings, constants={}).bind(open_shapes)
+    check_symbols(list(shapes.values()))
 
     def declared(name: str, dtype: Any) -> Term:
         try:

@@ -40,7 +40,7 @@ SMALLEST_BOUND = 16
 FEW_CALLS = 3
 """A parameter that twice changes after no more calls than this is not worth packing, and becomes an input."""
 
-_NOT_OPTIONS = ("shapes", "dims", "weights")
+_NOT_OPTIONS = ("shapes", "dims", "weights", "constants", "outputs")
 
 
 def backend(
@@ -168,7 +168,7 @@ class _CompiledGraph:
         shapes = {name: [extents.get(extent, extent) for extent in self._graph.shape(at)] for at, name in names.items()}
         plugins = self._options.loaded_plugins
         with plugins.blamed():
-            graph = read_block(Source(exported.model), plugins, Bindings(shapes))
+            graph = read_block(Source(exported.model), plugins, Bindings(shapes, data_bound=self._options.data_bound))
             constants = {
                 names[position]: arguments[position] for position in instance.packed if position not in exported.changed
             }

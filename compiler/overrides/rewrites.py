@@ -10,6 +10,7 @@ from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.graph import Graph, Node, Value
 from sketchfuse.ir.operator import Operator
 from sketchfuse.ir.ops.composites.terms import Term
+from sketchfuse.ir.ops.control import Control
 from sketchfuse.ir.types import Array
 
 from ..frontends.tracing import Trace, Traced, blaming_the_line, new_trace
@@ -71,7 +72,7 @@ def rewritten(graph: Graph, rewrites: Sequence[Rewrite]) -> Graph:
 
 
 def _replacement(function: Rewrite, rewriter: Rewriter, node: Node) -> Value | None:
-    if len(node.outputs) != 1:
+    if len(node.outputs) != 1 or isinstance(node.operator, Control):
         return None
     with new_trace(rewriter) as trace, blaming_the_line():
         # The node is copied, since the replacement may build on its result.

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from sketchfuse.ir.builder import Builder
 from sketchfuse.ir.graph import Graph, Node, Value
+from sketchfuse.ir.ops.control import needed_nodes
 
 
 class Rewriter(Builder):
@@ -60,10 +61,4 @@ def rewrite(graph: Graph, rule: RewriteRule) -> Graph:
 
 
 def remove_dead_code(graph: Graph) -> Graph:
-    needed = set(graph.returned)
-    kept = []
-    for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.outputs):
-            kept.append(node)
-            needed.update(node.inputs)
-    return replace(graph, nodes=tuple(reversed(kept)))
+    return replace(graph, nodes=needed_nodes(graph.nodes, graph.returned))

@@ -82,6 +82,16 @@ def masking(x, v):
     return out
 
 
+def scattering(t, rows, columns):
+    out, counts = t.copy(), np.zeros(7, np.int32, like=t)
+    out[1, :, rows, columns] = t[0, :, 0, :4].T
+    out[:, 1:, [0, 0, 3]] += 1
+    out[np.array([False, True])] *= 2
+    np.add.at(counts, columns, 1)
+    np.maximum.at(out[0, 0], (rows[:, None], columns), t[1, 1, :4, :4])
+    return out, counts
+
+
 def scalars_are_not_changed(x):
     total = before = x.sum()
     total += 1
@@ -119,6 +129,8 @@ CASES = {
         lambda x: [g(np.log(x), 0) for g in (np.nansum, np.nanmean, np.nanvar, np.nanprod)],
         lambda x, v: (np.linalg.norm(x), np.linalg.norm(x, 1), np.linalg.norm(x, axis=1), np.linalg.norm(v, 3)),
         lambda x, v: (np.linalg.norm(x, np.inf, keepdims=True), np.average(x, 1, abs(v)), np.linalg.norm(v, 0)),
+        lambda x, i, f: (np.sort(x, 0), np.sort(f), i.argsort(kind="stable"), np.sort(i, None), np.median(f)),
+        lambda t, i: (np.median(t, (1, 0), keepdims=True), np.median(t, -1), np.median(i)),
     ],
     "products": [
         lambda x, w, v, t: (x @ w, x @ v, v @ w, v @ v, t @ w, t @ t.mT, np.dot(t, w), x.dot(v), np.inner(x, t)),
@@ -157,7 +169,7 @@ CASES = {
         lambda x, s: (np.full_like(x, s, shape=3), np.ones(2, like=x), np.array([[s, 1], [2, s]], like=x), TABLE, 3),
         lambda x: (np.round(x, 1), np.polyval([1, 2, 3], x), np.sinc(x), np.select([x > 1, x < 0], [x, -x], 7)),
     ],
-    "changes": [assigning, views_see_changes, overlapping, masking, scalars_are_not_changed],
+    "changes": [assigning, views_see_changes, overlapping, masking, scattering, scalars_are_not_changed],
 }  # fmt: skip
 
 

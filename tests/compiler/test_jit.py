@@ -231,6 +231,28 @@ def test_a_model_fuses_into_a_function(network, target):
         net(X)
 
 
+def test_each_call_of_a_model_measures_its_own_sizes():
+    model = onnx_models.parse("""
+        g (float[N] x, bool keep) => (float[M] y) {
+            zero = Constant<value = float {0}>()
+            positive = Greater(x, zero)
+            y = If (keep) <
+                then_branch = kept () => (float[M] a) { a = Compress(x, positive) },
+                else_branch = whole () => (float[M] b) { b = Neg(x) }
+            >
+        }
+    """)
+    positives = jit(model, constants={"keep": True})
+
+    @jit(shapes={"x": "N"}, dims={"N": range(2, 9)})
+    def function(x, keep):
+        return positives(x), positives(-x[: x.shape[0] // 2]), jit(model)(x, keep)
+
+    for keep in (True, False):
+        wanted = V[V > 0], -V[:3][V[:3] < 0], V[V > 0] if keep else -V
+        assert differences(function(V, np.bool_(keep)), wanted) == []
+
+
 def test_a_model_is_a_block_of_a_text(network, tmp_path):
     text = """
         block net = "net.onnx"

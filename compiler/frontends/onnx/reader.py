@@ -163,7 +163,8 @@ class Reader:
                 name: _declared_shape(each.type, name in bindings.shapes) for name, each in inputs.items()
             }
             shapes = bindings.bind(declared_shapes, unused)
-            check_symbols(list(shapes.values()))
+            if not bindings.is_part:
+                check_symbols(list(shapes.values()))
         except UserError as error:
             # That the model cannot be compiled at all, if so, is worth hearing first.
             self.errors.append(str(error))

@@ -68,15 +68,21 @@ class Expansion:
         models: Mapping[str, Path],
         weights: Mapping[str, Array] | None,
         library: Library,
+        data_bound: int | None,
     ) -> None:
         self.builder = Builder()
         self.dimensions: dict[str, index.Dimension] = {}
-        self.fills: list[Callable[[], None]] = []
+        self._fills: list[Callable[[], None]] = []
         """Constants get their values last, so that a file past a limit is refused before the memory is touched."""
         self._blocks, self._models, self._weights, self._library = blocks, models, weights, library
+        self._data_bound = data_bound
         self._calls = Builder()  # Only to keep the paths of block calls unique.
         self._weight_names: set[str] = set()
         self._depth = self._steps = self._generated_bytes = 0
+
+    def fill_constants(self) -> None:
+        while self._fills:
+            self._fills.pop()()
 
     def run(self, body: Tree, scope: Scope) -> None:
         for statement in body.children:
@@ -312,7 +318,9 @@ class Expansion:
         file = self._models[name]
         by_keyword = {key: self.tensor(keyword.children[1], scope) for key, keyword in keywords.items()}
         operands = by_name(input_names(file), [self.tensor(tree, scope) for tree in positional], by_keyword)
-        graph = self._library.read_onnx(file, Bindings({key: value.shape for key, value in operands.items()}))
+        if any(value.is_constant for value in operands.values()):
+            self.fill_constants()
+        graph = self._library.read_onnx(file, Bindings.of_call(operands, self._data_bound))
         if scope.is_unrolled and len(self.builder.nodes) + len(graph.nodes) > limits.OPERATORS:
             raise UserError(limits.too_many_operators())
         path = self._calls.unique(names[0] if names else f"{scope.statement}.{name}")
@@ -334,7 +342,7 @@ class Expansion:
             return self.builder.constant(stored_weight(self._weights, name, type), name=name)
         require(seeded, f"the weight {name!r} has no values; pass --weights FILE, or put 'seeded' after its type")
         array = self._allocate(type)
-        self.fills.append(partial(fill_seeded, array, name, **settings))
+        self._fills.append(partial(fill_seeded, array, name, **settings))
         return self.builder.constant(array, name=name)
 
     def _constant(self, tree: Tree, scope: Scope) -> Value:
@@ -344,7 +352,7 @@ class Expansion:
         with at(expression):
             values = array_of(terms.as_numbers(term, array.shape), type.dtype)
         self._steps += values.size * scope.is_unrolled
-        self.fills.append(partial(np.copyto, array.reshape(-1), values))
+        self._fills.append(partial(np.copyto, array.reshape(-1), values))
         return self.builder.constant(array, name=scope.statement)
 
     def _allocate(self, type: TensorType) -> Array:

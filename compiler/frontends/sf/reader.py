@@ -64,15 +64,16 @@ def _graph(file: Tree, path: Path, bindings: Bindings, weights: Mapping[str, Arr
         _by_name(block.children[1].children)
     _by_name(item for item in file.children if item.data in ("block", "imported"))
     models = {key: _beside(path, line.children[1]) for key, line in _by_name(_items(file, "imported")).items()}
+    if bindings.data_bound is not None and not models:
+        raise UserError("--data-bound is for ONNX models; in a .sf file, each size has its range on a `dim` line")
     check_growth(body, blocks, library.operators)
-    expansion = Expansion(blocks, models, weights, library)
+    expansion = Expansion(blocks, models, weights, library, bindings.data_bound)
     scope = Scope(dict(_inputs(_by_name(inputs.children), _by_name(_items(file, "dim")), bindings, expansion)))
     expansion.run(body, scope)
     results = {key: _output(each, scope, expansion) for key, each in _by_name(outputs.children).items()}
     if not results:
         raise Fault(outputs, "a model needs at least one output")
-    for fill in expansion.fills:
-        fill()
+    expansion.fill_constants()
     metadata = {key: spelling(each.children[1]) for key, each in _by_name(_items(file, "metadata")).items()}
     return expansion.builder.finish(results, spelling(name), metadata)
 

@@ -10,14 +10,14 @@ from sketchfuse.ir.errors import require
 from sketchfuse.ir.graph import Value
 from sketchfuse.ir.ops.composites.terms import Term
 
-from . import assembling, creating, elementwise, indexing, products, reductions, ufuncs, views
+from . import assembling, creating, elementwise, indexing, products, reductions, sorting, ufuncs, views
 from .arrays import Implementation, Trace, Traced
 from .memory import Memory
 from .places import blaming_the_line
 
 IMPLEMENTATIONS: Mapping[Any, Implementation] = {
     function: implementation
-    for module in (assembling, creating, elementwise, indexing, products, reductions, ufuncs, views)
+    for module in (assembling, creating, elementwise, indexing, products, reductions, sorting, ufuncs, views)
     for function, implementation in module.IMPLEMENTATIONS.items()
 }
 

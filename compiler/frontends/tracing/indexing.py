@@ -1,7 +1,8 @@
 """NumPy's subscripts: slices, which give views, and arrays of positions, which give copies."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from sketchfuse.ir.errors import UserError, require
 from sketchfuse.ir.index import Dimension, Index
 from sketchfuse.ir.interpreter import Sizes
 from sketchfuse.ir.ops.components.index_maps import replace_at
+from sketchfuse.ir.ops.components.serial import Update
 from sketchfuse.ir.ops.composites.terms import Term
 from sketchfuse.ir.types import DType, Shape, broadcast_shapes, shape_text
 
@@ -30,25 +32,84 @@ def get_item(trace: Trace, array: Traced, key: Any) -> Term | Traced:
     if not any(map(_is_array, entries)):
         view = array.through(*_lenses(array.term.shape, entries))
         return view if view.ndim else view.term
-    # Beside an array, a whole number counts as an array too.
-    places = [
-        place for place, entry in enumerate(entries) if not (entry is None or entry is ... or type(entry) is slice)
-    ]
-    sliced = array.through(
-        *_lenses(array.term.shape, [slice(None) if at in places else entry for at, entry in enumerate(entries)])
-    )
-    axes = [place - any(entry is ... for entry in entries[:place]) for place in places]
-    result = _looked_up(trace, sliced.term, {axis: entries[place] for axis, place in zip(axes, places, strict=True)})
-    if places != list(range(places[0], places[-1] + 1)):
-        return result
-    # The axes of adjacent arrays take their place; those of others go first.
-    new = result.rank - (sliced.ndim - len(places))
-    return result.transpose((*range(new, new + axes[0]), *range(new), *range(new + axes[0], result.rank)))
+    return _Selection.of(trace, array, entries).read()
+
+
+@dataclass(frozen=True)
+class _Selection:
+    """What a subscript picks if it has arrays of positions in it."""
+
+    array: Traced
+    """A view, with the slices applied, and the axes that have positions first."""
+    positions: Sequence[Term]
+    formulas: Sequence[Index | None]
+    place: int
+    """Where the positions' axes stand in the result."""
+
+    @staticmethod
+    def of(trace: Trace, array: Traced, entries: Sequence[Any]) -> "_Selection":
+        # Beside an array, a whole number counts as an array too.
+        given = {
+            at: entry for at, entry in enumerate(entries) if not (entry is None or entry is ... or type(entry) is slice)
+        }
+        slices = [slice(None) if at in given else entry for at, entry in enumerate(entries)]
+        sliced = array.through(*_lenses(array.term.shape, slices))
+        axes = [at - any(entry is ... for entry in entries[:at]) for at in given]
+        operands = [trace.size(entry) if isinstance(entry, index.Expression) else entry for entry in given.values()]
+        # The axes of adjacent arrays take their place; those of others go first.
+        place = axes[0] if max(given) - min(given) < len(given) else 0
+        turned = moveaxis(trace, sliced, axes, range(len(axes)))
+        return _Selection(turned, list(map(trace.term, operands)), list(map(formula_of, operands)), place)
+
+    @property
+    def _picked(self) -> Shape:
+        return broadcast_shapes(*(term.shape for term in self.positions))
+
+    @property
+    def _extents(self) -> Shape:
+        return self.array.term.shape[: len(self.positions)]
+
+    @property
+    def _rest(self) -> Shape:
+        return self.array.term.shape[len(self.positions) :]
+
+    def read(self) -> Term:
+        x, new = self.array.term, len(self._picked)
+        affine = _affine(self.formulas, self._picked, self._rest)
+        if affine and affine.stays_within(x.shape):
+            result = x.apply(affine)
+        else:
+            result = self._merged().apply(ops.Gather(0), _flat_positions(self.positions, self._extents))
+        return result.transpose((*range(new, new + self.place), *range(new), *range(new + self.place, result.rank)))
+
+    def write(self, value: Term, kind: Update = "replace") -> None:
+        """Of two values for one element, the later counts."""
+        x, place, new, count = self._merged(), self.place, len(self._picked), index.product(self._picked)
+        value = value.broadcast((*self._rest[:place], *self._picked, *self._rest[place:]))
+        value = value.transpose((*range(place, place + new), *range(place), *range(place + new, value.rank)))
+        # A scatter would drop a position that is outside, where a lookup reports it.
+        checked = Term.positions(x.builder, x.shape[0]).apply(
+            ops.Gather(0), _flat_positions(self.positions, self._extents)
+        )
+        places = checked.reshape((count, *(1 for _ in self._rest)))
+        result = x.apply(ops.Scatter(0, kind), places, value.reshape((count, *self._rest)))
+        store(self.array, result.reshape(self.array.term.shape))
+
+    def _merged(self) -> Term:
+        return self.array.term.reshape((index.product(self._extents), *self._rest))
+
+
+def update_at(trace: Trace, kind: Update, array: Any, key: Any, value: Any) -> None:
+    """A ufunc's `at`, under which every update of an element counts."""
+    require(isinstance(array, Traced), "a plain array cannot be updated with traced values; make it with like=")
+    entries = _entries(trace, array, key)
+    require(any(map(_is_array, entries)), "`at` can be traced only with an array of positions")
+    _Selection.of(trace, array, entries).write(trace.term(value, array.dtype), kind)
 
 
 def set_item(trace: Trace, array: Traced, key: Any, value: Any) -> None:
     require(array.python_type is np.ndarray, "a scalar cannot be changed in place")
-    if isinstance(key, Traced | np.ndarray) and key.dtype == np.bool_:
+    if isinstance(key, Traced) and key.dtype == np.bool_:
         mask, part = trace.term(key), trace.term(value, array.dtype)
         require(
             mask.shape == array.term.shape[: mask.rank],
@@ -61,7 +122,9 @@ def set_item(trace: Trace, array: Traced, key: Any, value: Any) -> None:
         store(array, mask.reshape((*mask.shape, *(1,) * (array.ndim - mask.rank))).select(part, array.term))
         return
     entries = _entries(trace, array, key)
-    require(not any(map(_is_array, entries)), "assigning through an array of positions cannot be traced; use slices")
+    if any(map(_is_array, entries)):
+        _Selection.of(trace, array, entries).write(trace.term(value, array.dtype))
+        return
     view = array.through(*_lenses(array.term.shape, entries))
     # `a[key] += b` ends by assigning a view to itself.
     if not (isinstance(value, Traced) and value.memory is view.memory and value.lenses == view.lenses):
@@ -140,23 +203,6 @@ def _from_start(position: Index, extent: Dimension) -> Index:
     if not index.at_most(position + 1, 0):
         raise UserError(f"the subscript {position} counts from the start for some sizes, and from the end for others")
     return position + extent
-
-
-def _looked_up(trace: Trace, x: Term, positions: Mapping[int, Any]) -> Term:
-    """The elements at these positions along some axes. The positions' axes come first, and then the rest."""
-    terms = {
-        axis: Term.of(trace.builder, entry, DType.I64) if isinstance(entry, index.Expression) else trace.term(entry)
-        for axis, entry in positions.items()
-    }
-    shape = broadcast_shapes(*(term.shape for term in terms.values()))
-    rest = [axis for axis in range(x.rank) if axis not in positions]
-    x = x.transpose((*positions, *rest))
-    formulas = [entry if isinstance(entry, index.Expression) else formula_of(entry) for entry in positions.values()]
-    if (affine := _affine(formulas, shape, x.shape[len(positions) :])) and affine.stays_within(x.shape):
-        return x.apply(affine)
-    extents = x.shape[: len(positions)]
-    merged = x.reshape((index.product(extents), *x.shape[len(positions) :]))
-    return merged.apply(ops.Gather(0), _flat_positions(list(terms.values()), extents))
 
 
 def _affine(formulas: Sequence[Index | None], shape: Shape, rest: Shape) -> ops.Affine | None:

@@ -11,11 +11,13 @@ from sketchfuse.ir import index
 from sketchfuse.ir.calling import is_number
 from sketchfuse.ir.errors import UserError, require
 from sketchfuse.ir.index import Index
+from sketchfuse.ir.ops.components.serial import Update
 from sketchfuse.ir.ops.composites.terms import Term
 from sketchfuse.ir.types import DType
 
 from .arrays import Trace, formula_of, spelled
 from .formulas import FORMULAS
+from .indexing import update_at
 from .operands import as_traced, stand_in, store
 from .products import PRODUCTS
 
@@ -31,6 +33,7 @@ _REDUCTIONS: Mapping[np.ufunc, Any] = {
     np.logical_and: np.all,
     np.logical_or: np.any,
 }
+_UPDATES: Mapping[np.ufunc, Update] = {np.add: "sum", np.multiply: "product", np.maximum: "max", np.minimum: "min"}
 _ON_SUBSCRIPTS: Mapping[np.ufunc, Callable[..., Index]] = {
     np.add: operator.add,
     np.subtract: operator.sub,
@@ -52,6 +55,8 @@ def call_ufunc(trace: Trace, ufunc: np.ufunc, method: str, *operands: Any, **key
         return trace.call(_REDUCTIONS[ufunc], *operands, **{"axis": 0, **keywords})
     if method == "accumulate" and ufunc is np.add:
         return trace.call(np.cumsum, *operands, **{"axis": 0, **keywords})
+    if method == "at" and ufunc in _UPDATES:
+        return update_at(trace, _UPDATES[ufunc], *operands)
     if method == "outer":
         left, right = (as_traced(trace, operand) for operand in operands)
         method, operands = "__call__", (left[(..., *(None,) * right.ndim)], right)
