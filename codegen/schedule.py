@@ -44,6 +44,8 @@ class Job:
     fast_math: bool = False
     may_pack: bool = True
     """False for the kernels that do the packing."""
+    disabled: frozenset[str] = frozenset()
+    """Mechanisms that `candidates` must leave out. A config says all that is built, so nothing else may ask."""
 
     @cached_property
     def analysis(self) -> Analysis:

@@ -7,6 +7,7 @@ from typing import Self
 
 from sketchfuse.ir import index, ops
 from sketchfuse.ir.builder import Builder
+from sketchfuse.ir.fusion.masks import mask_of
 from sketchfuse.ir.fusion.placement import Form
 from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.fusion.regions import Phase, Region, Regions
@@ -15,23 +16,27 @@ from sketchfuse.ir.fusion.tiling import Tiling, count_of
 from sketchfuse.ir.fusion.verdict import ACCEPTED, Verdict
 from sketchfuse.ir.graph import Value
 from sketchfuse.ir.index import ceiling_divide
+from sketchfuse.ir.types import TensorType
 
 from .. import cost
 from ..kernels.accesses import may_overrun, vectorised
 from ..kernels.matrices import Matrix, is_product
 from ..kernels.panels import is_packed, pack_panels
-from ..kernels.pipeline import Packed, Style, last_counter, memory_order, overlap, pipeline_grid
+from ..kernels.pipeline import Packed, Style, last_counter, memory_order, overlap, pipeline_grids
 from ..kernels.stencil import pack_taps
 from ..kernels.tilings import (
     RULE,
     Roles,
     Sizes,
     blocks_of,
+    check_skipping,
     check_tiling,
     elementwise_operations,
+    partial_types,
     roles_of,
     rows_and_columns,
     sizes_of,
+    split_counts,
     tiled_stages,
     tiling_of,
 )
@@ -70,6 +75,10 @@ class Pipeline(TileSchedule):
     transposed: bool = False
     """Whether the lanes lie along the rows of matmuls. Right operands are then read where they are, a scalar at a
     time, and reductions along rows are plain vector operations."""
+    splits: int = 1
+    """Among how many tasks each tile's chunks are dealt out. A second launch combines what they find."""
+    skips: bool = False
+    """Whether chunks that a mask hides are left out."""
 
     @classmethod
     def suits(cls, job: Job) -> bool:
@@ -82,7 +91,9 @@ class Pipeline(TileSchedule):
         found: list[Self] = []
         # Holding whole rows costs no more than streaming them, unless that saves a reduction its pass over memory.
         if isinstance(streamed, Regions) and any(map(_carries_reduction, streamed.regions)):
-            found += cls._transposed(job, streamed) or cls._upright(job, streamed, USUAL_CHUNK)
+            for config in cls._transposed(job, streamed) or cls._upright(job, streamed, USUAL_CHUNK):
+                tiling = Tiling(streamed, config.tile, config.chunk)
+                found += [replace(config, splits=n, skips=usual_skips(job, tiling)) for n in usual_splits(job, tiling)]
         return found + ([] if any(config.transposed for config in found) else cls._upright(job, regions, 0))
 
     @classmethod
@@ -108,7 +119,7 @@ class Pipeline(TileSchedule):
         return found
 
     def _tiling(self, job: Job) -> Tiling:
-        tiling = tiling_of(job, self.tile, self.chunk)
+        tiling = tiling_of(job, self.tile, self.chunk, self.splits)
         assert isinstance(tiling, Tiling)
         return tiling
 
@@ -116,7 +127,7 @@ class Pipeline(TileSchedule):
         return dict(zip(tiled_stages(regions), zip(self.rows, self.columns, strict=True), strict=True))
 
     def supports(self, job: Job) -> Verdict:
-        tiling = tiling_of(job, self.tile, self.chunk)
+        tiling = tiling_of(job, self.tile, self.chunk, self.splits)
         if isinstance(tiling, Verdict):
             return tiling
         count = len(tiled_stages(tiling.regions))
@@ -128,7 +139,7 @@ class Pipeline(TileSchedule):
             return Verdict(
                 RULE, f"a tile would hold {held} bytes between its stages; a thread has {MOST_SCRATCH_BYTES}"
             )
-        verdict = check_tiling(tiling)
+        verdict = check_tiling(tiling) and check_skipping(tiling, self.skips)
         for region, register_tile in self._register_tiles(tiling.regions).items():
             verdict = verdict and self._check_stage(job, tiling, region, *register_tile)
         return verdict
@@ -183,9 +194,9 @@ class Pipeline(TileSchedule):
         passing = tasks * tiling.likely_chunks * held / rates.caches[0][1] * (held > target.level1_bytes)
         longest = math.prod(size * ceiling_divide(extent, size) / extent for size, extent in self._likely_axes(tiling))
         busy = (INTERLEAVING * seconds + passing + 0.5 * spilled) / longest + cost.traffic_seconds(job)
-        fewest = math.prod(max(index.bounds(count_of(counter))[0], 1) for counter in tiling.counters)
+        fewest = self.splits * math.prod(max(index.bounds(count_of(counter))[0], 1) for counter in tiling.counters)
         idling = WEIGHT_OF_SMALLEST_RUN * max(imbalance(target, fewest) - imbalance(target, tasks), 0)
-        return rates.launch_seconds + busy * (imbalance(target, tasks, longest) + idling)
+        return _launch_seconds(job, tiling) + busy * (imbalance(target, tasks, longest) + idling)
 
     def _likely_axes(self, tiling: Tiling) -> Iterator[tuple[int, int]]:
         """The tile's size and the extent, along each axis where a shorter last tile does less work."""
@@ -225,6 +236,9 @@ class Pipeline(TileSchedule):
                 packed.append(pack_panels(builder, [root], columns, micro_kernel(job, root)))
         return tuple(packed)
 
+    def temporaries(self, job: Job) -> tuple[TensorType, ...]:
+        return partial_types(self._tiling(job))
+
     def program(self, job: Job, tensors: Tensors) -> TileProgram:
         tiling, views = self._tiling(job), tensors.views
         register_tiles = self._register_tiles(tiling.regions)
@@ -255,8 +269,29 @@ class Pipeline(TileSchedule):
             )
 
         unit = lanes if self.transposed else 1
-        style = Style(lambda length, _: ceiling_divide(length, unit) * unit, self.transposed, reuses_overlap=True)
-        return (configured(pipeline_grid(tiling, style, packed), configure),)
+        style = Style(
+            lambda length, _: ceiling_divide(length, unit) * unit,
+            self.transposed,
+            reuses_overlap=True,
+            skips=self.skips,
+        )
+        return tuple(configured(grid, configure) for grid in pipeline_grids(tiling, style, packed, tensors.temporaries))
+
+
+def usual_skips(job: Job, tiling: Tiling) -> bool:
+    """Looking at the mask costs a few per cent, whether or not it hides anything."""
+    return tiling.chunk != 0 and "masks" not in job.disabled and mask_of(tiling.regions) is not None
+
+
+def usual_splits(job: Job, tiling: Tiling) -> list[int]:
+    return split_counts(job, tiling, cpu(job).most_cores)
+
+
+def _launch_seconds(job: Job, tiling: Tiling) -> float:
+    """With the combining of splits."""
+    rates, partials = job.target.rates, partial_types(tiling)
+    moved = sum(index.likely(partial.elements) * partial.dtype.size for partial in partials)
+    return rates.launch_seconds * (2 if partials else 1) + 2 * moved / rates.caches[1][1]
 
 
 def _with_lanes(operation: Map | Reduce, tensors: Tensors, width: int, native: int) -> Operation:

@@ -6,16 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from sketchfuse.ir import ops
-from sketchfuse.ir.builder import Builder
-from sketchfuse.ir.fusion.placement import Placement
 from sketchfuse.ir.fusion.sketch import Sketch
 from sketchfuse.ir.fusion.streaming import Term
 from sketchfuse.ir.graph import Node, Value
-from sketchfuse.ir.operator import Operator
 from sketchfuse.ir.ops.components.index_maps import Subscripts
-from sketchfuse.ir.types import DType, TensorType
 
-from ..tile.operations import Axis, Carried, Element, Formula, Map, Tile
+from ..tile.operations import Axis, Carried, Element, Map, Tile
+from .scalars import Scalars, lowest
 
 MOST_PLAIN_CHUNKS = 256
 """Past this many chunks, a carried sum also carries what its additions have rounded away."""
@@ -31,30 +28,13 @@ class RunningMaximum:
     """The factor that takes a sum from the last shift to this one."""
 
 
-class _Scalars:
-    """Builds a formula on single elements of tiles."""
+@dataclass(frozen=True)
+class Followed:
+    """Where a sum finds its maximum, while splits are combined."""
 
-    def __init__(self, dtype: DType) -> None:
-        self.dtype, self._builder = dtype, Builder()
-        self.loads: list[Element] = []
-
-    def load(self, name: str, source: Tile, at: Subscripts = ()) -> Value:
-        self.loads.append(Element(self._builder.input(name, TensorType(source.dtype, ())), source, at))
-        return self.loads[-1].value
-
-    def apply(self, name: str, operator: Operator, *operands: Value | float) -> Value:
-        values = (
-            value if isinstance(value, Value) else self._builder.constant(value, self.dtype) for value in operands
-        )
-        return self._builder.add(operator, *values, name=name)
-
-    @property
-    def nodes(self) -> tuple[Node, ...]:
-        return tuple(self._builder.nodes)
-
-    def map(self, axes: tuple[Axis, ...], stores: Sequence[Element]) -> Map:
-        placed = Placement({store.value: () for store in stores}, frozenset())
-        return Map(axes, Formula(Sketch(self.nodes, ()), placed, loads=tuple(self.loads)), tuple(stores))
+    partial: Element
+    shift: Element
+    repair: Element
 
 
 @dataclass(frozen=True)
@@ -83,12 +63,31 @@ class Carry:
         operator, dtype = self.root.operator, self.total.dtype
         values = [Carried(self.total, operator.identity(dtype) if isinstance(operator, ops.Reduce) else 0)]
         values += [Carried(self.error, 0)] if self.error else []
-        return values + ([Carried(self.running.shift, _lowest(dtype))] if self.running else [])
+        return values + ([Carried(self.running.shift, lowest(dtype))] if self.running else [])
 
     def update(self, axes: tuple[Axis, ...], chunk: Tile, repair: Element | None) -> Map:
         """Takes in one chunk's result."""
-        operator, scalars = self.root.operator, _Scalars(self.total.dtype)
-        part, total = scalars.load(chunk.name, chunk), scalars.load("earlier", self.total, self.at)
+        scalars = Scalars(self.total.dtype)
+        return self._take(scalars, axes, scalars.load(chunk.name, chunk), repair)
+
+    def leave(self, axes: tuple[Axis, ...], partial: Element) -> Map:
+        """Stores what one split of the stream has come to."""
+        scalars = Scalars(self.total.dtype)
+        return scalars.map(axes, [replace(partial, value=scalars.load("total", self.total, self.at))])
+
+    def absorb(self, axes: tuple[Axis, ...], partial: Element, followed: Followed | None) -> Map:
+        """Takes in what one split has left. Its sum goes from that split's own shift to the shift so far."""
+        scalars = Scalars(self.total.dtype)
+        part = scalars.load("part", partial.tile, partial.at)
+        if followed:
+            maximum = scalars.load("own_maximum", followed.partial.tile, followed.partial.at)
+            own = scalars.apply("own_shift", ops.Maximum(), maximum, lowest(scalars.dtype))
+            fall = scalars.apply("fall", ops.Sub(), own, scalars.load("shift", followed.shift.tile, followed.shift.at))
+            part = scalars.apply("part", ops.Mul(), part, scalars.apply("share", ops.Exp(), fall))
+        return self._take(scalars, axes, part, followed and followed.repair)
+
+    def _take(self, scalars: Scalars, axes: tuple[Axis, ...], part: Value, repair: Element | None) -> Map:
+        operator, total = self.root.operator, scalars.load("earlier", self.total, self.at)
         factor = scalars.load("repair", repair.tile, repair.at) if repair else None
         total = scalars.apply("repaired", ops.Mul(), total, factor) if factor else total
         if self.error:
@@ -105,7 +104,7 @@ class Carry:
                 Element(scalars.apply("error", ops.Where(), _is_finite(scalars, lost), lost, 0), self.error, self.at)
             )
         if self.running:
-            shift = scalars.apply("shift", ops.Maximum(), new, _lowest(self.total.dtype))
+            shift = scalars.apply("shift", ops.Maximum(), new, lowest(self.total.dtype))
             fall = scalars.apply("fall", ops.Sub(), scalars.load("last_shift", self.running.shift, self.at), shift)
             stores.append(Element(shift, self.running.shift, self.at))
             stores.append(Element(scalars.apply("repair", ops.Exp(), fall), self.running.repair, self.at))
@@ -114,7 +113,7 @@ class Carry:
     def last_repair(self, axes: tuple[Axis, ...]) -> Map:
         """From the last shift to the true maximum. They differ only where that is not finite."""
         assert self.running is not None
-        scalars = _Scalars(self.total.dtype)
+        scalars = Scalars(self.total.dtype)
         shift, maximum = (
             scalars.load("shift", self.running.shift, self.at),
             scalars.load("maximum", self.total, self.at),
@@ -124,7 +123,7 @@ class Carry:
 
     def finish(self, epilogue: Map, term: Term, factors: Sequence[Element], repair: Element | None) -> Map:
         """The epilogue on the root's true result. `factors` are where the term's deferred ones lie."""
-        scalars, result = _Scalars(self.total.dtype), self.root.output
+        scalars, result = Scalars(self.total.dtype), self.root.output
         total = scalars.load("total", self.total, self.at)
         scale = scalars.load("repair", repair.tile, repair.at) if repair else None
         for factor, element in zip(term.deferred, factors, strict=True):
@@ -140,9 +139,5 @@ class Carry:
         return replace(epilogue, formula=replace(formula, sketch=sketch, loads=tuple(scalars.loads)))
 
 
-def _is_finite(scalars: _Scalars, value: Value) -> Value:
+def _is_finite(scalars: Scalars, value: Value) -> Value:
     return scalars.apply("is_finite", ops.Less(), scalars.apply("size", ops.Abs(), value), np.inf)
-
-
-def _lowest(dtype: DType) -> float:
-    return float(np.finfo(dtype.numpy).min)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from sketchfuse.ir import index, ops
+from sketchfuse.ir.fusion.masks import mask_of
 from sketchfuse.ir.fusion.placement import Placement
 from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.fusion.regions import Phase, Region, Regions
@@ -23,11 +24,14 @@ from sketchfuse.ir.types import DType, broadcast_subscripts
 from ..tile import operations as tile
 from ..tile.operations import Axis, Element, Formula, Map, Place, Read, Statement, Tile, in_registers
 from ..view import channels_last
-from .carrying import Carry
+from .carrying import Carry, Followed
+from .masking import skipping
 from .matrices import Matrix, is_product, row_axes
-from .tilings import is_sliding
+from .tilings import is_sliding, needed_afterwards
 
 FOLLOWS = Variable("follows", 2)
+SLACK = 8
+"""The most elements by which a device pads a tile or its rows."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,8 @@ class Style:
     reuses_overlap: bool = False
     """Whether a team keeps what its last point computed, where the next one needs it too."""
     carries_in_registers: bool = False
+    skips: bool = False
+    """Whether chunks that a mask hides are left out."""
 
 
 @dataclass(frozen=True)
@@ -49,22 +55,40 @@ class Packed:
     panel: int = 0
 
 
-def pipeline_grid(tiling: Tiling, style: Style, packed: Mapping[Node, Packed]) -> tile.Grid:
-    writer = _Writer(tiling, style, packed)
-    phases: dict[Phase, list[Statement]] = {phase: [] for phase in Phase}
-    for region in tiling.regions.regions:
-        if region.phase is Phase.CARRIED:
-            in_loop, afterwards = writer.carried(region)
-            phases[Phase.INSIDE] += in_loop
-            phases[Phase.AFTER] += afterwards
-        else:
-            phases[region.phase] += writer.stage(region)
-    carried = tuple(value for carry in writer.carries.values() for value in carry.carried)
-    loop = [tile.For(tiling.chunk, _keep_operands(phases[Phase.INSIDE]), carried)] if carried else []
-    body = (*_keep_operands(phases[Phase.BEFORE]), *loop, *_keep_operands(phases[Phase.AFTER]))
-    return tile.Grid(
-        tuple(tiling.counters[axis] for axis in grid_order(tiling.regions)), body, FOLLOWS if writer.reuses else None
+def pipeline_grids(
+    tiling: Tiling, style: Style, packed: Mapping[Node, Packed], partials: Sequence[Value] = ()
+) -> tuple[tile.Grid, ...]:
+    """If the stream is split, one grid leaves `partials`, of `partial_types`, and a second combines them in order."""
+    regions, counters = tiling.regions.regions, tuple(tiling.counters[axis] for axis in grid_order(tiling.regions))
+    roots = [region.root.output for region in regions if region.phase is Phase.CARRIED]
+    left = {result: Tile.stored(partial) for result, partial in zip(roots, partials, strict=False)}
+    first = _Writer(tiling, style, packed, left)
+    if not partials:
+        body = first.body(regions, tiling.chunk, first.carried)
+        return (tile.Grid(counters, body, FOLLOWS if first.reuses else None),)
+    streaming = first.body(
+        [region for region in regions if region.phase is not Phase.AFTER], tiling.chunk, first.carried
     )
+    second = _Writer(tiling, replace(style, carries_in_registers=False, skips=False), packed, left)
+    again = needed_afterwards(tiling.regions)
+    later = [region for region in regions if region in again or region.phase >= Phase.CARRIED]
+    combining = second.body(later, tiling.split, second.combined)
+    return tile.Grid((*counters, tiling.split), streaming), tile.Grid(counters, combining)
+
+
+def bookkeeping_bytes(tiling: Tiling, members: int, skips: bool) -> int:
+    """A bound on the scratch that skipping and the combining of splits take, for a team of this many members."""
+    mask = mask_of(tiling.regions) if skips else None
+    elements = math.prod(tiling.range_of(row).most for row in mask.rows) + members + SLACK if mask else 0
+    for region in tiling.regions.regions:
+        if tiling.splits > 1 and region.phase is Phase.CARRIED and is_product(region):
+            # Its total, and what that has rounded away, are then no longer in registers.
+            elements += 2 * math.prod(own.most + SLACK * (own.most > 1) for own in tiling.box(region))
+    return elements * max(root.output.dtype.arithmetic.size for root in _roots(tiling)) if elements else 0
+
+
+def _roots(tiling: Tiling) -> list[Node]:
+    return [region.root for region in tiling.regions.regions if region.stage.root]
 
 
 @lru_cache(maxsize=64)
@@ -102,7 +126,7 @@ def overlap(tiling: Tiling, region: Region, order: Sequence[int]) -> tuple[int, 
     Only the outermost axis of a tile can be shifted. A box that does not move at all advances by 0.
     """
     counter = last_counter(tiling)
-    if counter == 0 or region.phase is not Phase.BEFORE or region.stage.stored:
+    if counter == 0 or tiling.splits > 1 or region.phase is not Phase.BEFORE or region.stage.stored:
         return None
     box = tiling.box(region)
     steps = {axis: index.stride(box[axis].start, counter) for axis in order}
@@ -122,13 +146,36 @@ def overlap(tiling: Tiling, region: Region, order: Sequence[int]) -> tuple[int, 
     return (outermost, step) if 0 <= step < box[outermost].most else None
 
 
+Halves = tuple[list[Statement], list[Statement]]
+"""Of a carried reduction: what goes into the loop, and what comes after it."""
+
+
 class _Writer:
-    def __init__(self, tiling: Tiling, style: Style, packed: Mapping[Node, Packed]) -> None:
-        self.tiling, self.style, self.packed = tiling, style, packed
+    def __init__(
+        self, tiling: Tiling, style: Style, packed: Mapping[Node, Packed], partials: Mapping[Value, Tile]
+    ) -> None:
+        self.tiling, self.style, self.packed, self.partials = tiling, style, packed, partials
         self.regions = tiling.regions.regions
         self.tiles: dict[Value, Tile] = {}
         self.carries: dict[Value, Carry] = {}
         self.reuses = False
+
+    def body(self, regions: Sequence[Region], turn: Index, carry: Callable[[Region], Halves]) -> tuple[Statement, ...]:
+        phases: dict[Phase, list[Statement]] = {phase: [] for phase in Phase}
+        if self.style.skips and (mask := mask_of(self.tiling.regions)):
+            tests = skipping(mask, self.tiling)
+            phases[Phase.BEFORE].append(tests.before)
+            phases[Phase.INSIDE] += tests.each_turn
+        for region in regions:
+            if region.phase is Phase.CARRIED:
+                in_loop, afterwards = carry(region)
+                phases[Phase.INSIDE] += in_loop
+                phases[Phase.AFTER] += afterwards
+            else:
+                phases[region.phase] += self.stage(region)
+        carried = tuple(value for own in self.carries.values() for value in own.carried)
+        loop = [tile.For(turn, _keep_operands(phases[Phase.INSIDE]), carried)] if carried else []
+        return (*_keep_operands(phases[Phase.BEFORE]), *loop, *_keep_operands(phases[Phase.AFTER]))
 
     def stage(self, region: Region) -> list[Statement]:
         stage, ranges = region.stage, self._ranges(region)
@@ -150,38 +197,61 @@ class _Writer:
             return [*shifts, epilogue(self._axes(region, ranges), region.at, None)]
         return [*shifts, self._root(region, ranges, stage.sketch, stage.root.inputs[0], epilogue)]
 
-    def carried(self, region: Region) -> tuple[list[Statement], list[Statement]]:
-        """What goes into the loop, and what comes after it."""
-        stage, root, term, ranges = region.stage, region.stage.root, region.term, self._ranges(region)
-        assert root is not None and term is not None
-        total = self._tile(f"{root.output.name}.total", root.output.dtype, region)
-        if self.style.carries_in_registers and is_product(region):
-            total = replace(total, place=Place.REGISTERS)
-        is_followed = any(other.repaired_for and other.repaired_for.value is root.output for other in self.regions)
-        carry = Carry.of(root, total, region.at, index.largest(count_of(self.tiling.chunk)), is_followed)
-        self.carries[root.output] = carry
-        finishes: list[Statement] = []
+    def carried(self, region: Region) -> Halves:
+        """Takes in a chunk at each turn."""
+        stage, root, term, carry = region.stage, region.root, region.term, self._carry(region)
+        assert term is not None
+        afterwards: list[Statement] = []
 
         def update(axes: tuple[Axis, ...], at: Subscripts, result: Tile | None) -> Map:
-            assert result is not None and root is not None and term is not None
-            # A product has variables of its own, and the inferred subscripts must be put in terms of them.
-            pairs = zip(region.moving, at, strict=True) if is_product(region) else ()
-            own: dict[index.Symbol | Variable, Index] = {variable: new for variable, new in pairs if variable}
+            assert result is not None
+            here = replace(carry, at=at)
+            if self.partials:
+                afterwards.append(here.leave(axes, self._partial(root.output, at)))
+            else:
+                afterwards.extend(self._finish(region, here, axes))
+            return here.update(axes, result, self._repair(region, at))
 
-            def element(value: Value, source: Tile, place: Subscripts) -> Element:
-                return Element(value, source, tuple(index.substitute(subscript, own) for subscript in place))
+        sketch = Sketch((*stage.sketch.nodes, *term.nodes), ())
+        return [self._root(region, self._ranges(region), sketch, term.value, update)], afterwards
 
-            maximum, here = region.repaired_for, replace(carry, at=at)
-            running = self.carries[maximum.value].running if maximum else None
-            repair = element(maximum.value, running.repair, maximum.at) if maximum and running else None
-            factors = [element(factor.value, self.tiles[factor.value], factor.at) for factor in term.deferred]
-            self.tiles |= {value: self._tile(value.name, value.dtype, region, value) for value in stage.held}
-            finishes.extend([here.last_repair(axes)] if carry.running else [])
-            finishes.append(here.finish(self._epilogue(region, axes, at, None), term, factors, repair))
-            return here.update(axes, result, repair)
+    def combined(self, region: Region) -> Halves:
+        """Takes in what one split has left at each turn."""
+        carry, axes, followed = self._carry(region), self._axes(region, self._ranges(region)), None
+        if (maximum := region.repaired_for) and (running := self.carries[maximum.value].running):
+            shift, repair = (Element(maximum.value, source, maximum.at) for source in (running.shift, running.repair))
+            followed = Followed(self._partial(maximum.value, maximum.at), shift, repair)
+        partial = self._partial(region.root.output, region.at)
+        return [carry.absorb(axes, partial, followed)], self._finish(region, carry, axes)
 
-        operation = self._root(region, ranges, Sketch((*stage.sketch.nodes, *term.nodes), ()), term.value, update)
-        return [operation], finishes
+    def _carry(self, region: Region) -> Carry:
+        result = region.root.output
+        total = self._tile(f"{result.name}.total", result.dtype, region)
+        if self.style.carries_in_registers and is_product(region):
+            total = replace(total, place=Place.REGISTERS)
+        is_followed = any(other.repaired_for and other.repaired_for.value is result for other in self.regions)
+        chunks = index.largest(count_of(self.tiling.chunk))
+        self.tiles[result] = total  # Until it is finished, only its shift is read.
+        self.carries[result] = Carry.of(region.root, total, region.at, chunks, is_followed)
+        return self.carries[result]
+
+    def _partial(self, result: Value, at: Subscripts) -> Element:
+        return Element(result, self.partials[result], (self.tiling.split, *at))
+
+    def _repair(self, region: Region, at: Subscripts) -> Element | None:
+        if (maximum := region.repaired_for) and (running := self.carries[maximum.value].running):
+            return Element(maximum.value, running.repair, _renamed(region, at, maximum.at))
+        return None
+
+    def _finish(self, region: Region, carry: Carry, axes: tuple[Axis, ...]) -> list[Statement]:
+        term, at = region.term, carry.at
+        assert term is not None
+        factors = [
+            Element(factor.value, self.tiles[factor.value], _renamed(region, at, factor.at)) for factor in term.deferred
+        ]
+        self.tiles |= {value: self._tile(value.name, value.dtype, region, value) for value in region.stage.held}
+        finish = carry.finish(self._epilogue(region, axes, at, None), term, factors, self._repair(region, at))
+        return [carry.last_repair(axes), finish] if carry.running else [finish]
 
     def _root(
         self,
@@ -276,6 +346,13 @@ class _Writer:
 
     def _tile(self, name: str, dtype: DType, region: Region, value: Value | None = None) -> Tile:
         return held_tile(self.tiling, self.style, region, name, dtype, value)
+
+
+def _renamed(region: Region, at: Subscripts, inferred: Subscripts) -> Subscripts:
+    """A product has variables of its own. This puts inferred subscripts in terms of those, given its element `at`."""
+    pairs = zip(region.moving, at, strict=True) if is_product(region) else ()
+    own: dict[index.Symbol | Variable, Index] = {variable: new for variable, new in pairs if variable}
+    return tuple(index.substitute(subscript, own) for subscript in inferred)
 
 
 def held_tile(

@@ -20,6 +20,7 @@ from sketchfuse.ir.types import TensorType
 from ..tile.operations import Axis, Element, Formula, Grid, Map, Place, Reduce, Statement, Tile, in_registers, volume
 from .accesses import Views
 from .nest import Sweep, Vectors, domain_nest, output_stores, sweep
+from .scalars import dense_element
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class _Row:
         takes_work = not all(map(is_floating, reduce.formula.sketch.nodes))
         if is_needed and takes_work and volume(axes) * operand.dtype.arithmetic.size <= most_kept_bytes:
             lanes = self.loops.lanes and self.loops.lanes.variable
-            self.loads[operand] = _element(
+            self.loads[operand] = dense_element(
                 operand, sorted(axes, key=lambda axis: axis.variable == lanes), Place.SCRATCH
             )
             reduce = replace(reduce, keeps=(self.loads[operand],))
@@ -126,7 +127,7 @@ class _Row:
         sketch, settles = self.sketch, row_pass.settles
         stored = [store for store in output_stores(sketch, self.row_placed) if store.value in settles]
         needed = [
-            _element(value, self.loops.axes, Place.REGISTERS)
+            dense_element(value, self.loops.axes, Place.REGISTERS)
             for value in settles
             if any(reader.output not in settles for reader in sketch.readers.get(value, ()))
         ]
@@ -162,14 +163,6 @@ def _passes(sketch: Sketch) -> list[RowPass]:
             RowPass(root, tuple(value for value in sketch.producers if value in ready and value.type.elements == rows))
         )
     return passes
-
-
-def _element(value: Value, axes: Sequence[Axis], place: Place) -> Element:
-    """A new dense tile over some axes, and the value's element in it."""
-    extents = tuple(axis.range.most for axis in axes)
-    strides = tuple(map(index.largest, index.dense_strides(extents)))
-    tile = Tile(value.name, value.dtype.arithmetic, extents, place, strides, tuple(axis.range.start for axis in axes))
-    return Element(value, tile, tuple(axis.position for axis in axes))
 
 
 def _split(loops: Sweep, split: Index, splits: int) -> tuple[Axis, ...]:

@@ -5,16 +5,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sketchfuse.ir import index, ops
+from sketchfuse.ir.fusion.masks import mask_of
 from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.fusion.regions import Phase, Region, Regions
 from sketchfuse.ir.fusion.tiling import Tiling, count_of
 from sketchfuse.ir.fusion.verdict import ACCEPTED, Refusal, Verdict
+from sketchfuse.ir.graph import Value
 from sketchfuse.ir.index import Variable
+from sketchfuse.ir.types import TensorType
 
 from ..schedule import Job, within
 from .matrices import Matrix, fixed_axes, is_product
 
 RULE = "regions"
+MOST_SPLITS = 256
 
 
 @dataclass(frozen=True)
@@ -82,7 +86,7 @@ def tiled_stages(regions: Regions) -> list[Region]:
     return sorted(found, key=lambda region: Phase.INSIDE if region.phase is Phase.CARRIED else region.phase)
 
 
-def tiling_of(job: Job, sizes: Sequence[int], chunk: int) -> Tiling | Verdict:
+def tiling_of(job: Job, sizes: Sequence[int], chunk: int, splits: int = 1) -> Tiling | Verdict:
     """`chunk` is 0 for no stream. Gives a verdict if no target could build such tiles."""
     regions = job.streamed_regions if chunk else job.regions
     if isinstance(regions, Verdict):
@@ -95,7 +99,45 @@ def tiling_of(job: Job, sizes: Sequence[int], chunk: int) -> Tiling | Verdict:
         )
     ):
         return verdict
-    return Tiling(regions, sizes, chunk)
+    most_splits = index.ceiling_divide(index.largest(regions.stream.extent), chunk) if regions.stream else 1
+    if not (verdict := within(RULE, splits=(splits, min(most_splits, MOST_SPLITS)))):
+        return verdict
+    return Tiling(regions, sizes, chunk, splits)
+
+
+def split_counts(job: Job, tiling: Tiling, wanted: int) -> list[int]:
+    """The splits of the stream that are worth pricing, where `wanted` tiles would occupy the machine."""
+    enough = min(index.ceiling_divide(wanted, tiling.likely_tiles), tiling.likely_chunks // 2, MOST_SPLITS)
+    return [1, enough] if enough > 1 and "splits" not in job.disabled else [1]
+
+
+def partial_types(tiling: Tiling) -> tuple[TensorType, ...]:
+    """What the splits leave of each carried reduction."""
+    results = (region.root.output for region in tiling.regions.regions if region.phase is Phase.CARRIED)
+    return tuple(
+        TensorType(result.dtype.arithmetic, (tiling.splits, *result.shape)) for result in results if tiling.splits > 1
+    )
+
+
+def needed_afterwards(regions: Regions) -> list[Region]:
+    """The stages before the loop whose results are read after it."""
+    needed: set[Value] = set()
+    found = []
+    for region in reversed(regions.regions):
+        if region.phase is Phase.CARRIED and region.term:
+            needed.update(region.stage.epilogue.inputs, (factor.value for factor in region.term.deferred))
+        elif region.phase is Phase.AFTER:
+            needed.update(region.stage.sketch.inputs)
+        elif region.phase is Phase.BEFORE and not needed.isdisjoint(region.stage.held):
+            needed.update(region.stage.sketch.inputs)
+            found.append(region)
+    return found[::-1]
+
+
+def check_skipping(tiling: Tiling, skips: bool) -> Verdict:
+    if skips and not (tiling.regions.stream and mask_of(tiling.regions)):
+        return Verdict(RULE, "skips needs a stream whose running maximum has a mask")
+    return ACCEPTED
 
 
 def check_tiling(tiling: Tiling) -> Verdict:
@@ -108,9 +150,16 @@ def check_tiling(tiling: Tiling) -> Verdict:
     }
     if any(tiling.range_of(variable).most > 1 for variable in regions.single):
         return Verdict(RULE, "an axis that a reshape joins to another must be cut into single positions")
+    is_split = tiling.splits > 1
+    if is_split and not set(needed_afterwards(regions)).isdisjoint(tiled_stages(regions)):
+        return Verdict(RULE, "a split stream would compute a product or a window in both of its launches")
     for region in regions.regions:
-        if region.stage.stored and any(isinstance(leaf, Variable) for leaf in cut - _sources(regions, region)):
-            return Verdict(RULE, f"several tiles would store the same part of {region.stage.stored[0].name!r}")
+        stored = [*region.stage.stored, *(region.root.outputs if is_split and region.phase is Phase.CARRIED else ())]
+        is_repeated = any(isinstance(leaf, Variable) for leaf in cut - _sources(regions, region))
+        if stored and (is_repeated or (is_split and region.phase is Phase.BEFORE)):
+            return Verdict(RULE, f"several tiles would store the same part of {stored[0].name!r}")
+        if is_split and region.phase is Phase.CARRIED and any(own in regions.hulls for own in region.moving):
+            return Verdict(RULE, f"several tiles would store the same part of {region.root.output.name!r}")
         if region.stage.root and is_product(region):
             try:
                 Matrix.of(region.stage.root, tiling.box(region))

@@ -258,6 +258,13 @@ class Shift:
     """Both are in elements."""
 
 
+@dataclass(frozen=True, eq=False)
+class Skip:
+    """Ends this turn of the loop that it stands in, if the flag's one element is above 0."""
+
+    flag: Tile
+
+
 @dataclass(frozen=True)
 class Carried:
     tile: Tile
@@ -272,7 +279,7 @@ class For:
     carried: tuple[Carried, ...] = ()
 
 
-Operation: TypeAlias = Map | Reduce | Scan | Dot | Window | Transform | Shift
+Operation: TypeAlias = Map | Reduce | Scan | Dot | Window | Transform | Shift | Skip
 Statement: TypeAlias = Operation | For
 
 
@@ -325,13 +332,15 @@ def configured(grid: Grid, configure: Callable[[Operation], Operation], config: 
 def epilogues(operation: Operation) -> tuple[Map, ...]:
     if isinstance(operation, Dot):
         return operation.epilogues
-    return () if isinstance(operation, Map | Shift) or operation.epilogue is None else (operation.epilogue,)
+    return () if isinstance(operation, Map | Shift | Skip) or operation.epilogue is None else (operation.epilogue,)
 
 
 def tiles_read(operation: Operation) -> list[Tile]:
     """With those that its epilogues read."""
     if isinstance(operation, Shift):
         return [operation.tile]
+    if isinstance(operation, Skip):
+        return [operation.flag]
     own = [operation.points] if isinstance(operation, Transform) and operation.epilogue else []
     return [*own, *(tile for part in (operation, *epilogues(operation)) for tile in part.formula.tiles)]
 

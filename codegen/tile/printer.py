@@ -44,6 +44,8 @@ def _body(body: tuple[tile.Statement, ...]) -> Iterator[str]:
                 yield from _indented(_body(inner))
             case tile.Shift(target, distance, count):
                 yield f"shift {name_text(target.name)}: {_index(count)} elements, back by {distance}"
+            case tile.Skip(flag):
+                yield f"skip this turn if {name_text(flag.name)}"
             case tile.Map():
                 yield f"map {_axes(statement.axes)}".rstrip() + f":{_notes(statement.lanes)}"
                 yield from _indented(_map(statement))

@@ -38,6 +38,8 @@ class _Checker:
             elif isinstance(statement, tile.Shift):
                 _require(statement.tile.place is Place.SCRATCH, f"{statement.tile.name} is shifted outside scratch")
                 _require_bound([statement.count], scope)
+            elif isinstance(statement, tile.Skip):
+                _require(statement.flag in self.written, f"{statement.flag.name} is read before it is written")
             elif isinstance(statement, tile.Map):
                 self._check_map(statement, scope)
             else:
@@ -96,7 +98,9 @@ class _Checker:
         for load in formula.loads:
             _check_element(load, scope)
         for source in formula.tiles:
-            _require(source in self.written, f"{source.name} is read before it is written")
+            _require(
+                source in self.written or source.tensor in self.stored, f"{source.name} is read before it is written"
+            )
             _require_bound(source.origin, scope)
         supplied = {*formula.held, *(load.value for load in formula.loads), *formula.sketch.producers}
         for value in (*formula.sketch.inputs, *results):

@@ -99,6 +99,9 @@ class Lowering(ABC, Generic[AnyFunction]):
         else:
             self.array(store.tile, point).store(point.subscripts(store.at), element)
 
+    def goes_on(self, skip: tile.Skip, point: Point) -> Expr:
+        return self.array(skip.flag, point).load() <= self.function.elements.constant(0, skip.flag.dtype)
+
     def scan(self, operation: tile.Scan, point: Point, width: int) -> None:
         """One row, or one vector of rows."""
         function, dtype = self.function, operation.result.dtype

@@ -55,9 +55,9 @@ def count_of(counter: Index) -> Dimension:
 
 
 class Tiling:
-    def __init__(self, regions: Regions, sizes: Sequence[int], chunk: int = 0) -> None:
-        """`sizes` has one entry for each axis of the output, and `chunk` is the stream's."""
-        self.regions = regions
+    def __init__(self, regions: Regions, sizes: Sequence[int], chunk: int = 0, splits: int = 1) -> None:
+        """`sizes` has one entry for each axis of the output. The stream's chunks are dealt out among `splits`."""
+        self.regions, self.splits = regions, splits
         self._ranges: dict[Variable, Range] = {}
         domain = regions.regions[-1].stage.domain
         counters = []
@@ -68,12 +68,18 @@ class Tiling:
         self.counters = tuple(counters)
         """For each axis of the output, the block that a tile is; 0 if the axis is whole."""
         self.chunk: Index = 0
-        if regions.stream:
+        """The turn of the loop over chunks."""
+        self.split = index.variable("split", splits)
+        if regions.stream and splits > 1:
+            self.chunk, _ = blocks("chunk", regions.stream.extent, chunk * splits)
+            self._ranges[regions.stream] = Range.of_length((self.chunk * splits + self.split) * chunk, chunk)
+        elif regions.stream:
             self.chunk, self._ranges[regions.stream] = blocks("chunk", regions.stream.extent, chunk)
 
     @property
     def likely_tiles(self) -> int:
-        return math.prod(index.likely(count_of(counter)) for counter in self.counters)
+        """Each split of a tile counts as one."""
+        return self.splits * math.prod(index.likely(count_of(counter)) for counter in self.counters)
 
     @property
     def likely_chunks(self) -> int:

@@ -33,8 +33,12 @@ def lower_grid(grid: tile.Grid, function: CpuFunction) -> None:
 
 
 def _lower(task: Task, body: tuple[tile.Statement, ...], point: Point) -> None:
-    for statement in body:
+    for number, statement in enumerate(body):
         match statement:
+            case tile.Skip():
+                with task.unless_skipped(statement, point):
+                    _lower(task, body[number + 1 :], point)
+                return
             case tile.For():
                 _loop(task, statement, point)
             case tile.Map():
@@ -58,6 +62,8 @@ def _loop(task: Task, loop: tile.For, point: Point) -> None:
         _fill(task, carried)
     counters = [leaf for leaf in index.leaves(loop.counter) if isinstance(leaf, Variable)]
     task.loop_counters += counters
+    if any(isinstance(statement, tile.Skip) for statement in loop.body):
+        task.start_counting_turns()
     with task.code.loop("turn", count_of(loop.counter)) as turn:
         _lower(task, loop.body, point.at(counters[0], turn) if counters else point)
     del task.loop_counters[len(task.loop_counters) - len(counters) :]

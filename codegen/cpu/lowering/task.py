@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from sketchfuse.ir import index
 from sketchfuse.ir.index import Index, Variable
+from sketchfuse.ir.types import DType
 
 from ...tile import operations as tile
 from ...tile.operations import Axis, Lanes, Place, Tile
 from ...tir.code import Expr
 from ...tir.cpu.function import CpuFunction
 from ...tir.lowering import Lowering, Point
-from ...tir.memory import StridedArray
+from ...tir.memory import Registers, StridedArray
 from ...tir.vectors import lanes
 from ..loops import span, vectors
 
@@ -24,6 +26,22 @@ class Task(Lowering[CpuFunction]):
         super().__init__(function)
         self.grid_counters = list(counters)
         self.loop_counters: list[Variable] = []
+        self._turns_taken: Registers | None = None
+        self._may_have_skipped = False
+
+    def start_counting_turns(self) -> None:
+        """Call this before a loop that skips some."""
+        self._turns_taken = self.function.registers("turns", DType.I64)
+        self._turns_taken[0] = self.code.index(0)
+
+    @contextmanager
+    def unless_skipped(self, skip: tile.Skip, point: Point) -> Iterator[None]:
+        assert self._turns_taken is not None
+        with self.code.when(self.goes_on(skip, point)):
+            self._may_have_skipped = True
+            yield
+            self._may_have_skipped = False
+            self._turns_taken[0] += self.code.index(1)
 
     def allocate(self, target: Tile) -> StridedArray:
         allocate = self.function.scratch if target.place is Place.SCRATCH else self.function.tile
@@ -34,6 +52,8 @@ class Task(Lowering[CpuFunction]):
         moving = {leaf for subscript in subscripts for leaf in index.leaves(subscript)}
         if not moving.isdisjoint(self.loop_counters):
             return True
+        if self._may_have_skipped and self._turns_taken:
+            return self._turns_taken[0] < self.code.index(1)
         run: Index = 1
         for counter in reversed(self.grid_counters):
             if counter in moving:
