@@ -48,7 +48,9 @@ class Pointwise(TileSchedule):
     def program(self, job: Job, tensors: Tensors) -> TileProgram:
         per_task = index.likely(index.product(job.domain)) // (self.lanes * self.tasks)
         per_point = max(per_task // POINTS_IN_A_TASK, min(per_task, POINTS_IN_A_TASK), 1)
-        vectors = Vectors(native_lanes(job), lambda _: self.lanes, per_point, operations_per_element(job))
+        vectors = Vectors(
+            native_lanes(job), lambda _: self.lanes, per_point, operations_per_element(job), shuffles=True
+        )
         return (replace(map_grid(job.sketch, tensors.views, vectors), config=Tasks(self.tasks)),)
 
 

@@ -49,6 +49,7 @@ from .operands import with_operands
 from .pricing import imbalance, product_cycles, seconds_of, task_count, tile_shapes, with_streaming
 from .product import UNROLL, check_register_tile
 from .stencil import arranged, tap_seconds, usual_tile
+from .turning import turned, with_turned_operands
 
 MOST_SCRATCH_BYTES = 64 << 20
 MOST_TILE_ROWS = 8
@@ -275,7 +276,11 @@ class Pipeline(TileSchedule):
             reuses_overlap=True,
             skips=self.skips,
         )
-        return tuple(configured(grid, configure) for grid in pipeline_grids(tiling, style, packed, tensors.temporaries))
+        grids = pipeline_grids(tiling, style, packed, tensors.temporaries)
+        if self.transposed:
+            bodies = (with_turned_operands(grid.body, views, native_lanes(job), lanes) for grid in grids)
+            grids = tuple(replace(grid, body=body) for grid, body in zip(grids, bodies, strict=True))
+        return tuple(configured(grid, configure) for grid in grids)
 
 
 def usual_skips(job: Job, tiling: Tiling) -> bool:
@@ -295,15 +300,24 @@ def _launch_seconds(job: Job, tiling: Tiling) -> float:
 
 
 def _with_lanes(operation: Map | Reduce, tensors: Tensors, width: int, native: int) -> Operation:
+    if isinstance(operation, Map) and (found := turned(operation, tensors.views, native)):
+        return found
     operation = vectorised(operation, tensors.views, native)
     if operation.lanes is None:
         return operation
     axes = (*operation.axes, *(operation.over if isinstance(operation, Reduce) else ()))
     (axis,) = (axis for axis in axes if axis.variable == operation.lanes.variable)
+    # With its lanes across the rows, a reduction needs several registers of sums, or each addition waits for the last.
+    wide = [4 * native] if isinstance(operation, Reduce) and axis in operation.axes else []
     width = next(
         (
             count
-            for count in (width, 2 * native, native)
+            for count in (
+                *(count for count in wide if count > width and axis.range.most % count == 0),
+                width,
+                2 * native,
+                native,
+            )
             if axis.is_aligned(count) and count <= max(axis.range.most, native)
         ),
         native,

@@ -1,19 +1,22 @@
 """Configs and prices for reductions over the same rows."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Self
 
+from sketchfuse.ir import index
 from sketchfuse.ir.fusion.placement import Form
+from sketchfuse.ir.fusion.tiling import count_of
 from sketchfuse.ir.fusion.verdict import Verdict
 from sketchfuse.ir.index import ceiling_divide
 from sketchfuse.ir.types import TensorType
 
 from .. import cost
-from ..kernels.nest import Vectors
+from ..kernels.nest import Sweep, Vectors
 from ..kernels.reduce import partial_types, reduce_grids, rows_and_length
 from ..schedule import Job, Tensors, TileSchedule, within
-from ..tile.operations import TileProgram
+from ..tile.operations import TileProgram, volume
 from .configs import Tasks
 from .loops import cpu, native_lanes
 from .map import operations_per_element
@@ -31,7 +34,7 @@ class Rows(TileSchedule):
     """Several registers' worth, so that additions need not wait for one another."""
     tasks: int
     splits: int = 1
-    """Into how many parts each row is cut."""
+    """Into how many parts each row is cut, unless the layout turns out to give every task rows that fit its cache."""
 
     @classmethod
     def suits(cls, job: Job) -> bool:
@@ -61,6 +64,13 @@ class Rows(TileSchedule):
 
     def program(self, job: Job, tensors: Tensors) -> TileProgram:
         operations = operations_per_element(job) + len(job.sketch.roots)
-        vectors = Vectors(native_lanes(job), lambda _: self.lanes, operations=operations)
-        grids = reduce_grids(job.sketch, tensors.views, vectors, tensors.temporaries, cpu(job).level2_bytes // 4)
+        vectors = Vectors(native_lanes(job), lambda _: self.lanes, operations=operations, shuffles=True)
+        level2 = cpu(job).level2_bytes
+
+        def needs_split(loops: Sweep) -> bool:
+            points = math.prod(index.likely(count_of(counter)) for counter in loops.counters)
+            is_read_again = len(job.sketch.roots) > 1 and 4 * volume((*loops.axes, *loops.over)) > level2
+            return points < self.tasks or is_read_again
+
+        grids = reduce_grids(job.sketch, tensors.views, vectors, tensors.temporaries, level2 // 4, needs_split)
         return tuple(replace(grid, config=Tasks(self.tasks)) for grid in grids)

@@ -86,6 +86,11 @@ def lane_cost(extent: int, strides: Iterable[Index | None], lanes: int, operatio
     return (operations + sum(1 if stride in (0, 1) else 1.5 * filled for stride in strides)) / filled
 
 
+def turn_cost(extent: int, strides: Iterable[Index | None], stores: int, lanes: int, operations: float) -> float:
+    """As `lane_cost`, for a map whose results are transposed before they are stored. `strides` are of its reads."""
+    return lane_cost(extent, strides, lanes, operations + stores * (3 + math.log2(lanes)))
+
+
 def in_memory_order(axes: Sequence[Axis], accesses: Sequence[Access]) -> tuple[Axis, ...]:
     ordered = addresses(accesses)
     return tuple(sorted(axes, key=lambda axis: [-first_step(address, axis.position) for address in ordered]))

@@ -5,7 +5,9 @@ time to store. Where rows are too few to occupy the machine they are *split*: ea
 leaves a partial result for each part of a row, and later launches combine those in a fixed order.
 """
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from sketchfuse.ir import index, ops
@@ -19,7 +21,8 @@ from sketchfuse.ir.types import TensorType
 
 from ..tile.operations import Axis, Element, Formula, Grid, Map, Place, Reduce, Statement, Tile, in_registers, volume
 from .accesses import Views
-from .nest import Sweep, Vectors, domain_nest, output_stores, sweep
+from .map import map_grid
+from .nest import TURNED_BLOCK, Sweep, Vectors, domain_nest, output_stores, sweep
 from .scalars import dense_element
 
 
@@ -43,42 +46,104 @@ def rows_and_length(sketch: Sketch) -> tuple[int, int]:
 
 
 def partial_types(sketch: Sketch, splits: int) -> tuple[TensorType, ...]:
-    results = (root.output for root in sketch.roots if splits > 1)
-    return tuple(TensorType(result.dtype.arithmetic, (splits, *result.shape)) for result in results)
+    """What launches pass on: the parts of each reduction, and then what the last pass needs to know of each row."""
+    if splits == 1:
+        return ()
+    parts = (TensorType(root.output.dtype.arithmetic, (splits, *root.output.shape)) for root in sketch.roots)
+    return (*parts, *(TensorType(value.dtype.arithmetic, value.shape) for value in _last_pass(sketch)[1]))
 
 
 def reduce_grids(
-    sketch: Sketch, views: Views, vectors: Vectors, partials: Sequence[Value], most_kept_bytes: int = 0
+    sketch: Sketch,
+    views: Views,
+    vectors: Vectors,
+    temporaries: Sequence[Value],
+    most_kept_bytes: int = 0,
+    needs_split: Callable[[Sweep], bool] = lambda _: True,
 ) -> tuple[Grid, ...]:
-    """`partials` are of `partial_types`. An operand that is needed again is kept in scratch if a row of it fits."""
-    loops = sweep(domain_nest(sketch, views), vectors)
-    passes = _passes(sketch)
-    settled = {value for row_pass in passes for value in row_pass.settles}
-    along_rows = [value for value in sketch.outputs if value not in settled]
-    if not partials:
-        row = _Row(sketch, loops)
-        body: list[Statement] = [row.reduce(row_pass, most_kept_bytes) for row_pass in passes]
-        return (Grid(loops.counters, (*body, *row.store(along_rows))),)
+    """`temporaries` are of `partial_types`. An operand that is needed again is kept in scratch if a row of it fits."""
+    partials, passed = temporaries[: len(sketch.roots)], temporaries[len(sketch.roots) :]
+    last, given = _last_pass(sketch)
+    loops, apart = sweep(domain_nest(sketch, views), vectors), None
+    if passed and not (loops.lanes and loops.lanes.folded > 1):
+        apart = _stores_apart(last, dict(zip(given, passed, strict=True)), views, vectors)
+    if apart:
+        others = (value for value in sketch.outputs if value not in last.outputs and value not in given)
+        sketch, views = sketch.part((*others, *given)), {**views, **apart.views}
+        loops = sweep(domain_nest(sketch, views), vectors)
+    is_split = partials and needs_split(loops)
+    row = _Row(sketch, loops, copies=apart.copies if apart else {})
+    return (
+        *(_split_grids(row, partials) if is_split else [_whole_rows(row, most_kept_bytes)]),
+        *([apart.grid] if apart else []),
+    )
 
+
+def _whole_rows(row: _Row, most_kept_bytes: int) -> Grid:
+    body: list[Statement] = [row.reduce(row_pass, most_kept_bytes) for row_pass in _passes(row.sketch)]
+    return Grid(row.loops.counters, (*body, *row.store(_along_rows(row.sketch))))
+
+
+def _split_grids(whole: _Row, partials: Sequence[Value]) -> Iterator[Grid]:
+    sketch, loops = whole.sketch, whole.loops
+    passes, along_rows = _passes(sketch), _along_rows(sketch)
     split = index.variable("split", partials[0].shape[0])
     part = replace(loops, over=_split(loops, split, index.largest(partials[0].shape[0])))
-    grids = []
     for number in range(len(passes) + bool(along_rows)):
         row = _Row(sketch, part, stores_settled=False)
         body = [row.combine(earlier, partial) for earlier, partial in zip(passes[:number], partials, strict=False)]
         body += [row.reduce_part(passes[number], partials[number], split)] if passes[number:] else row.store(along_rows)
-        grids.append(Grid((*loops.counters, split), tuple(body)))
-    if not settled.isdisjoint(sketch.outputs):
-        row = _Row(sketch, loops)
-        grids.append(Grid(loops.counters, tuple(map(row.combine, passes, partials))))
-    return tuple(grids)
+        yield Grid((*loops.counters, split), tuple(body))
+    if len(along_rows) < len(sketch.outputs):
+        yield Grid(loops.counters, tuple(map(whole.combine, passes, partials)))
+
+
+def _along_rows(sketch: Sketch) -> list[Value]:
+    """The outputs that have more than one element for each row."""
+    settled = {value for row_pass in _passes(sketch) for value in row_pass.settles}
+    return [value for value in sketch.outputs if value not in settled]
+
+
+def _last_pass(sketch: Sketch) -> tuple[Sketch, list[Value]]:
+    """What stores the outputs along the rows, and the values that it is given for each row."""
+    settled = [value for row_pass in _passes(sketch) for value in row_pass.settles]
+    last = sketch.part(_along_rows(sketch), settled)
+    return last, [value for value in last.inputs if value in settled]
+
+
+@dataclass(frozen=True)
+class _Apart:
+    """The last pass as a launch with loops of its own."""
+
+    grid: Grid
+    copies: Mapping[Value, tuple[Tile, ...]]
+    """Where the values for each row are stored."""
+    views: Views
+
+
+def _stores_apart(last: Sketch, passed: Mapping[Value, Value], views: Views, vectors: Vectors) -> _Apart | None:
+    """Only if the outputs lie across the rows, so that they are best written many rows at a time."""
+    if len({value.shape for value in last.outputs}) > 1 or not vectors.shuffles:
+        return None
+    own = {value: views[temporary] for value, temporary in passed.items()}
+    grid = map_grid(last, {**views, **own}, replace(vectors, per_point=TURNED_BLOCK**2))
+    (stores,) = grid.body
+    assert isinstance(stores, Map)
+    if not (stores.lanes and stores.lanes.turned_to):
+        return None
+    held = {value: Tile.stored(temporary) for value, temporary in passed.items()}
+    copies = {value: (held[value], *([Tile.stored(value)] if value in views else [])) for value in passed}
+    return _Apart(replace(grid, body=(replace(stores, formula=replace(stores.formula, held=held)),)), copies, own)
 
 
 class _Row:
     """Writes one point's operations, and remembers what they have left in tiles."""
 
-    def __init__(self, sketch: Sketch, loops: Sweep, stores_settled: bool = True) -> None:
-        self.sketch, self.loops, self.stores_settled = sketch, loops, stores_settled
+    def __init__(
+        self, sketch: Sketch, loops: Sweep, stores_settled: bool = True, copies: Mapping[Value, tuple[Tile, ...]] = {}
+    ) -> None:
+        """`copies` says where some outputs go, in place of their own tensors."""
+        self.sketch, self.loops, self.stores_settled, self.copies = sketch, loops, stores_settled, copies
         self.placed, self.row_placed = (placement.place(sketch, at) for at in (loops.at, loops.row_at))
         self.loads: dict[Value, Element] = {}
 
@@ -107,14 +172,15 @@ class _Row:
             Sketch((), ()), Placement({partial: (parts.position, *self.row_placed.at[result])}, frozenset())
         )
         tile = in_registers(result.name, result.dtype, self.loops.axes)
-        lanes = self.loops.lanes if self.loops.axes else None
+        lanes = replace(self.loops.lanes, folded=1) if self.loops.lanes and self.loops.axes else None
         epilogue = self._settle(row_pass, tile)
         return Reduce(row_pass.operator, self.loops.axes, (parts,), formula, partial, tile, epilogue, lanes=lanes)
 
     def store(self, values: Sequence[Value]) -> list[Statement]:
         stores = tuple(store for store in output_stores(self.sketch, self.placed) if store.value in values)
         axes = (*self.loops.axes, *self.loops.over)
-        return [Map(axes, self._formula(values, self.placed), stores, self.loops.lanes)] if values else []
+        lanes = self.loops.lanes and replace(self.loops.lanes, folded=1)
+        return [Map(axes, self._formula(values, self.placed), stores, lanes)] if values else []
 
     def _reduce(self, row_pass: RowPass) -> Reduce:
         (operand,), result, loops = row_pass.root.inputs, row_pass.root.output, self.loops
@@ -125,7 +191,12 @@ class _Row:
 
     def _settle(self, row_pass: RowPass, result: Tile) -> Map:
         sketch, settles = self.sketch, row_pass.settles
-        stored = [store for store in output_stores(sketch, self.row_placed) if store.value in settles]
+        stored = [
+            replace(store, tile=target)
+            for store in output_stores(sketch, self.row_placed)
+            if store.value in settles
+            for target in self.copies.get(store.value, [store.tile])
+        ]
         needed = [
             dense_element(value, self.loops.axes, Place.REGISTERS)
             for value in settles

@@ -95,6 +95,10 @@ class Lanes:
     width: int
     may_overrun: bool = False
     """Whether the last vector may be whole: only padded tiles lie along this axis."""
+    turned_to: Variable | None = None
+    """If a map's stores lie along another axis. Runs of `width` results are then transposed, a square at a time."""
+    folded: int = 1
+    """This many neighbouring lanes belong to one row of a reduction, and each ends up with that row's result."""
 
 
 @dataclass(frozen=True)

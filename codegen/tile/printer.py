@@ -159,6 +159,8 @@ def _notes(*choices: object) -> str:
     for choice in choices:
         if isinstance(choice, tile.Lanes):
             notes.append(f"{choice.width} lanes along {choice.variable}")
+            notes += [f"turned to {choice.turned_to}"] if choice.turned_to else []
+            notes += [f"{choice.folded} to a row"] if choice.folded > 1 else []
         elif is_dataclass(choice):
             settings = ((field, getattr(choice, field.name)) for field in fields(choice))
             notes += [

@@ -12,6 +12,7 @@ from ..loops import share_loop, shares_of, vectors
 from .dot import Multiplier
 from .task import Task
 from .transform import transform
+from .turning import turned_map
 from .window import Slider
 
 
@@ -41,6 +42,8 @@ def _lower(task: Task, body: tuple[tile.Statement, ...], point: Point) -> None:
                 return
             case tile.For():
                 _loop(task, statement, point)
+            case tile.Map(lanes=tile.Lanes(turned_to=Variable())):
+                turned_map(task, statement, point)
             case tile.Map():
                 task.map(statement, point)
             case tile.Reduce():

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import reduce
 
 from sketchfuse.ir import index
 from sketchfuse.ir.index import Index, Variable
@@ -157,4 +158,8 @@ class Task(Lowering[CpuFunction]):
         for number in sorted(used):
             sums[number].finish()
         total = self.code.fold_lanes(totals[0][0], combine) if along else totals[0][0]
+        if operation.lanes and (run := operation.lanes.folded) > 1:
+            own = self.code.bind(total)
+            members = ([lane // run * run + member for lane in range(width)] for member in range(run))
+            total = reduce(combine, (self.code.shuffle([own], picks) for picks in members))
         return combine(total, totals[1][0]) if 1 in used else total

@@ -1,0 +1,130 @@
+"""Moves slices and gathers towards the inputs, so that only what they pick is computed.
+
+A slice of a product then picks its rows or columns, and a gather from a log-softmax reads the logits themselves.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from sketchfuse.ir import index, ops
+from sketchfuse.ir.graph import Graph, Node, Value
+from sketchfuse.ir.interpreter import evaluate
+from sketchfuse.ir.ops.components.elementwise import Elementwise
+
+from .rewriting import Rewriter, rewrite
+
+DEEPEST = 16
+"""How many nodes a selection may pass."""
+
+
+def hoist_selections(graph: Graph) -> Graph:
+    def rule(rewriter: Rewriter, node: Node) -> Value | None:
+        original = graph.producers[node.output]
+        if isinstance(node.operator, ops.Slice) and _narrows_a_product(graph, original):
+            return _slice(rewriter, node.inputs[0], node.operator, _private_values(graph, original.inputs[0]))
+        if isinstance(node.operator, ops.GatherElements) and _picks_few(graph, original):
+            return _gather(rewriter, node, node.inputs[0], DEEPEST)
+        return None
+
+    return rewrite(graph, rule)
+
+
+def _narrows_a_product(graph: Graph, node: Node) -> bool:
+    """Either the slices leave some of the product out, or they are parts of it that meet again, as a gate's do."""
+    (whole,) = node.inputs
+    slices = graph.readers[whole]
+    if whole in graph.returned or not all(isinstance(other.operator, ops.Slice) for other in slices):
+        return False
+    makers = (graph.producers[value] for value in _private_values(graph, whole))
+    products = [maker for maker in makers if isinstance(maker.operator, ops.MatMul)]
+    picked, total = sum(index.likely(other.output.type.elements) for other in slices), index.likely(whole.type.elements)
+    if picked != total:
+        return bool(products) and len(slices) * picked < total
+    takes_columns = all(_axis(other) == whole.rank - 1 for other in slices)
+    is_packed = len(products) == 1 and products[0].inputs[1].is_constant
+    return takes_columns and is_packed and len(slices) > 1 and _meet(graph, slices)
+
+
+def _axis(node: Node) -> int:
+    assert isinstance(node.operator, ops.Slice | ops.GatherElements)
+    return node.operator.axis % node.output.rank
+
+
+def _private_values(graph: Graph, last: Value) -> set[Value]:
+    """Results of matmuls and elementwise nodes that are needed only for `last`, and that one itself."""
+    found: set[Value] = set()
+    pending = [last]
+    while pending and len(found) < DEEPEST:
+        node = graph.producers.get(pending.pop(0))
+        if node is not None and isinstance(node.operator, Elementwise | ops.MatMul):
+            found.add(node.output)
+            if isinstance(node.operator, Elementwise):
+                pending += (value for value in dict.fromkeys(node.inputs) if _is_only_for(graph, value, found))
+    return found
+
+
+def _is_only_for(graph: Graph, value: Value, results: set[Value]) -> bool:
+    return value not in graph.returned and all(reader.output in results for reader in graph.readers[value])
+
+
+def _meet(graph: Graph, slices: Sequence[Node]) -> bool:
+    def reached(start: Value) -> set[Value]:
+        found, newest = {start}, {start}
+        for _ in range(DEEPEST):
+            readers = (reader for value in newest for reader in graph.readers.get(value, ()))
+            newest = {reader.output for reader in readers if isinstance(reader.operator, Elementwise)} - found
+            found |= newest
+        return found
+
+    return bool(set.intersection(*(reached(node.output) for node in slices)))
+
+
+def _slice(rewriter: Rewriter, whole: Value, operator: ops.Slice, private: set[Value]) -> Value:
+    done: dict[tuple[Value, int], Value] = {}
+
+    def part(value: Value, axis: int) -> Value:
+        """`axis` counts from the end, as broadcasting does."""
+        if (value, axis) not in done:
+            done[value, axis] = compute(value, axis)
+        return done[value, axis]
+
+    def operand(value: Value, axis: int, result: Value) -> Value:
+        is_broadcast = -axis > value.rank or value.shape[axis] != result.shape[axis]
+        return value if is_broadcast else part(value, axis)
+
+    def compute(value: Value, axis: int) -> Value:
+        node, own = rewriter.producer(value), replace(operator, axis=value.rank + axis)
+        if node is None or value not in private:
+            if value.data is not None and all(isinstance(count, int) for count in (own.start, own.count)):
+                return rewriter.constant(evaluate(own, [value.data])[0], name=value.name)
+            return rewriter.add(own, value)
+        kept = {-1: 0, -2: 1}.get(axis) if isinstance(node.operator, ops.MatMul) else None
+        inputs = [each if number == kept else operand(each, axis, value) for number, each in enumerate(node.inputs)]
+        with rewriter.origin(*node.origins, source=node.source):
+            return rewriter.add(node.operator, *inputs, name=value.name)
+
+    return part(whole, operator.axis % whole.rank - whole.rank)
+
+
+def _picks_few(graph: Graph, node: Node) -> bool:
+    table, positions = node.inputs
+    maker, axis = graph.producers.get(table), _axis(node)
+    if maker is None or not isinstance(maker.operator, Elementwise) or not _is_only_for(graph, table, {node.output}):
+        return False
+    others = [
+        (own, wanted) for n, (own, wanted) in enumerate(zip(table.shape, positions.shape, strict=True)) if n != axis
+    ]
+    is_few = 2 * index.likely(positions.shape[axis]) <= index.likely(table.shape[axis])
+    return is_few and all(own == wanted for own, wanted in others)
+
+
+def _gather(rewriter: Rewriter, gather: Node, value: Value, depth: int) -> Value:
+    """Goes on while one operand is as large as the result, and the others do not vary along the axis."""
+    node, axis = rewriter.producer(value), _axis(gather) - value.rank
+    if node is not None and isinstance(node.operator, Elementwise) and depth:
+        varying = {own for own in node.inputs if own.rank >= -axis and own.shape[axis] != 1}
+        if len(varying) == 1 and (inner := varying.pop()).shape == value.shape:
+            picked = _gather(rewriter, gather, inner, depth - 1)
+            with rewriter.origin(*node.origins, source=node.source):
+                return rewriter.add(node.operator, *(picked if own is inner else own for own in node.inputs))
+    return rewriter.add(gather.operator, value, gather.inputs[1])
