@@ -1,9 +1,10 @@
 """The part of a kernel's price that does not depend on its schedule."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from sketchfuse.ir import index
+from sketchfuse.ir.fusion.horizontal import independent_parts
 from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.fusion.sketch import Sketch, is_root
 from sketchfuse.ir.graph import Node, Value
@@ -40,10 +41,18 @@ def overhead_seconds(job: Job, rereads: float = 1) -> float:
 def traffic_seconds(job: Job) -> float:
     """For touching each tensor once, but for the weights of products."""
     sketch = job.sketch
+    if len(parts := independent_parts(sketch)) > 1:
+        return sum(traffic_seconds(replace(job, sketch=part)) for part in parts)
     operands = [root.inputs[1] for root in sketch.roots if isinstance(root.operator, Contraction)]
     weights = {value for value in operands if value.is_constant}
-    moved = sum(touched_bytes(job, value) for value in (*sketch.inputs, *sketch.outputs) if value not in weights)
-    return moved / job.target.rates.bandwidth(moved)
+    sizes = [touched_bytes(job, value) for value in (*sketch.inputs, *sketch.outputs) if value not in weights]
+    rates = job.target.rates
+    if not job.is_cpu:
+        return sum(sizes) / rates.bandwidth(sum(sizes))
+    # Whether a tensor fits the last cache must not depend on its kernel, or a merge could seem to push it out.
+    capacity = rates.caches[-1][0]
+    near = sum(size for size in sizes if 2 * size <= capacity)
+    return near / rates.bandwidth(min(sum(sizes), capacity)) + (sum(sizes) - near) / rates.memory
 
 
 def touched_bytes(job: Job, value: Value) -> int:

@@ -46,6 +46,14 @@ class Job:
     """False for the kernels that do the packing."""
     disabled: frozenset[str] = frozenset()
     """Mechanisms that `candidates` must leave out. A config says all that is built, so nothing else may ask."""
+    channels_last: frozenset[Value] = frozenset()
+    """The inputs that are expected to lie so. Layouts are settled after fusion, so this is only for prices."""
+
+    @property
+    def follows_layouts(self) -> bool:
+        """Whether layouts, and the ways of vectors through them, are chosen by price. Unlike the other mechanisms,
+        this one is in no config."""
+        return "layouts" not in self.disabled
 
     @cached_property
     def analysis(self) -> Analysis:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from sketchfuse.ir import index
+from sketchfuse.ir.fusion import placement
+from sketchfuse.ir.fusion.horizontal import independent_parts
 from sketchfuse.ir.fusion.placement import Form
 from sketchfuse.ir.fusion.verdict import Verdict
 
@@ -21,8 +23,13 @@ POINTS_IN_A_TASK = 8
 """So that tasks are nearly equal however the rows fall."""
 
 
+def elements_of(job: Job) -> int:
+    """Of its domain, or of all its parts' domains."""
+    return sum(index.likely(placement.anchor(part).type.elements) for part in independent_parts(job.sketch))
+
+
 def operations_per_element(job: Job) -> float:
-    return (job.work.other + job.work.prologue) / index.likely(index.product(job.domain))
+    return (job.work.other + job.work.prologue) / elements_of(job)
 
 
 @dataclass(frozen=True)
@@ -33,7 +40,7 @@ class Pointwise(TileSchedule):
 
     @classmethod
     def suits(cls, job: Job) -> bool:
-        return job.form is Form.MAP
+        return job.form in (Form.MAP, Form.HORIZONTAL)
 
     @classmethod
     def candidates(cls, job: Job) -> Iterable[Self]:
@@ -46,10 +53,14 @@ class Pointwise(TileSchedule):
         return cost.overhead_seconds(job)
 
     def program(self, job: Job, tensors: Tensors) -> TileProgram:
-        per_task = index.likely(index.product(job.domain)) // (self.lanes * self.tasks)
+        per_task = elements_of(job) // (self.lanes * self.tasks)
         per_point = max(per_task // POINTS_IN_A_TASK, min(per_task, POINTS_IN_A_TASK), 1)
         vectors = Vectors(
-            native_lanes(job), lambda _: self.lanes, per_point, operations_per_element(job), shuffles=True
+            native_lanes(job),
+            lambda _: self.lanes,
+            per_point,
+            operations_per_element(job),
+            shuffles=job.follows_layouts,
         )
         return (replace(map_grid(job.sketch, tensors.views, vectors), config=Tasks(self.tasks)),)
 

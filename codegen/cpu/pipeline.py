@@ -1,6 +1,7 @@
 """Configs and prices for several stages in one kernel. What passes between them stays in a thread's scratch."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Self
@@ -11,7 +12,7 @@ from sketchfuse.ir.fusion.masks import mask_of
 from sketchfuse.ir.fusion.placement import Form
 from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.fusion.regions import Phase, Region, Regions
-from sketchfuse.ir.fusion.stencil import Stencil
+from sketchfuse.ir.fusion.stencil import Stencil, is_stencil
 from sketchfuse.ir.fusion.tiling import Tiling, count_of
 from sketchfuse.ir.fusion.verdict import ACCEPTED, Verdict
 from sketchfuse.ir.graph import Value
@@ -19,7 +20,7 @@ from sketchfuse.ir.index import ceiling_divide
 from sketchfuse.ir.types import TensorType
 
 from .. import cost
-from ..kernels.accesses import may_overrun, vectorised
+from ..kernels.accesses import Views, may_overrun, vectorised
 from ..kernels.matrices import Matrix, is_product
 from ..kernels.panels import is_packed, pack_panels
 from ..kernels.pipeline import Packed, Style, last_counter, memory_order, overlap, pipeline_grids
@@ -48,6 +49,7 @@ from .microkernels import micro_kernel
 from .operands import with_operands
 from .pricing import imbalance, product_cycles, seconds_of, task_count, tile_shapes, with_streaming
 from .product import UNROLL, check_register_tile
+from .reading import far_reads, gathering_seconds
 from .stencil import arranged, tap_seconds, usual_tile
 from .turning import turned, with_turned_operands
 
@@ -173,7 +175,7 @@ class Pipeline(TileSchedule):
     def estimate(self, job: Job) -> float:
         target, tiling = cpu(job), self._tiling(job)
         rates, tasks, register_tiles = target.rates, tiling.likely_tiles, self._register_tiles(tiling.regions)
-        seconds = 0.0
+        seconds, fetched, footprint = 0.0, Counter[Value](), 0
         for region in tiling.regions.regions:
             whole = sizes_of(tiling, region)
             new = _without_overlap(tiling, region, whole)
@@ -189,6 +191,11 @@ class Pipeline(TileSchedule):
             ]
             arithmetic = starts * each[0] + (tasks - starts) * each[-1]
             seconds += _with_weights(job, tiling, region, arithmetic) if is_product(region) else arithmetic
+            for value, size in far_reads(job, tiling, region, whole):
+                fetched[value] += size * (tasks if new.elements else starts)
+                footprint = max(footprint, size)
+        again = sum(max(size - cost.touched_bytes(job, value), 0) for value, size in fetched.items())
+        seconds += again / rates.bandwidth(target.priced_cores * footprint)
         held = _held_bytes(tiling)
         working_set = target.priced_cores * 2 * held
         spilled = tasks * 2 * held / rates.bandwidth(working_set) if working_set > rates.caches[0][0] else 0
@@ -215,6 +222,7 @@ class Pipeline(TileSchedule):
         if sizes.elements == 0 or root is None:
             return seconds + sizes.turns * sizes.elements / rates.operations
         if register_tile is None:
+            seconds += gathering_seconds(job, tiling, region, sizes)
             return seconds + 2 * sizes.turns * sizes.elements * sizes.combined / rates.operations
         if not is_product(region):
             return seconds + sizes.turns * sizes.elements * sizes.combined * tap_seconds(target, Stencil.of(root))
@@ -263,6 +271,12 @@ class Pipeline(TileSchedule):
                 return with_operands(operation, config, views)
             if isinstance(operation, Window):
                 return arranged(operation, views, *next(pending)[1])
+            if (
+                isinstance(operation, Map)
+                and job.follows_layouts
+                and (found := turned(operation, views, native_lanes(job)))
+            ):
+                return found
             return (
                 _with_lanes(operation, tensors, lanes, native_lanes(job))
                 if isinstance(operation, Map | Reduce)
@@ -275,12 +289,23 @@ class Pipeline(TileSchedule):
             self.transposed,
             reuses_overlap=True,
             skips=self.skips,
+            planar=_is_planar(job, views),
         )
         grids = pipeline_grids(tiling, style, packed, tensors.temporaries)
-        if self.transposed:
+        if self.transposed and job.follows_layouts:
             bodies = (with_turned_operands(grid.body, views, native_lanes(job), lanes) for grid in grids)
             grids = tuple(replace(grid, body=body) for grid, body in zip(grids, bodies, strict=True))
         return tuple(configured(grid, configure) for grid in grids)
+
+
+def _is_planar(job: Job, views: Views) -> bool:
+    """Windows alone can take their lanes along any axis, and so follow the largest image that the kernel touches."""
+    tiled = [root for root in job.sketch.roots if not isinstance(root.operator, ops.Reduce)]
+    if not (job.follows_layouts and tiled and all(map(is_stencil, tiled))):
+        return False
+    images = [value for value in (*job.sketch.inputs, *job.sketch.outputs) if value.rank == tiled[0].output.rank > 2]
+    largest = max(images, key=lambda value: index.likely(value.type.elements), default=None)
+    return largest is not None and views[largest].strides[-1] == 1 != views[largest].strides[1]
 
 
 def usual_skips(job: Job, tiling: Tiling) -> bool:
@@ -300,8 +325,6 @@ def _launch_seconds(job: Job, tiling: Tiling) -> float:
 
 
 def _with_lanes(operation: Map | Reduce, tensors: Tensors, width: int, native: int) -> Operation:
-    if isinstance(operation, Map) and (found := turned(operation, tensors.views, native)):
-        return found
     operation = vectorised(operation, tensors.views, native)
     if operation.lanes is None:
         return operation

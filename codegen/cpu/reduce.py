@@ -64,7 +64,7 @@ class Rows(TileSchedule):
 
     def program(self, job: Job, tensors: Tensors) -> TileProgram:
         operations = operations_per_element(job) + len(job.sketch.roots)
-        vectors = Vectors(native_lanes(job), lambda _: self.lanes, operations=operations, shuffles=True)
+        vectors = Vectors(native_lanes(job), lambda _: self.lanes, operations=operations, shuffles=job.follows_layouts)
         level2 = cpu(job).level2_bytes
 
         def needs_split(loops: Sweep) -> bool:

@@ -15,6 +15,9 @@ from ..view import View, first_step
 
 Views = Mapping[Value, View]
 
+LANE_BY_LANE = 1.5
+"""Instructions for each element of an access that is not contiguous."""
+
 
 @dataclass(frozen=True)
 class Access:
@@ -42,7 +45,7 @@ def reads(formula: Formula, wanted: Sequence[tuple[Value, Subscripts]], views: V
             found.append(Access(views[value].address(at), index.largest(value.type.elements)))
         elif node is not None and isinstance(node.operator, Generator):
             found.append(Access(node.operator.element(at), 0))
-        elif node is not None and isinstance(node.operator, ops.Pad):
+        elif node is not None and isinstance(node.operator, ops.Pad | ops.Concat):
             sides = zip(at, node.inputs[0].shape, value.shape, strict=True)
             found += [Access(subscript, 0) for subscript, old, new in sides if old != new]
     return found
@@ -80,10 +83,15 @@ def in_memory(formula: Formula, read: Read) -> Read | None:
     return None if value.data is not None and value.data.size == 1 else Read(value, at)
 
 
+def filled_lanes(extent: int, lanes: int) -> float:
+    """Of the vectors that cover an extent, on average."""
+    return extent / math.ceil(extent / lanes)
+
+
 def lane_cost(extent: int, strides: Iterable[Index | None], lanes: int, operations: float) -> float:
     """Instructions per element with the lanes along an axis. An access that is not contiguous goes lane by lane."""
-    filled = extent / math.ceil(extent / lanes)
-    return (operations + sum(1 if stride in (0, 1) else 1.5 * filled for stride in strides)) / filled
+    filled = filled_lanes(extent, lanes)
+    return (operations + sum(1 if stride in (0, 1) else LANE_BY_LANE * filled for stride in strides)) / filled
 
 
 def turn_cost(extent: int, strides: Iterable[Index | None], stores: int, lanes: int, operations: float) -> float:

@@ -84,7 +84,7 @@ class Carry:
             own = scalars.apply("own_shift", ops.Maximum(), maximum, lowest(scalars.dtype))
             fall = scalars.apply("fall", ops.Sub(), own, scalars.load("shift", followed.shift.tile, followed.shift.at))
             part = scalars.apply("part", ops.Mul(), part, scalars.apply("share", ops.Exp(), fall))
-        return self._take(scalars, axes, part, followed and followed.repair)
+        return self._take(scalars, axes, part, followed.repair if followed else None)
 
     def _take(self, scalars: Scalars, axes: tuple[Axis, ...], part: Value, repair: Element | None) -> Map:
         operator, total = self.root.operator, scalars.load("earlier", self.total, self.at)

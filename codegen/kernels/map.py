@@ -1,19 +1,35 @@
 """Sketches with no root, and cumulative sums."""
 
+from sketchfuse.ir import index
 from sketchfuse.ir.fusion import placement
+from sketchfuse.ir.fusion.horizontal import independent_parts
 from sketchfuse.ir.fusion.placement import Placement
 from sketchfuse.ir.fusion.sketch import Sketch
 from sketchfuse.ir.graph import Value
+from sketchfuse.ir.index import Index
 
-from ..tile.operations import Axis, Element, Formula, Grid, Map, Scan, Tile, in_registers
+from ..tile.operations import Axis, Element, Formula, Grid, Map, Part, Scan, Tile, in_registers
 from .accesses import Views
 from .nest import Vectors, domain_nest, output_stores, sweep
 
 
 def map_grid(sketch: Sketch, views: Views, vectors: Vectors) -> Grid:
+    """Independent parts take the points one after another."""
+    found = [one_map(part, views, vectors) for part in independent_parts(sketch)]
+    grids = [Grid(counters, (operation,)) for counters, operation in found]
+    if len(grids) == 1:
+        return grids[0]
+    point, parts = index.variable("point", sum(grid.points for grid in grids)), []
+    for number, (grid, (_, operation)) in enumerate(zip(grids, found, strict=True)):
+        parts.append(Part(point - sum(earlier.points for earlier in grids[:number]), tuple(grid.variables), operation))
+    return Grid((point,), tuple(parts))
+
+
+def one_map(sketch: Sketch, views: Views, vectors: Vectors) -> tuple[tuple[Index, ...], Map]:
+    """The counters of a grid, and what each point of it does."""
     loops = sweep(domain_nest(sketch, views), vectors)
     placed = placement.place(sketch, loops.at)
-    return Grid(loops.counters, (Map(loops.axes, Formula(sketch, placed), output_stores(sketch, placed), loops.lanes),))
+    return loops.counters, Map(loops.axes, Formula(sketch, placed), output_stores(sketch, placed), loops.lanes)
 
 
 def scan_grid(sketch: Sketch, views: Views, vectors: Vectors) -> Grid:

@@ -47,6 +47,8 @@ class Style:
     carries_in_registers: bool = False
     skips: bool = False
     """Whether chunks that a mask hides are left out."""
+    planar: bool = False
+    """Whether tiles of images have their lines innermost, and not their channels."""
 
 
 @dataclass(frozen=True)
@@ -112,11 +114,12 @@ def last_counter(tiling: Tiling) -> Index:
     )
 
 
-def memory_order(regions: Sequence[Region], region: Region, transposed: bool) -> list[int]:
+def memory_order(regions: Sequence[Region], region: Region, transposed: bool, planar: bool = False) -> list[int]:
     """The axes of a stage's tiles, outermost first."""
     rank = len(region.at)
     if rank > 2 and any(is_sliding(other) and len(other.at) == rank for other in regions):
-        return channels_last(rank)
+        # Either way the image's first side is outermost, so that a band can be shifted along it.
+        return [0, *range(2, rank - 1), 1, rank - 1] if planar else channels_last(rank)
     return [*range(rank - 2), rank - 1, rank - 2] if transposed and rank >= 2 else list(range(rank))
 
 
@@ -181,7 +184,7 @@ class _Writer:
         stage, ranges = region.stage, self._ranges(region)
         self.tiles |= {value: self._tile(value.name, value.dtype, region, value) for value in stage.held}
         shifts: list[Statement] = []
-        order = memory_order(self.regions, region, self.style.transposed)
+        order = memory_order(self.regions, region, self.style.transposed, self.style.planar)
         if self.style.reuses_overlap and (found := overlap(self.tiling, region, order)):
             axis, step = found
             own, self.reuses = ranges[axis], True
@@ -363,7 +366,7 @@ def held_tile(
     readers = [other for other in regions if value in other.stage.sketch.inputs]
     is_read_by_rows = any(not other.stage.root or not is_stencil(other.stage.root) for other in readers)
     strides, stride, padded = [0] * len(box), 1, 0
-    for axis in reversed(memory_order(regions, region, style.transposed)):
+    for axis in reversed(memory_order(regions, region, style.transposed, style.planar)):
         if box[axis].most > 1:
             strides[axis] = stride
             has_rows = math.prod(own.most for own in box) > box[axis].most

@@ -21,7 +21,7 @@ from sketchfuse.ir.types import TensorType
 
 from ..tile.operations import Axis, Element, Formula, Grid, Map, Place, Reduce, Statement, Tile, in_registers, volume
 from .accesses import Views
-from .map import map_grid
+from .map import one_map
 from .nest import TURNED_BLOCK, Sweep, Vectors, domain_nest, output_stores, sweep
 from .scalars import dense_element
 
@@ -91,7 +91,9 @@ def _split_grids(whole: _Row, partials: Sequence[Value]) -> Iterator[Grid]:
     part = replace(loops, over=_split(loops, split, index.largest(partials[0].shape[0])))
     for number in range(len(passes) + bool(along_rows)):
         row = _Row(sketch, part, stores_settled=False)
-        body = [row.combine(earlier, partial) for earlier, partial in zip(passes[:number], partials, strict=False)]
+        body: list[Statement] = [
+            row.combine(earlier, partial) for earlier, partial in zip(passes[:number], partials, strict=False)
+        ]
         body += [row.reduce_part(passes[number], partials[number], split)] if passes[number:] else row.store(along_rows)
         yield Grid((*loops.counters, split), tuple(body))
     if len(along_rows) < len(sketch.outputs):
@@ -126,14 +128,12 @@ def _stores_apart(last: Sketch, passed: Mapping[Value, Value], views: Views, vec
     if len({value.shape for value in last.outputs}) > 1 or not vectors.shuffles:
         return None
     own = {value: views[temporary] for value, temporary in passed.items()}
-    grid = map_grid(last, {**views, **own}, replace(vectors, per_point=TURNED_BLOCK**2))
-    (stores,) = grid.body
-    assert isinstance(stores, Map)
+    counters, stores = one_map(last, {**views, **own}, replace(vectors, per_point=TURNED_BLOCK**2))
     if not (stores.lanes and stores.lanes.turned_to):
         return None
     held = {value: Tile.stored(temporary) for value, temporary in passed.items()}
     copies = {value: (held[value], *([Tile.stored(value)] if value in views else [])) for value in passed}
-    return _Apart(replace(grid, body=(replace(stores, formula=replace(stores.formula, held=held)),)), copies, own)
+    return _Apart(Grid(counters, (replace(stores, formula=replace(stores.formula, held=held)),)), copies, own)
 
 
 class _Row:

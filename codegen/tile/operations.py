@@ -263,6 +263,16 @@ class Shift:
 
 
 @dataclass(frozen=True, eq=False)
+class Part:
+    """A map that has some of the grid's points to itself. It counts them with variables of its own."""
+
+    position: Index
+    """Among its points. It does nothing where this is outside them."""
+    counters: tuple[Variable, ...]
+    map: Map
+
+
+@dataclass(frozen=True, eq=False)
 class Skip:
     """Ends this turn of the loop that it stands in, if the flag's one element is above 0."""
 
@@ -283,7 +293,7 @@ class For:
     carried: tuple[Carried, ...] = ()
 
 
-Operation: TypeAlias = Map | Reduce | Scan | Dot | Window | Transform | Shift | Skip
+Operation: TypeAlias = Map | Reduce | Scan | Dot | Window | Transform | Shift | Skip | Part
 Statement: TypeAlias = Operation | For
 
 
@@ -336,7 +346,9 @@ def configured(grid: Grid, configure: Callable[[Operation], Operation], config: 
 def epilogues(operation: Operation) -> tuple[Map, ...]:
     if isinstance(operation, Dot):
         return operation.epilogues
-    return () if isinstance(operation, Map | Shift | Skip) or operation.epilogue is None else (operation.epilogue,)
+    return (
+        () if isinstance(operation, Map | Shift | Skip | Part) or operation.epilogue is None else (operation.epilogue,)
+    )
 
 
 def tiles_read(operation: Operation) -> list[Tile]:
@@ -345,6 +357,8 @@ def tiles_read(operation: Operation) -> list[Tile]:
         return [operation.tile]
     if isinstance(operation, Skip):
         return [operation.flag]
+    if isinstance(operation, Part):
+        return tiles_read(operation.map)
     own = [operation.points] if isinstance(operation, Transform) and operation.epilogue else []
     return [*own, *(tile for part in (operation, *epilogues(operation)) for tile in part.formula.tiles)]
 
@@ -353,7 +367,7 @@ def tiles_written(operation: Operation) -> list[Tile]:
     match operation:
         case Shift(tile):
             return [tile]
-        case Map(stores=stores):
+        case Map(stores=stores) | Part(map=Map(stores=stores)):
             return [store.tile for store in stores]
         case Transform(points=points, epilogue=None):
             return [points]

@@ -46,6 +46,10 @@ def _body(body: tuple[tile.Statement, ...]) -> Iterator[str]:
                 yield f"shift {name_text(target.name)}: {_index(count)} elements, back by {distance}"
             case tile.Skip(flag):
                 yield f"skip this turn if {name_text(flag.name)}"
+            case tile.Part(position, counters, operation):
+                own = ", ".join(f"{counter} < {_index(counter.extent)}" for counter in counters)
+                yield f"part {own}".rstrip() + f" at {_index(position)}:"
+                yield from _indented(_body((operation,)))
             case tile.Map():
                 yield f"map {_axes(statement.axes)}".rstrip() + f":{_notes(statement.lanes)}"
                 yield from _indented(_map(statement))

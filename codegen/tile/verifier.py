@@ -40,6 +40,9 @@ class _Checker:
                 _require_bound([statement.count], scope)
             elif isinstance(statement, tile.Skip):
                 _require(statement.flag in self.written, f"{statement.flag.name} is read before it is written")
+            elif isinstance(statement, tile.Part):
+                _require_bound([statement.position], scope)
+                self._check_map(statement.map, scope | set(statement.counters))
             elif isinstance(statement, tile.Map):
                 self._check_map(statement, scope)
             else:

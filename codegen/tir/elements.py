@@ -21,6 +21,7 @@ from sketchfuse.ir.ops.components.index_maps import Generator, IndexMap, Lookup,
 from sketchfuse.ir.types import DType
 
 from .code import Code, Expr, convert, lanes_of, widen
+from .concatenation import read_concatenation
 from .lookups import checks_indices
 from .memory import Registers, StridedArray
 from .scalar import functions, storage
@@ -142,6 +143,8 @@ class Elements:
                 return self.read_padded(node.inputs[0], tuple(a - b for a, b in zip(at, before, strict=True)), fill)
             case IndexMap() | Pad():
                 return self.read(*placement.operands_at(node, at)[0])
+            case ops.Concat():
+                return read_concatenation(self.code, node, at, self.read)
             case Lookup() as operator:
                 return self._look_up(node, operator, at)
             case Generator() as operator:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Generic, TypeAlias, TypeVar
 
@@ -98,6 +99,15 @@ class Lowering(ABC, Generic[AnyFunction]):
             registers[number] = element
         else:
             self.array(store.tile, point).store(point.subscripts(store.at), element)
+
+    @contextmanager
+    def part(self, part: tile.Part, point: Point) -> Iterator[Point]:
+        """A block that only the part's own points run. Gives the point with its counters."""
+        code, position = self.code, point.index(part.position)
+        extents = [counter.extent for counter in part.counters]
+        with code.when(code.at_most((0, position), (position + 1, index.product(extents)))):
+            places = index.unravel(code.in_range(position, index.product(extents)), extents)
+            yield Point({**point.values, **dict(zip(part.counters, map(code.in_range, places, extents), strict=True))})
 
     def goes_on(self, skip: tile.Skip, point: Point) -> Expr:
         return self.array(skip.flag, point).load() <= self.function.elements.constant(0, skip.flag.dtype)

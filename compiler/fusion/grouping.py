@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from sketchfuse.codegen.plan.layout import expected_channels_last
 from sketchfuse.codegen.plan.scheduler import Choice, Scheduler
 from sketchfuse.codegen.schedule import Job
 from sketchfuse.ir import ops
@@ -25,7 +26,7 @@ class Group:
     nodes: tuple[Node, ...]
     job: Job
     choice: Choice | None
-    """None for a concatenation, which is no kernel."""
+    """None for a concatenation by itself, which is no kernel: its operands are written in place."""
 
     @property
     def sketch(self) -> Sketch:
@@ -63,6 +64,7 @@ class Grouping:
         self.graph = graph
         self._scheduler = scheduler
         self._rules = (*first_rules, *OUR_RULES, *rules)
+        self._channels_last = expected_channels_last(graph)
         self._numbers = {node: number for number, node in enumerate(graph.nodes)}
         owned = [node for node in graph.nodes if not is_floating(node)]
         self._index_maps: dict[Node, set[Node]] = {}
@@ -164,8 +166,13 @@ class Grouping:
         outputs = tuple(node.output for node in nodes if is_stored(node.output))
         return Sketch(tuple(sorted(held, key=self._numbers.__getitem__)), outputs)
 
+    def _job(self, nodes: Sequence[Node]) -> Job:
+        job = self._scheduler.job(self._sketch(nodes))
+        images = self._channels_last.intersection(job.sketch.inputs) if job.sketch.roots else None
+        return replace(job, channels_last=images) if images else job
+
     def _single(self, node: Node) -> Group:
-        job = self._scheduler.job(self._sketch([node]))
+        job = self._job([node])
         if isinstance(node.operator, ops.Concat):
             return Group((node,), job, None)
         choice = self._scheduler.choose(job)
@@ -178,7 +185,7 @@ class Grouping:
 
     def _judge(self, parts: tuple[Group, ...]) -> Proposal:
         nodes = self._nodes_of(parts)
-        job = self._scheduler.job(self._sketch(nodes))
+        job = self._job(nodes)
         if not (verdict := judge(job.sketch, self._rules)):
             return Proposal(parts, verdict)
         choice = self._scheduler.choose(job)

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from sketchfuse.ir import ops
 from sketchfuse.ir.fusion.analysis import Analysis, analyse
+from sketchfuse.ir.fusion.horizontal import independent_parts
 from sketchfuse.ir.fusion.placement import Form
 from sketchfuse.ir.fusion.regions import Regions
 from sketchfuse.ir.fusion.rules import Rule
@@ -12,12 +13,29 @@ from sketchfuse.ir.fusion.stages import Stage
 from sketchfuse.ir.fusion.verdict import ACCEPTED, Verdict
 from sketchfuse.ir.graph import Node
 
-MERGES = ("elementwise", "epilogue", "prologue", "reductions", "siblings", "depth-first", "attention")
+MERGES = (
+    "elementwise",
+    "epilogue",
+    "prologue",
+    "reductions",
+    "siblings",
+    "depth-first",
+    "attention",
+    "concat-reads",
+    "horizontal",
+)
 
 
 def kinds_in(sketch: Sketch) -> set[str]:
     """Of a sketch that our rules accept."""
+    has_concat = any(isinstance(node.operator, ops.Concat) for node in sketch.nodes)
+    return _kinds_of_loops(sketch) | ({"concat-reads"} if has_concat else set())
+
+
+def _kinds_of_loops(sketch: Sketch) -> set[str]:
     analysis = analyse(sketch)
+    if len(parts := independent_parts(sketch)) > 1:
+        return {"horizontal"}.union(*map(_kinds_in_stage, parts))
     if analysis.form is not Form.COMPOUND:
         return _kinds_in_stage(sketch)
     tiled = [stage for stage in analysis.stages if stage.root and not isinstance(stage.root.operator, ops.Reduce)]
@@ -76,4 +94,4 @@ def _kinds_in_stage(sketch: Sketch) -> set[str]:
 
 
 def _does_work(node: Node) -> bool:
-    return not is_floating(node) and not isinstance(node.operator, ops.Copy)
+    return not is_floating(node) and not isinstance(node.operator, ops.Copy | ops.Concat)

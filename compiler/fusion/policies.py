@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from sketchfuse.ir.fusion.acl import operator_group
 from sketchfuse.ir.fusion.placement import Form
-from sketchfuse.ir.fusion.rules import Rule
+from sketchfuse.ir.fusion.rules import Rule, has_no_concat
 from sketchfuse.ir.fusion.sketch import Sketch
 from sketchfuse.ir.fusion.verdict import ACCEPTED, Verdict
 from sketchfuse.ir.graph import Source
@@ -18,6 +18,8 @@ from .kinds import kinds_in
 
 SIBLING_REACH = 6
 """Among the readers of one tensor, how far apart two may stand and still be tried together."""
+MAP_REACH = 2
+"""The same among maps, in their order of running. Those far apart would keep their tensors alive for long."""
 
 
 @dataclass(frozen=True)
@@ -33,24 +35,33 @@ class Policy:
     """
 
 
-def merge_by_cost(grouping: Grouping) -> None:
+def _merge_dependants(grouping: Grouping) -> None:
     """Make the merges that save time, the largest saving first.
 
     Kinds go in rounds. A prologue looks cheap while its nodes stand alone, but would take them from the
     epilogue or the row kernel where they are free; and compound kernels are only priced fairly when whole.
     """
     _merge_best(grouping, _neighbours_in_one_domain, _kinds_among("elementwise", "epilogue", "reductions"))
+    _merge_best(grouping, _around_concatenations)
     _merge_best(grouping, _triples_around_rows, lambda merged: "attention" in kinds_in(merged.sketch))
     _merge_best(grouping, _siblings(grouping), lambda merged: merged.job.is_one_product)
     _merge_best(grouping, _neighbours_in_one_domain)
     _merge_best(grouping, _neighbours_and_triples)
 
 
+def merge_by_cost(grouping: Grouping) -> None:
+    """Maps share launches last, when none of them has a better place."""
+    _merge_dependants(grouping)
+    _merge_best(grouping, _nearby_maps(grouping))
+
+
 def merge_most(grouping: Grouping) -> None:
     """Make the merges that pay, and then every other that is legal."""
-    merge_by_cost(grouping)
-    _merge_best(grouping, _neighbours_and_triples, least_saving=-math.inf)
+    _merge_dependants(grouping)
+    _merge_best(grouping, _around_concatenations, least_saving=-math.inf)
+    _merge_best(grouping, _all_neighbours, least_saving=-math.inf)
     _merge_best(grouping, _siblings(grouping), least_saving=-math.inf)
+    _merge_best(grouping, _nearby_maps(grouping), least_saving=-math.inf)
 
 
 def merge_operators(grouping: Grouping) -> None:
@@ -126,8 +137,39 @@ def _neighbours_in_one_domain(grouping: Grouping, group: Group) -> Iterator[tupl
 
 
 def _neighbours(grouping: Grouping, group: Group) -> Iterator[tuple[Group, ...]]:
+    """Kernels. Taking in a concatenation saves nothing unless its operands come too."""
     for other in (*grouping.producers(group), *grouping.consumers(group)):
-        yield group, other
+        if group.choice and other.choice:
+            yield group, other
+
+
+def _all_neighbours(grouping: Grouping, group: Group) -> Iterator[tuple[Group, ...]]:
+    yield from _neighbours_and_triples(grouping, group)
+    yield from ((group, other) for other in (*grouping.producers(group), *grouping.consumers(group)))
+
+
+def _around_concatenations(grouping: Grouping, group: Group) -> Iterator[tuple[Group, ...]]:
+    """A concatenation with the maps that write its operands, and with its reader if it has only one."""
+    if group.choice:
+        return
+    producers, consumers = grouping.producers(group), grouping.consumers(group)
+    maps = [producer for producer in producers if producer.choice and producer.job.form is Form.MAP]
+    if maps == producers:
+        yield group, *maps
+    if maps and len(consumers) == 1 and consumers[0].choice:
+        yield group, *maps, *consumers
+
+
+def _nearby_maps(grouping: Grouping) -> Finder:
+    maps = [group for group in grouping.groups if group.choice and not group.sketch.roots]
+    places = {group.nodes[0]: place for place, group in enumerate(maps)}
+
+    def find(_: Grouping, group: Group) -> Iterator[tuple[Group, ...]]:
+        own = [places[node] for node in group.nodes if node in places]
+        nearby = maps[max(min(own) - MAP_REACH, 0) : max(own) + MAP_REACH + 1] if own else []
+        return ((group, other) for other in dict.fromkeys(map(grouping.current, nearby)) if other is not group)
+
+    return find
 
 
 def _neighbours_and_triples(grouping: Grouping, group: Group) -> Iterator[tuple[Group, ...]]:
@@ -173,6 +215,6 @@ def one_operator(sketch: Sketch) -> Verdict:
 POLICIES: Mapping[str, Policy] = {
     "cost": Policy("cost", merge_by_cost),
     "most": Policy("most", merge_most),
-    "acl": Policy("acl", merge_whatever_is_legal, (operator_group,), keeps_operators_apart=True),
-    "none": Policy("none", merge_operators, (one_operator,), keeps_operators_apart=True),
+    "acl": Policy("acl", merge_whatever_is_legal, (operator_group, has_no_concat), keeps_operators_apart=True),
+    "none": Policy("none", merge_operators, (one_operator, has_no_concat), keeps_operators_apart=True),
 }

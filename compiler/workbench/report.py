@@ -5,10 +5,10 @@ from dataclasses import asdict
 from typing import Any
 
 from sketchfuse.codegen.emission import kernel_source, scheduled_loops, tile_text
+from sketchfuse.codegen.plan.layout import concatenations_in_place
 from sketchfuse.codegen.plan.planner import Plan
 from sketchfuse.codegen.step import Step
 from sketchfuse.codegen.target.cpu import CpuTarget
-from sketchfuse.ir import ops
 from sketchfuse.ir.fusion.sketch import Sketch
 from sketchfuse.ir.graph import Node
 from sketchfuse.ir.printer import node_text
@@ -20,7 +20,7 @@ def describe(plan: Plan, measured: Mapping[str, float] | None = None) -> dict[st
     """`measured` holds seconds by kernel name. docs/research.md lists the fields."""
     names = {step.sketch: step.name for step in plan.steps}
     sketches = [_step(plan, step, (measured or {}).get(step.name)) for step in plan.steps]
-    concatenations = [node for node in plan.graph.nodes if isinstance(node.operator, ops.Concat)]
+    concatenations = concatenations_in_place(plan.graph, names)
     return {
         "format": FORMAT,
         "model": plan.graph.name,

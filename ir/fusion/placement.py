@@ -14,9 +14,20 @@ from .. import index
 from ..graph import Node, Value
 from ..ops.components.contractions import Contraction
 from ..ops.components.elementwise import Elementwise
-from ..ops.components.index_maps import Broadcast, Generator, IndexMap, Lookup, Pad, Permutation, Subscripts
+from ..ops.components.index_maps import (
+    Broadcast,
+    Concat,
+    Generator,
+    IndexMap,
+    Lookup,
+    Pad,
+    Permutation,
+    Subscripts,
+    replace_at,
+)
 from ..ops.components.reductions import CumulativeSum, Reduce, Window
 from ..types import Shape, broadcast_subscripts
+from .horizontal import independent_parts
 from .sketch import Sketch, is_root
 from .verdict import Refusal
 
@@ -49,11 +60,15 @@ class Form(Enum):
     """One convolution or matmul."""
     COMPOUND = "compound"
     """Several stages, each with loops of its own."""
+    HORIZONTAL = "horizontal"
+    """Independent maps, of different shapes."""
 
 
 def form(sketch: Sketch) -> Form:
     """A sketch is compound unless all its results can be computed while one domain's element is at hand."""
     simple = _form_of_roots(sketch)
+    if simple is Form.MAP and len({value.shape for value in sketch.outputs}) > 1:
+        return Form.HORIZONTAL if len(independent_parts(sketch)) > 1 else simple
     if simple in (Form.COMPOUND, Form.MAP):
         return simple
     # The commonest proposals in a large graph need no subscripts.
@@ -207,6 +222,11 @@ def operands_at(node: Node, at: Subscripts) -> Sequence[tuple[Value, Subscripts]
         return []
     if isinstance(operator, IndexMap | Pad):
         return [(inputs[0], operator.source(at, inputs[0].shape)), *((fill, ()) for fill in inputs[1:])]
+    if isinstance(operator, Concat):
+        # Each of these counts only where it lies within its operand.
+        extents = [value.shape[operator.axis] for value in inputs]
+        places = (at[operator.axis] - sum(extents[:number]) if own != 1 else 0 for number, own in enumerate(extents))
+        return [(value, replace_at(at, operator.axis, place)) for value, place in zip(inputs, places, strict=True)]
     if isinstance(operator, Lookup):
         table, positions = inputs
         consulted = operator.position(at, table.rank, positions.rank)

@@ -7,6 +7,7 @@ from ..ops.components.elementwise import Elementwise
 from ..ops.components.index_maps import Concat, Lookup, Pad, Reshape
 from . import placement
 from .analysis import analyse
+from .horizontal import independent_parts
 from .placement import Form
 from .sketch import Sketch
 from .verdict import ACCEPTED, Refusal, Verdict
@@ -34,7 +35,8 @@ def bounded(sketch: Sketch) -> Verdict:
 
 
 def has_no_concat(sketch: Sketch) -> Verdict:
-    if any(isinstance(node.operator, Concat) for node in sketch.nodes):
+    """For policies that keep operators apart. Otherwise a kernel may take one in, as a conditional read."""
+    if len(sketch.nodes) > 1 and any(isinstance(node.operator, Concat) for node in sketch.nodes):
         return Verdict("concat", "a concatenation is no kernel: its operands are written in place")
     return ACCEPTED
 
@@ -50,7 +52,8 @@ def follows_from_a_tile(sketch: Sketch) -> Verdict:
     if analysis.form is Form.COMPOUND and not may_be_siblings:
         return analysis.regions if isinstance(analysis.regions, Verdict) else ACCEPTED
     try:
-        for part in (stage.sketch for stage in analysis.stages) if analysis.form is Form.COMPOUND else (sketch,):
+        parts = independent_parts(sketch) if analysis.form is Form.HORIZONTAL else (sketch,)
+        for part in (stage.sketch for stage in analysis.stages) if analysis.form is Form.COMPOUND else parts:
             _require_simple_subscripts(part)
     except Refusal as refusal:
         return refusal.verdict
@@ -69,7 +72,7 @@ def _require_simple_subscripts(part: Sketch) -> None:
         placement.require_simple(at, value)
 
 
-OUR_RULES: tuple[Rule, ...] = (has_no_concat, bounded, follows_from_a_tile)
+OUR_RULES: tuple[Rule, ...] = (bounded, follows_from_a_tile)
 """What code generation needs. Other rule sets add to these."""
 
 

@@ -101,6 +101,10 @@ class Tiling:
             ranges.append(own)
         return tuple(ranges)
 
+    def length_of(self, subscript: Index) -> int:
+        """A bound on how many values a subscript takes within a tile."""
+        return self._span(subscript)[1]
+
     def _hull(self, variable: Variable) -> Range:
         whole = Range.whole(variable.extent)
         spans = [self._span(form) for form in self.regions.hulls.get(variable, ())]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from .. import index
 from ..graph import Node, Value
 from ..ops.components.elementwise import Elementwise, Pow
-from ..ops.components.index_maps import Lookup, Pad
+from ..ops.components.index_maps import Concat, Lookup, Pad
 from ..ops.components.reductions import Reduce
 from .sketch import Sketch, is_literal, is_root
 
@@ -32,7 +32,7 @@ def count_work(sketch: Sketch, most_copies: int = 1 << 16) -> Work:
     for node in reversed(sketch.nodes):
         operator, result = node.operator, node.output
         ways = {("store",): index.likely(result.type.elements)} if result in placed else asked[result]
-        copies += len(ways)
+        copies += len(ways) * (len(node.inputs) if isinstance(operator, Concat) else 1)
         if copies > most_copies:
             break
         cost = _cost(node)
@@ -48,8 +48,16 @@ def count_work(sketch: Sketch, most_copies: int = 1 << 16) -> Work:
                     asked[operand][way] = index.likely(operand.type.elements)
                 else:
                     way = path if isinstance(operator, Elementwise) else (*path, node)
-                    asked[operand][way] = max(asked[operand].get(way, 0), count)
+                    asked[operand][way] = max(asked[operand].get(way, 0), int(count * _share(node, operand)))
+                    if isinstance(operator, Concat):
+                        asked[operand][(*way, "straddling")] = 0
     return Work(prologue, other, copies)
+
+
+def _share(node: Node, operand: Value) -> float:
+    """Of the node's elements, those for which the operand is evaluated."""
+    is_part = isinstance(node.operator, Concat)
+    return index.likely(operand.type.elements) / index.likely(node.output.type.elements) if is_part else 1
 
 
 def operations_in(sketch: Sketch) -> int:
@@ -61,4 +69,8 @@ def _cost(node: Node) -> int:
     operator = node.operator
     if isinstance(operator, Pow) and is_literal(exponent := node.inputs[1]) and exponent.data in (2, 3):
         return 2  # The squares and cubes in exporters' norms and GELUs are multiplied out.
-    return operator.cost if isinstance(operator, Elementwise) else 2 * isinstance(operator, Pad | Lookup)
+    return (
+        operator.cost
+        if isinstance(operator, Elementwise)
+        else 2 * isinstance(operator, Pad | Lookup) + isinstance(operator, Concat)
+    )

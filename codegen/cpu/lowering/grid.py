@@ -42,6 +42,9 @@ def _lower(task: Task, body: tuple[tile.Statement, ...], point: Point) -> None:
                 return
             case tile.For():
                 _loop(task, statement, point)
+            case tile.Part():
+                with task.part(statement, point) as here:
+                    _lower(task, (statement.map,), here)
             case tile.Map(lanes=tile.Lanes(turned_to=Variable())):
                 turned_map(task, statement, point)
             case tile.Map():

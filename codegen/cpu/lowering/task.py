@@ -13,7 +13,7 @@ from sketchfuse.ir.types import DType
 
 from ...tile import operations as tile
 from ...tile.operations import Axis, Lanes, Place, Tile
-from ...tir.code import Expr
+from ...tir.code import Expr, lanes_of
 from ...tir.cpu.function import CpuFunction
 from ...tir.lowering import Lowering, Point
 from ...tir.memory import Registers, StridedArray
@@ -112,6 +112,15 @@ class Task(Lowering[CpuFunction]):
         if rest != 0:
             with code.when(own.is_whole or code.at_most((first, full), (full + 1, last))):
                 vectors(code, rest, width, lambda offset: body(full * width + offset))
+
+    def store(self, store: tile.Element, point: Point, element: Expr) -> None:
+        if (
+            lanes_of(element) > 1
+            and self.code.width(self.array(store.tile, point).address(point.subscripts(store.at))) == 1
+        ):
+            # The last vector of a folded reduction may hold a single row, and so one result in all its lanes.
+            element = self.code.shuffle([self.code.bind(element)], [0])
+        super().store(store, point, element)
 
     def map(self, operation: tile.Map, point: Point) -> None:
         self.cover(operation.axes, operation.lanes, point, lambda here, _: self.compute(operation, here))
