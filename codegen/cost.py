@@ -49,10 +49,14 @@ def traffic_seconds(job: Job) -> float:
     rates = job.target.rates
     if not job.is_cpu:
         return sum(sizes) / rates.bandwidth(sum(sizes))
-    # Whether a tensor fits the last cache must not depend on its kernel, or a merge could seem to push it out.
-    capacity = rates.caches[-1][0]
-    near = sum(size for size in sizes if 2 * size <= capacity)
-    return near / rates.bandwidth(min(sum(sizes), capacity)) + (sum(sizes) - near) / rates.memory
+    near = sum(size for size in sizes if not is_far(job, size))
+    return near / rates.bandwidth(min(sum(sizes), rates.caches[-1][0])) + (sum(sizes) - near) / rates.memory
+
+
+def is_far(job: Job, size: int) -> bool:
+    """Whether a tensor of these bytes comes from main memory. That must not depend on its kernel's other tensors, or a
+    merge could seem to push it out of the cache."""
+    return 2 * size > job.target.rates.caches[-1][0]
 
 
 def touched_bytes(job: Job, value: Value) -> int:

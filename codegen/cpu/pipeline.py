@@ -50,6 +50,7 @@ from .operands import with_operands
 from .pricing import imbalance, product_cycles, seconds_of, task_count, tile_shapes, with_streaming
 from .product import UNROLL, check_register_tile
 from .reading import far_reads, gathering_seconds
+from .sharing import with_shared_loads
 from .stencil import arranged, tap_seconds, usual_tile
 from .turning import turned, with_turned_operands
 
@@ -204,7 +205,15 @@ class Pipeline(TileSchedule):
         busy = (INTERLEAVING * seconds + passing + 0.5 * spilled) / longest + cost.traffic_seconds(job)
         fewest = self.splits * math.prod(max(index.bounds(count_of(counter))[0], 1) for counter in tiling.counters)
         idling = WEIGHT_OF_SMALLEST_RUN * max(imbalance(target, fewest) - imbalance(target, tasks), 0)
-        return _launch_seconds(job, tiling) + busy * (imbalance(target, tasks, longest) + idling)
+        # A few cores take all that main memory gives, so those that idle on a larger machine would not have helped.
+        moved = (
+            cost.touched_bytes(job, value)
+            for value in (*job.sketch.inputs, *job.sketch.outputs)
+            if not value.is_constant
+        )
+        far = sum(size for size in moved if cost.is_far(job, size)) / rates.memory
+        waiting = far * imbalance(replace(target, cores=target.priced_cores), tasks, longest)
+        return _launch_seconds(job, tiling) + waiting + (busy - far) * (imbalance(target, tasks, longest) + idling)
 
     def _likely_axes(self, tiling: Tiling) -> Iterator[tuple[int, int]]:
         """The tile's size and the extent, along each axis where a shorter last tile does less work."""
@@ -277,11 +286,9 @@ class Pipeline(TileSchedule):
                 and (found := turned(operation, views, native_lanes(job)))
             ):
                 return found
-            return (
-                _with_lanes(operation, tensors, lanes, native_lanes(job))
-                if isinstance(operation, Map | Reduce)
-                else operation
-            )
+            if isinstance(operation, Map | Reduce):
+                operation = _with_lanes(operation, tensors, lanes, native_lanes(job))
+            return with_shared_loads(operation, views, cpu(job)) if isinstance(operation, Reduce) else operation
 
         unit = lanes if self.transposed else 1
         style = Style(

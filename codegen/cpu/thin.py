@@ -14,8 +14,8 @@ from ..schedule import Job, Tensors, TileSchedule
 from ..tile.operations import TileProgram
 from .pipeline import Pipeline, usual_skips, usual_splits
 
-CHUNK = 64
-BLOCK = 256
+CHUNK = BLOCK = 256
+"""Long enough for the prefetcher to get ahead in each operand before the kernel turns to the other."""
 
 
 @dataclass(frozen=True)

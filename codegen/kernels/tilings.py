@@ -217,6 +217,8 @@ def elementwise_operations(tiling: Tiling, region: Region, sizes: Sizes, keeps_l
         is_kept = keeps_left and region.moving[product.column_axis] == tiling.regions.stream
         lefts = (1 if is_kept else sizes.turns) * rows * left / product.taps
         return once + (lefts + sizes.turns * columns * right[0]) * sizes.combined
+    if region.term:
+        left -= len(region.term.deferred)
     reads = sizes.combined if stage.root and isinstance(stage.root.operator, ops.Reduce) else math.sqrt(sizes.combined)
     return once + sizes.turns * sizes.elements * reads * left
 

@@ -19,18 +19,19 @@ SHORTEST_SIDE = 64
 def fold_diagonals(graph: Graph) -> Graph:
     folded: dict[Value, Value] = {}
 
-    def fold(rewriter: Rewriter, value: Value) -> Value:
+    def fold(rewriter: Rewriter, reader: Node, value: Value) -> Value:
         if value not in folded:
             folded[value] = value
             if value.data is not None and (diagonals := _diagonals(value.data)) is not None:
                 short = rewriter.constant(diagonals, name=f"{value.name}.diagonals")
-                folded[value] = rewriter.add(ops.Toeplitz(value.shape[-1]), short, name=f"{value.name}.matrix")
+                with rewriter.origin(source=reader.source):  # It may have many readers, and does none of their work.
+                    folded[value] = rewriter.add(ops.Toeplitz(value.shape[-1]), short, name=f"{value.name}.matrix")
         return folded[value]
 
     def rule(rewriter: Rewriter, node: Node) -> Value | None:
         if not isinstance(node.operator, Elementwise | ops.Slice | ops.Broadcast):
             return None
-        inputs = tuple(fold(rewriter, value) for value in node.inputs)
+        inputs = tuple(fold(rewriter, node, value) for value in node.inputs)
         return None if inputs == node.inputs else rewriter.add(node.operator, *inputs)
 
     return rewrite(graph, rule)

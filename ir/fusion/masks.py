@@ -45,7 +45,9 @@ def mask_of(regions: Regions) -> Mask | None:
     (maximum,), nodes = leaders, (node for region in regions.regions for node in region.stage.sketch.nodes)
     whole, (scores,) = Sketch(tuple(dict.fromkeys(nodes)), ()), maximum.root.inputs
     data = _data_behind(whole, scores)
-    zero = Value("zero", TensorType(data.dtype, ()), np.zeros((), data.dtype.numpy))
+    zero = Value(
+        "zero", TensorType(data.dtype, ()), np.array(-0.0, data.dtype.numpy)
+    )  # Adding -0 takes no instruction.
     sketch = Sketch((Node(ops.Broadcast(data.shape), (zero,), (data,)), *whole.part([scores], [data]).nodes), ())
     moving = {
         leaf

@@ -19,6 +19,7 @@ from ...tir.lowering import Lowering, Point
 from ...tir.memory import Registers, StridedArray
 from ...tir.vectors import lanes
 from ..loops import span, vectors
+from ..sharing import Together
 
 
 class Task(Lowering[CpuFunction]):
@@ -81,7 +82,20 @@ class Task(Lowering[CpuFunction]):
         if not axes:
             body(point, 1)
             return
-        axis = next((axis for axis in axes if along is None or axis.variable != along.variable), None)
+        own = next((axis for axis in axes if along and axis.variable == along.variable), None)
+        if along and own and len(axes) > 1 and own.range.most <= along.width and _is_whole_vectors(own, along):
+            # With a single vector outermost, what moves with nothing else is computed once.
+            others = [axis for axis in axes if axis is not own]
+            self.vectors(
+                own,
+                along,
+                point,
+                lambda at: self.cover(
+                    others, None, point.at(own.variable, at), lambda here, _: body(here, self.code.width(at))
+                ),
+            )
+            return
+        axis = next((axis for axis in axes if axis is not own), None)
         if axis is None:
             assert along is not None
             self.vectors(axes[0], along, point, lambda at: body(point.at(along.variable, at), self.code.width(at)))
@@ -131,44 +145,83 @@ class Task(Lowering[CpuFunction]):
         )
         across = None if is_along else operation.lanes
 
-        def row(here: Point, width: int) -> None:
-            total = self._total(operation, operation.lanes if is_along else None, here, width)
-            self.compute(operation.epilogue, here.with_result(operation.result, total))
+        along, together = operation.lanes if is_along else None, operation.config
+        assert together is None or isinstance(together, Together)
+        joint = next((axis for axis in operation.axes if together and axis.variable == together.along), None)
 
-        self.cover(operation.axes, across, point, row)
+        def rows(places: Sequence[Point], width: int) -> None:
+            totals = [Total(self, operation, along, width) for _ in places]
 
-    def _total(self, operation: tile.Reduce, along: Lanes | None, point: Point, rows: int) -> Expr:
-        """Of one row, or of a vector of `rows`."""
-        function, operator, dtype = self.function, operation.operator, operation.result.dtype
-        width = along.width if along else rows
+            def add(here: Point, count: int) -> None:
+                for total, place in zip(totals, places, strict=True):
+                    total.add(replace(here, values={**here.values, **place.values}), count)
+
+            self.cover(operation.over, along, places[0], add)
+            for total, place in zip(totals, places, strict=True):
+                self.compute(operation.epilogue, place.with_result(operation.result, total.finish()))
+
+        def runs(here: Point, width: int) -> None:
+            if joint is None or together is None:
+                rows([here], width)
+                return
+            (start, count), size = self.bounds(joint, here), together.rows
+            with span(self.code, "run", start // size, count // size, joint.variable.extent // size) as run:
+                rows([here.at(joint.variable, run * size + row) for row in range(size)], width)
+
+        self.cover([axis for axis in operation.axes if axis is not joint], across, point, runs)
+
+
+def _is_whole_vectors(axis: Axis, along: Lanes) -> bool:
+    """Whether no run leaves single elements, which are better taken innermost."""
+    return axis.is_aligned(along.width) and isinstance(axis.variable.extent, int)
+
+
+class Total:
+    """Of one row of a reduction, with its lanes `along` the row, or else of a vector of `rows`."""
+
+    def __init__(self, task: Task, operation: tile.Reduce, along: Lanes | None, rows: int) -> None:
+        self.task, self.code, self.operation, self.along = task, task.code, operation, along
+        function, operator, dtype = task.function, operation.operator, operation.result.dtype
+        self.width = along.width if along else rows
+        # LLVM carries a vector round a loop lane by lane, unless its length is a power of two.
+        self.room = 1 << (self.width - 1).bit_length()
         terms = tile.volume(operation.over) if operator.kind == "sum" else 0
         # What whole vectors leave of a row goes to a total of its own.
-        totals = [function.registers("total", dtype, lanes=count) for count in ((width, 1) if along else (width,))]
-        counts = [terms // width, terms] if along else [terms]
-        sums = [function.pairwise_sum(total, count) for total, count in zip(totals, counts, strict=True)]
-        for total in totals:
+        shapes = [(self.room, terms // self.width), (1, terms)] if along else [(self.room, terms)]
+        self.totals = [function.registers("total", dtype, lanes=count) for count, _ in shapes]
+        self.sums = [function.pairwise_sum(total, shape[1]) for total, shape in zip(self.totals, shapes, strict=True)]
+        for total in self.totals:
             total[0] = function.elements.constant(operator.identity(dtype), dtype)
-        used = {0}
+        self.used = {0}
 
-        def combine(left: Expr, right: Expr) -> Expr:
-            return function.elements.apply(operator.combiner, dtype, left, right)
+    def add(self, point: Point, count: int) -> None:
+        """Takes in `count` lanes along the row, or one element of each row."""
+        code, operation = self.code, self.operation
+        element = self.task.evaluator(operation.formula, point)(operation.operand)
+        for store in operation.keeps:
+            self.task.store(store, point, element)
+        number = int(self.along is not None and count != self.width)
+        if number:
+            element = code.fold_lanes(code.spread(element, count), self._combine)
+        elif lanes_of(element) > 1:
+            element = code.shuffle([code.bind(element)], [lane % self.width for lane in range(self.room)])
+        self.totals[number][0] = self._combine(self.totals[number][0], element)
+        self.sums[number].advance()
+        self.used.add(number)
 
-        def add(here: Point, count: int) -> None:
-            element = self.evaluator(operation.formula, here)(operation.operand)
-            for store in operation.keeps:
-                self.store(store, here, element)
-            number = int(along is not None and count != width)
-            element = self.code.fold_lanes(self.code.spread(element, count), combine) if number else element
-            totals[number][0] = combine(totals[number][0], element)
-            sums[number].advance()
-            used.add(number)
+    def finish(self) -> Expr:
+        code, lanes = self.code, self.operation.lanes
+        for number in sorted(self.used):
+            self.sums[number].finish()
+        total = code.bind(code.shuffle([code.bind(self.totals[0][0])], range(self.width)))
+        if self.along:
+            total = code.fold_lanes(total, self._combine)
+        elif lanes and (run := lanes.folded) > 1:
+            members = ([lane // run * run + member for lane in range(self.width)] for member in range(run))
+            total = reduce(self._combine, [code.shuffle([total], picks) for picks in members])
+        return self._combine(total, self.totals[1][0]) if 1 in self.used else total
 
-        self.cover(operation.over, along, point, add)
-        for number in sorted(used):
-            sums[number].finish()
-        total = self.code.fold_lanes(totals[0][0], combine) if along else totals[0][0]
-        if operation.lanes and (run := operation.lanes.folded) > 1:
-            own = self.code.bind(total)
-            members = ([lane // run * run + member for lane in range(width)] for member in range(run))
-            total = reduce(combine, (self.code.shuffle([own], picks) for picks in members))
-        return combine(total, totals[1][0]) if 1 in used else total
+    def _combine(self, left: Expr, right: Expr) -> Expr:
+        return self.task.function.elements.apply(
+            self.operation.operator.combiner, self.operation.result.dtype, left, right
+        )
