@@ -19,7 +19,7 @@ from sketchfuse.compiler.workbench.timing import time_alternately, versions
 from sketchfuse.runtime import load
 from sketchfuse.runtime.observing import hardware
 
-from . import engines
+from . import engines, fusion
 from .block_models import BLOCKS, inputs_of, model_of
 
 POLICIES = ("cost", "most", "none")
@@ -111,6 +111,18 @@ def speed(names, threads, rounds, with_torch):
         _say_row(name, (f"{figure:.2f}" for figure in (seconds["cost"] * 1e3, *rows[-1])))
     for label, summary in (("geomean", statistics.geometric_mean), ("least", min)):
         _say_row(label, ("", *(f"{summary(column):.2f}" for column in zip(*rows, strict=True))))
+
+
+@main.command()
+@names_argument
+@target_option
+@click.option("--threads", default=2, type=click.IntRange(1), show_default=True, help="On a CPU.")
+@click.option("--rounds", default=3, type=click.IntRange(1), show_default=True)
+@click.option("--csv", "csv_path", type=click.Path(path_type=Path), help="Write every figure here too.")
+def ablate(names, target, threads, rounds, csv_path):
+    """Measure what each policy and each mechanism gains."""
+    models = ((name, path, {}) for name, path, _ in written(names))
+    fusion.report(models, fusion.POLICIES | fusion.KINDS, target, threads, rounds, csv_path)
 
 
 def _measure(path, inputs, threads, rounds, with_torch):

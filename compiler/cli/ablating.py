@@ -8,7 +8,7 @@ import click
 
 from sketchfuse.ir.errors import UserError
 
-from ..workbench.ablation import ablate, write_csv
+from ..workbench.ablation import Row, ablate, write_csv
 from . import flags
 from .process import notify
 from .terminal import duration, progress_bar, say_table, size
@@ -43,13 +43,21 @@ def variant_options(common: dict[str, Any], text: str) -> dict[str, Any]:
     help="Options to try on top of the others, in quotes. By default '--fusion acl' and '--fusion none'.",
 )
 @flags.written("-o", "--output", metavar="TABLE.csv", help="Write every figure there.")
+@flags.written("--samples", metavar="CALLS.csv", help="Write the time of every call there.")
 @flags.rounds
 @flags.placing
 @flags.compiling
 def ablate_command(
-    models: tuple[Path, ...], variants: tuple[str, ...], output: Path | None, rounds: int, **given: Any
+    models: tuple[Path, ...],
+    variants: tuple[str, ...],
+    output: Path | None,
+    samples: Path | None,
+    rounds: int,
+    **given: Any,
 ) -> None:
     """Time models under variants of the options."""
+    if output and samples and output.resolve() == samples.resolve():
+        raise UserError("--output and --samples need different files")
     common = flags.given_options(given)
     chosen = {text or "baseline": variant_options(common, text) for text in ("", *variants)}
     options = {name: flags.options_of(fields) for name, fields in chosen.items()}
@@ -59,12 +67,18 @@ def ablate_command(
     dumps = [variant.dump_ir for variant in options.values() if variant.dump_ir] * len(models)
     if len(set(dumps)) < len(dumps):
         notify("warning: each compilation writes over the last one's --dump-ir; give each --variant its own folder")
-    rows: list[dict[str, Any]] = []
+    rows: list[Row] = []
+    calls: list[Row] = []
     with progress_bar() as progress:
         for model in models:
-            rows += ablate(model, options, rounds, progress, **flags.placement_of(given))
-            if output:
-                write_csv(output, rows)
+            ablation = ablate(model, options, rounds, progress, **flags.placement_of(given))
+            rows += ablation.rows
+            calls += ablation.samples
+            if ablation.warning:
+                notify(ablation.warning)
+            for path, table in ((output, rows), (samples, calls)):
+                if path:
+                    write_csv(path, table)
     cells = (
         (
             row["model"],
@@ -74,7 +88,8 @@ def ablate_command(
             duration(row["median_ms"] / 1e3),
             duration((row["upper_quartile_ms"] - row["lower_quartile_ms"]) / 1e3),
             f"{row['relative_time']:.2f}",
+            f"{row['relative_time_low']:.2f} to {row['relative_time_high']:.2f}" if rounds > 1 else "",
         )
         for row in rows
     )
-    say_table(("Model", "Variant", ">Kernels", ">Workspace", ">Median", ">Spread", ">Relative"), cells)
+    say_table(("Model", "Variant", ">Kernels", ">Workspace", ">Median", ">Spread", ">Relative", ">95% interval"), cells)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from sketchfuse.codegen.plan.scheduler import Scheduler
@@ -47,16 +47,18 @@ class Draft:
     outputs: Mapping[str, Value] = field(default_factory=dict)
     kernels: int = 0
     """More than one only if the first operator is several by itself, as Softmax is in ACL."""
+    newest: tuple[Value, ...] = ()
+    """The results of the latest step, if that was an operator."""
 
     def with_operator(self, operator: Operator, inputs: Sequence[Value], name: str | None = None) -> Draft:
         builder = Builder()
         builder.add_all(operator, *inputs, names=[name or f"{operator.name}_{len(self.nodes)}"])
-        return replace(self, nodes=(*self.nodes, *builder.nodes))
+        return replace(self, nodes=(*self.nodes, *builder.nodes), newest=builder.nodes[-1].outputs)
 
     def with_output(self, name: str, value: Value) -> Draft:
         if name in self.outputs:
             raise UserError(f"the sketch already has an output {name!r}; choose another name")
-        return replace(self, outputs={**self.outputs, name: value})
+        return replace(self, outputs={**self.outputs, name: value}, newest=())
 
     def graph(self, also: Sequence[Value] = ()) -> Graph:
         """The operators that lead to the outputs, or to the values in `also`."""
@@ -84,9 +86,18 @@ class Draft:
         """
         if not (verdict := judge(Sketch(self.nodes, tuple(self.outputs.values())), rules)):
             raise Refusal(verdict.rule, verdict.reason)
-        read = {value for node in self.nodes for value in node.inputs}.union(self.outputs.values())
-        loose = [value for node in self.nodes for value in node.outputs if value not in read]
-        graph = self.graph(loose)
+        # Any earlier result that is still unread may yet be read, or be dropped, so it need not be stored.
+        try:
+            return replace(self, kernels=self._kernels(self.newest, settings, scheduler))
+        except Refusal:
+            if not (self.newest and self._starts_anew(self.newest)):
+                raise
+        # It shares nothing with what is stored, but a later operator may join the two.
+        replace(self, outputs={})._kernels(self.newest, settings, scheduler)
+        return self
+
+    def _kernels(self, also: Sequence[Value], settings: Settings, scheduler: Scheduler) -> int:
+        graph = self.graph(also)
         try:
             graph = self._without_prologues(run_passes(graph, settings))
             grouping = Grouping(graph, scheduler, (forbid(settings.disable), *settings.rules))
@@ -95,7 +106,15 @@ class Draft:
         verdict = _merge_all(grouping)
         if len(grouping.groups) > max(self.kernels, 1) and self.kernels:
             raise Refusal(verdict.rule, verdict.reason)
-        return replace(self, kernels=max(len(grouping.groups), 1))
+        return max(len(grouping.groups), 1)
+
+    def _starts_anew(self, results: Sequence[Value]) -> bool:
+        def ancestors(values: Iterable[Value]) -> set[Node]:
+            return set(
+                remove_dead_code(Graph("part", (), self.nodes, {str(id(value)): value for value in values})).nodes
+            )
+
+        return bool(self.outputs) and ancestors(results).isdisjoint(ancestors(self.outputs.values()))
 
     def _without_prologues(self, graph: Graph) -> Graph:
         """Leave out unread results that depend on no root: a later operator may compute them as it reads them."""

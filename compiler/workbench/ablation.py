@@ -2,8 +2,9 @@
 
 import csv
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,14 +18,33 @@ from ..driver.api import Progress, compile_graphs, read_graphs, silent
 from ..driver.options import Options
 from ..driver.tensors import example_of_package, seeded
 from ..system.files import replacing
-from .timing import time_alternately, versions
+from .timing import Clocks, ratio_interval, sample_alternately, summarise, versions
 from .verify import largest_difference
+
+BUSY_SHARE = 0.1
+"""If other work takes more than this of the CPUs, timings are suspect."""
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Ablation:
+    rows: list[Row]
+    """One for each variant."""
+    samples: list[Row]
+    """One for each timed call."""
+
+    @property
+    def warning(self) -> str | None:
+        model, share = self.rows[0]["model"], self.rows[0]["other_load"]
+        text = f"warning: the machine was busy: other work took {share:.0%} of the CPUs while {model} was timed"
+        return text if share > BUSY_SHARE else None
 
 
 def ablate(
     path: Path, variants: Mapping[str, Options], rounds: int, progress: Progress = silent, **placement: Any
-) -> Iterator[dict[str, Any]]:
-    """A row for each variant. `placement` holds the threads or the device, for `load`."""
+) -> Ablation:
+    """`placement` holds the threads or the device, for `load`."""
     with TemporaryDirectory() as folder, ExitStack() as stack:
         models: dict[str, Model] = {}
         # Variants that compile to the same package are timed once: any difference between them would be noise.
@@ -41,28 +61,43 @@ def ablate(
                 shutil.rmtree(package)
         progress("Timing", 0, 1)
         inputs = {name: seeded(example_of_package(model)) for name, model in models.items()}
-        timings = time_alternately({name: partial(each.run, inputs[name]) for name, each in models.items()}, rounds)
+        start = Clocks.now()
+        samples = sample_alternately({name: partial(each.run, inputs[name]) for name, each in models.items()}, rounds)
+        other_load = Clocks.now().others_share_since(start)
+        timings = {name: summarise(own) for name, own in samples.items()}
         outputs: dict[str, dict[str, Array]] = {name: each.run(inputs[name]) for name, each in models.items()}
-        first = next(iter(variants))
+        first, rows = next(iter(variants)), []
         for name, twin in twins.items():
             model, timing = models[twin], timings[twin]
             built = model.manifest["variants"][0]
-            yield {
+            low, high = ratio_interval(samples[twin], samples[first]) or (None, None)
+            row = {
                 "model": path.stem,
                 "variant": name,
                 "median_ms": round(timing.median * 1e3, 4),
                 "lower_quartile_ms": round(timing.lower_quartile * 1e3, 4),
                 "upper_quartile_ms": round(timing.upper_quartile * 1e3, 4),
                 "relative_time": round(timing.median / timings[first].median, 3),
+                "relative_time_low": low and round(low, 3),
+                "relative_time_high": high and round(high, 3),
                 "calls": timing.calls,
                 "kernels": len(built["kernels"]),
                 "workspace_bytes": built["workspace_bytes"],
                 "difference": float(f"{largest_difference(outputs[twin], outputs[first]):.2g}"),
                 "same_package_as": "" if twin == name else twin,
                 "threads": model.threads,
+                "other_load": round(other_load, 2),
                 "hardware": model.device or hardware(),
                 "versions": ", ".join(map(" ".join, versions().items())),
             }
+            rows.append(row)
+    calls = [
+        {"model": path.stem, "variant": name, "round": number, "seconds": seconds}
+        for name, own in samples.items()
+        for number, one_round in enumerate(own, 1)
+        for seconds in one_round
+    ]
+    return Ablation(rows, calls)
 
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:

@@ -1,6 +1,6 @@
 """A plan as plain data, which `explain` prints as a table, as JSON or as a page."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -10,8 +10,10 @@ from sketchfuse.codegen.plan.planner import Plan
 from sketchfuse.codegen.step import Step
 from sketchfuse.codegen.target.cpu import CpuTarget
 from sketchfuse.ir.fusion.sketch import Sketch
-from sketchfuse.ir.graph import Node
+from sketchfuse.ir.graph import Node, Value
 from sketchfuse.ir.printer import node_text
+
+from .titles import title_of
 
 FORMAT = 1
 
@@ -19,8 +21,25 @@ FORMAT = 1
 def describe(plan: Plan, measured: Mapping[str, float] | None = None) -> dict[str, Any]:
     """`measured` holds seconds by kernel name. docs/research.md lists the fields."""
     names = {step.sketch: step.name for step in plan.steps}
-    sketches = [_step(plan, step, (measured or {}).get(step.name)) for step in plan.steps]
+    writers = {value: step.name for step in plan.steps for value in step.sketch.outputs}
     concatenations = concatenations_in_place(plan.graph, names)
+    computed = {*plan.graph.inputs, *writers, *(node.output for node in concatenations)}
+
+    def links(read: Iterable[Value], written: Sequence[Value]) -> dict[str, Any]:
+        return {
+            "reads": [
+                {"tensor": value.name, "type": str(value.type), "writer": writers.get(value)}
+                for value in read
+                if value in computed
+            ],
+            "returns": [name for name, value in plan.graph.outputs.items() if value in written],
+        }
+
+    sketches = [
+        _step(plan, step, (measured or {}).get(step.name))
+        | links((*step.sketch.inputs, *step.packed), step.sketch.outputs)
+        for step in plan.steps
+    ]
     return {
         "format": FORMAT,
         "model": plan.graph.name,
@@ -30,7 +49,10 @@ def describe(plan: Plan, measured: Mapping[str, float] | None = None) -> dict[st
         "workspace_bytes": plan.workspace_bytes,
         "estimated_seconds": sum(step.estimate.seconds for step in plan.steps),
         "sketches": sketches,
-        "concatenations": [_component(plan, Sketch((node,), node.outputs), node) for node in concatenations],
+        "concatenations": [
+            _component(plan, Sketch((node,), node.outputs), node) | links(node.inputs, node.outputs)
+            for node in concatenations
+        ],
         "unfused": [
             {
                 "tensor": decision.value.name,
@@ -48,6 +70,7 @@ def describe(plan: Plan, measured: Mapping[str, float] | None = None) -> dict[st
 def _step(plan: Plan, step: Step, measured: float | None) -> dict[str, Any]:
     return {
         "name": step.name,
+        "title": title_of(step.sketch) if step.job.may_pack else "packing",
         "nodes": list(step.origins),
         "schedule": step.schedule.name,
         "config": asdict(step.schedule),

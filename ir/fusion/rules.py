@@ -1,8 +1,9 @@
 """Our fusion rules: whether some components can be one kernel. They ask about properties, never names."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
+from ..ops.components.contractions import Contraction
 from ..ops.components.elementwise import Elementwise
 from ..ops.components.index_maps import Concat, Lookup, Pad, Reshape
 from . import placement
@@ -10,6 +11,7 @@ from .analysis import analyse
 from .horizontal import independent_parts
 from .placement import Form
 from .sketch import Sketch
+from .stages import Stage
 from .verdict import ACCEPTED, Refusal, Verdict
 from .work import count_work
 
@@ -48,7 +50,7 @@ def follows_from_a_tile(sketch: Sketch) -> Verdict:
         return ACCEPTED  # The commonest proposal in a large graph, and it needs no subscripts.
     analysis = analyse(sketch)
     # Siblings may differ in width, so no one tile need cover them.
-    may_be_siblings = analysis.has_independent_stages and all(stage.root for stage in analysis.stages)
+    may_be_siblings = analysis.has_independent_stages and _multiply_one_operand(analysis.stages)
     if analysis.form is Form.COMPOUND and not may_be_siblings:
         return analysis.regions if isinstance(analysis.regions, Verdict) else ACCEPTED
     try:
@@ -58,6 +60,13 @@ def follows_from_a_tile(sketch: Sketch) -> Verdict:
     except Refusal as refusal:
         return refusal.verdict
     return ACCEPTED
+
+
+def _multiply_one_operand(stages: Sequence[Stage]) -> bool:
+    """By weights, which can then be packed side by side."""
+    products = [stage.root for stage in stages if stage.root and isinstance(stage.root.operator, Contraction)]
+    are_weighted = len(products) == len(stages) and all(root.inputs[1].is_constant for root in products)
+    return are_weighted and len({root.inputs[0] for root in products}) == 1
 
 
 def _require_simple_subscripts(part: Sketch) -> None:

@@ -11,6 +11,7 @@ from selenium import webdriver
 from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
 
+from sketchfuse.compiler.workbench.page.folding import representatives
 from sketchfuse.compiler.workbench.page.layout import lay_out
 
 MARKUP = "</script><img src=x onerror=document.title='changed'><!-- $data &amp;"
@@ -84,23 +85,34 @@ def test_clicks_show_source_and_reasons_and_names_stay_text(browser, show, targe
     assert not select(browser, "img")
 
 
-def test_a_profiled_page_has_a_colour_and_a_roofline_point_for_each_sketch(browser, show):
+def test_a_profiled_page_has_a_box_and_a_roofline_point_for_each_sketch(browser, show):
     report = show(NET, "--profile")
-    fills = {box.get_attribute("fill") for box in select(browser, ".box rect")} - {"white"}
-    assert len(fills) == len(report["sketches"]) == len(select(browser, "#roofline .point"))
+    assert len(select(browser, "#graph .kernel")) == len(report["sketches"]) == len(select(browser, "#roofline .point"))
     select(browser, "#roofline .point")[-1].click()
     assert "Measured" in details(browser)
 
 
-def test_a_thousand_nodes_are_drawn_apart(browser, show):
-    body = (
-        "w = weight f32[8, 8] seeded; h = x; for i in range(250) { p = h @ w; h = p * sigmoid(p) + h }; last = exp(h)"
+def test_repeated_layers_are_folded_and_can_be_drawn_apart(browser, show):
+    body = "w = weight f32[8, 8] seeded; h = x; for i in range(250) { h = tanh(h @ w) + h }; last = exp(h)"
+    show(f"model deep(x: f32[4, 8]) -> (last) {{ {body} }}", "--fusion", "none")
+    kernels = [box.text.split("\n") for box in select(browser, "#graph .kernel")]
+    assert [(lines[0], *lines[2:]) for lines in kernels] == [
+        ("matmul", "\N{MULTIPLICATION SIGN}250"),
+        ("tanh", "\N{MULTIPLICATION SIGN}250"),
+        ("add", "\N{MULTIPLICATION SIGN}250"),
+        ("exp",),
+    ]
+    assert {label.text for label in select(browser, ".shape")} == {"f32[4, 8]"}
+    select(browser, "#graph .kernel")[1].click()
+    select(browser, "button.repeat")[-1].click()
+    assert "pointwise_748: tanh" in details(browser)
+    browser.find_element(By.ID, "fold").click()
+    script = (
+        "return [...document.querySelectorAll('#graph rect')].map(box => [box.x.baseVal.value, box.y.baseVal.value])"
     )
-    show(f"model deep(x: f32[4, 8]) -> (last) {{ {body} }}")
-    script = "return [...document.querySelectorAll('.box rect')].map(box => [box.x.baseVal.value, box.y.baseVal.value])"
     corners = sorted((y, x) for x, y in browser.execute_script(script))
-    assert len(corners) >= 1002
-    assert all(y < next_y or x + 150 <= next_x for (y, x), (next_y, next_x) in itertools.pairwise(corners))
+    assert len(corners) == 753
+    assert all(y < next_y or x + 220 <= next_x for (y, x), (next_y, next_x) in itertools.pairwise(corners))
     search(browser, "last")
     assert "last = exp(" in details(browser)
     assert browser.execute_script("return document.getElementById('canvas').scrollTop") > 10_000
@@ -126,4 +138,13 @@ def test_lines_run_downwards_and_pass_through_no_box(boxes):
 def test_names_that_packing_reuses_make_no_loop(browser, show):
     body = "reshape = exp(w); transpose = tanh(reshape); packed = -transpose; y = (x @ packed) @ reshape"
     report = show(f"model m(x: f32[64, 64], w: f32[64, 64]) -> (y) {{ {body} }}", "--fusion", "none")
-    assert len(select(browser, ".box")) == 2 + sum(len(sketch["components"]) for sketch in report["sketches"])
+    assert len(select(browser, "#graph .box")) == 3 + len(report["sketches"])
+    for box, sketch in zip(select(browser, "#graph .kernel"), report["sketches"], strict=True):
+        box.click()
+        assert len(select(browser, "#inside .box")) == len(sketch["components"])
+
+
+def test_the_longest_repeats_are_folded_first():
+    assert representatives("xababcababcababcy") == [0, *3 * [1, 2, 3, 4, 5], 16]
+    assert representatives("abab") == [0, 1, 2, 3]
+    assert representatives("") == []

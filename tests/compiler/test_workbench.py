@@ -1,6 +1,7 @@
 """Seeing, overruling and measuring the compiler's decisions."""
 
 import csv
+import os
 import re
 import shlex
 from pathlib import Path
@@ -12,6 +13,7 @@ from command_line import refusal, sketchfuse, written
 from sketchfuse.codegen.plan.arena import plan_arena
 from sketchfuse.compiler import passes
 from sketchfuse.compiler.frontends.sf import parse_sf
+from sketchfuse.compiler.workbench.timing import Clocks, ratio_interval
 from sketchfuse.compiler.workbench.verify import difference
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -100,6 +102,34 @@ def test_disable_is_named_as_the_reason():
     report = explained("chain.sf", "--disable", "elementwise")
     assert groups(report) == [["scaled"], ["shifted"], ["y"]]
     assert {edge["reason"] for edge in report["unfused"]} == {"--disable elementwise forbids it"}
+
+
+ATTENTION = """model m(q: f32[4, 400, 16], k: f32[4, 16, 400]) -> (y) {
+  s = q @ k
+  p = softmax(s)
+  y = p @ q
+}"""
+
+
+def test_the_reason_is_that_of_the_merge_which_came_nearest(here):
+    written(here / "m.sf", ATTENTION)
+    prices = "{1: 1, 2: 1, 3: 9, 4: 4}[len(job.sketch.roots) or 1] + 1e-9 / len(job.sketch.nodes)"
+    written(here / "mine.py", f"def COST_MODEL(job, schedule): return {prices}")
+    report = explained("m.sf", "--plugin", "mine.py")
+    assert [sketch["title"] for sketch in report["sketches"]] == ["matmul", "softmax", "matmul"]
+    first, second = report["unfused"]
+    assert (first["rule"], second["rule"]) == ("cost", "cost")
+    assert first["reason"].startswith("fusing together with 'y' would lose an estimated 1000000.0 us")
+    edges = explained("m.sf", "--plugin", "mine.py", "--disable", "attention")["unfused"]
+    assert all(edge["reason"].startswith("--disable attention forbids it together with") for edge in edges)
+    assert [sketch["title"] for sketch in explained("m.sf")["sketches"]] == ["attention"]
+
+
+def test_a_plan_keeps_a_concatenation_that_a_kernel_has_taken_in(here):
+    written(here / "m.sf", "model m(x: f32[9, 8]) -> (y) { j = concat(exp(x), -x, axis=1); y = tanh(j) }")
+    report = explained("m.sf", "--plan", "plan.toml")
+    assert ("j" in groups(report)[0], report["concatenations"]) == (True, [])
+    assert groups(explained("m.sf", "--fusion", "plan.toml")) == groups(report)
 
 
 def test_the_ir_is_dumped_after_every_pass(here):
@@ -286,3 +316,32 @@ def test_ablate_writes_a_row_for_each_variant(here):
     assert all(float(row["lower_quartile_ms"]) <= float(row["median_ms"]) for row in rows)
     assert all("apache-tvm" in row["versions"] and float(row["difference"]) < 1e-5 for row in rows)
     assert "must be options of `compile`" in refusal("ablate", "chain.sf", "--variant", "--fusoin none")
+
+
+def test_ablate_gives_intervals_and_samples_and_warns_of_other_work(here, monkeypatch):
+    clocks = iter([Clocks(0, 0), Clocks(10, 5 * len(os.sched_getaffinity(0)))])
+    monkeypatch.setattr(Clocks, "now", lambda: next(clocks))
+    options = "--variant", "--fusion none", "--rounds", "2", "--threads", "1"
+    result = sketchfuse("ablate", "chain.sf", *options, "-o", "table.csv", "--samples", "calls.csv")
+    assert "other work took 50% of the CPUs" in result.err
+    rows, calls = (list(csv.DictReader((here / name).read_text().splitlines())) for name in ("table.csv", "calls.csv"))
+    for row in rows:
+        own = [call for call in calls if call["variant"] == row["variant"]]
+        assert (len(own), {call["round"] for call in own}) == (int(row["calls"]), {"1", "2"})
+        assert np.median([float(call["seconds"]) for call in own]) * 1e3 == pytest.approx(
+            float(row["median_ms"]), abs=1e-4
+        )
+        assert float(row["relative_time_low"]) <= float(row["relative_time"]) <= float(row["relative_time_high"])
+
+
+@pytest.mark.parametrize("rounds", [3, 12])
+def test_the_interval_holds_the_true_ratio_nineteen_times_in_twenty(rounds):
+    generator = np.random.default_rng(rounds)
+
+    def holds():
+        drift = generator.normal(0, 0.02, (rounds, 1))
+        noise = drift + generator.normal(0, 0.05, (2, rounds, 1)) + generator.normal(0, 0.05, (2, rounds, 7))
+        low, high = ratio_interval((1.5 * np.exp(noise[0])).tolist(), np.exp(noise[1]).tolist())
+        return low <= 1.5 <= high
+
+    assert 0.92 <= np.mean([holds() for _ in range(600)]) <= 0.98

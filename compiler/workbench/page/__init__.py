@@ -3,11 +3,12 @@
 import base64
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from string import Template
 from typing import Any
 
+from .folding import representatives
 from .layout import lay_out
 
 
@@ -18,41 +19,81 @@ def render_page(report: dict[str, Any], sources: Mapping[str, str]) -> str:
     folder = resources.files(__name__)
     script, style, page = (folder.joinpath(name).read_text("utf-8") for name in ("page.js", "page.css", "page.html"))
     # The report is only data to the script, which writes it as text. With no "<", it cannot end its element.
-    data = json.dumps({"report": report, "drawing": _drawing(report), "sources": shared}).replace("<", "\\u003c")
+    data = json.dumps({"report": report, **_drawings(report), "sources": shared}).replace("<", "\\u003c")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     return Template(page).substitute(script=script, style=style, data=data, digest=digest)
 
 
-def _drawing(report: dict[str, Any]) -> dict[str, Any]:
-    """A box for each input, concatenation and component, and a line for each tensor that joins two."""
-    boxes: list[dict[str, Any]] = [
-        {
-            "sketch": None,
-            "result": name,
-            "operator": "input",
-            "operands": [],
-            "type": type,
-            "nodes": [],
-            "memory": "user",
-        }
-        for name, type in report["inputs"].items()
+def _drawings(report: dict[str, Any]) -> dict[str, Any]:
+    """The model with its layers folded and without, and the inside of each kernel."""
+    boxes, links = _kernel_graph(report)
+    kinds = [
+        (box["role"], box["title"]) if box["role"] in ("kernel", "concat") else number
+        for number, box in enumerate(boxes)
     ]
-    boxes += [{"sketch": None, **each} for each in report["concatenations"]]
-    for number, sketch in enumerate(report["sketches"]):
-        boxes += [{"sketch": number, **each} for each in sketch["components"]]
-    # Several sketches may each hold an index map, so an operand is first looked for in the reader's own.
-    # A kernel that packs weights may reuse a name, so only earlier boxes count, except for a concatenation.
-    stored = {box["result"]: number for number, box in reversed(list(enumerate(boxes))) if box["memory"] != "virtual"}
-    within: dict[tuple[int | None, str], int] = {}
-    edges = {}
-    for number, box in enumerate(boxes):
-        for operand in box["operands"]:
-            source = within.get((box["sketch"], operand), stored.get(operand, number))
-            if source < number or (source > number and box["sketch"] is None):
-                edges[source, number] = operand
-        within[box["sketch"], box["result"]] = number
-    places, routes = lay_out(len(boxes), edges)
     return {
-        "boxes": [box | {"at": place} for box, place in zip(boxes, places, strict=True)],
-        "lines": [{"ends": ends, "tensor": tensor, "route": routes[ends]} for ends, tensor in edges.items()],
+        "boxes": boxes,
+        "folded": _drawing(representatives(kinds), links),
+        "whole": _drawing(range(len(boxes)), links),
+        "insides": list(map(_inside, report["sketches"])),
     }
+
+
+def _kernel_graph(report: dict[str, Any]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """A box for each input, kernel, concatenation and output, after all that it reads; and the tensors between."""
+    boxes: list[dict[str, Any]] = []
+    links: list[dict[str, Any]] = []
+    places: dict[tuple[bool, str], int] = {}
+
+    def key(read: dict[str, Any]) -> tuple[bool, str]:
+        return read["writer"] is not None, read["writer"] or read["tensor"]
+
+    def add(box: dict[str, Any], reads: Sequence[dict[str, Any]] = (), returns: Sequence[str] = ()) -> None:
+        places[box["role"] == "kernel", box["name"]] = own = len(boxes)
+        boxes.append(box)
+        links.extend(read | {"ends": (places[key(read)], own)} for read in reads)
+        for name in returns:
+            links.append({"tensor": name, "type": report["outputs"][name], "ends": (own, len(boxes))})
+            boxes.append({"role": "output", "title": "output", "name": name, "type": report["outputs"][name]})
+
+    for name, type in report["inputs"].items():
+        add({"role": "input", "title": "input", "name": name, "type": type})
+    waiting = report["concatenations"]
+    for number, sketch in enumerate(report["sketches"]):
+        box = {"role": "kernel", "title": sketch["title"], "name": sketch["name"], "sketch": number}
+        add(box, sketch["reads"], sketch["returns"])
+        for joined in waiting:
+            if all(key(read) in places for read in joined["reads"]):
+                box = {"role": "concat", "title": "concat", "name": joined["result"], "type": joined["type"]}
+                add(box, joined["reads"], joined["returns"])
+        waiting = [joined for joined in waiting if (False, joined["result"]) not in places]
+    return boxes, links
+
+
+def _drawing(stand_ins: Sequence[int], links: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Only the boxes that stand for themselves are drawn. A link from one repeat of a layer to the next is left out."""
+    shown = {box: number for number, box in enumerate(sorted(set(stand_ins)))}
+    lines: dict[tuple[int, int], list[dict[str, Any]]] = {}
+    for link in links:
+        source, reader = (shown[stand_ins[end]] for end in link["ends"])
+        is_between_repeats = link["ends"][0] - stand_ins[link["ends"][0]] < link["ends"][1] - stand_ins[link["ends"][1]]
+        if source < reader and not (is_between_repeats and (source, reader) not in lines):
+            lines.setdefault((source, reader), []).append(link)
+    places, routes = lay_out(len(shown), lines)
+    return {
+        "stand_ins": list(stand_ins),
+        "places": dict(zip(shown, places, strict=True)),
+        "lines": [
+            {"route": [places[ends[0]], *routes[ends], places[ends[1]]], "links": own} for ends, own in lines.items()
+        ],
+    }
+
+
+def _inside(sketch: dict[str, Any]) -> dict[str, Any]:
+    numbers: dict[str, int] = {}
+    edges: dict[tuple[int, int], None] = {}
+    for number, component in enumerate(sketch["components"]):
+        edges |= {(numbers[operand], number): None for operand in component["operands"] if operand in numbers}
+        numbers[component["result"]] = number
+    places, routes = lay_out(len(sketch["components"]), edges)
+    return {"places": places, "routes": [[places[ends[0]], *routes[ends], places[ends[1]]] for ends in edges]}

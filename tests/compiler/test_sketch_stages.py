@@ -1,0 +1,37 @@
+"""The Sketch API builds a kernel of several stages an operator at a time."""
+
+import numpy as np
+import pytest
+
+from sketchfuse.compiler import Context, FusionError
+from sketchfuse.ir import ops
+
+
+def test_results_that_wait_for_a_later_operator_need_not_be_stored():
+    context = Context()
+    shapes = {"q": (37, 12), "k": (12, 50), "v": (50, 9), "z": (37, 4), "w": (4, 9)}
+    q, k, v, z, w = (context.tensor(name, "f32", shape) for name, shape in shapes.items())
+    sketch = context.sketch()
+    side = sketch.add(ops.MatMul(), z, w)
+    scores = sketch.add(ops.MatMul(), q, k)
+    mixed = sketch.add(ops.MatMul(), sketch.add(ops.Softmax(), scores), v)
+    sketch.output("y", sketch.add(ops.Add(), mixed, side))
+    generator = np.random.default_rng(0)
+    given = {name: generator.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    weights = np.exp(given["q"].astype(np.float64) @ given["k"])
+    expected = weights / weights.sum(1, keepdims=True) @ given["v"] + given["z"] @ given["w"]
+    with sketch.configure() as workload:
+        np.testing.assert_allclose(workload.run(given)["y"], expected, atol=1e-5)
+        assert workload.tile_program().count("\n# ") == 0
+
+
+def test_a_new_branch_is_refused_only_when_it_is_stored_apart():
+    context = Context()
+    x, w, z = (context.tensor(name, "f32", shape) for name, shape in (("x", (6, 5)), ("w", (5, 7)), ("z", (7, 3))))
+    sketch = context.sketch()
+    product = sketch.add(ops.MatMul(), x, w)
+    sketch.output("h", product)
+    totals = sketch.add(ops.Reduce("sum", (1,)), z)
+    with pytest.raises(FusionError, match="one-domain"):
+        sketch.output("totals", totals)
+    sketch.output("y", sketch.add(ops.Mul(), product, sketch.add(ops.Reshape((7,)), totals)))
