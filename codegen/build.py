@@ -43,7 +43,7 @@ def step_digest(plan: Plan, step: Step) -> str:
         (view.dtype, view.strides, view.offset - view.fixed_offset, _alignment(view.fixed_offset)) for view in views
     )
     job = step.job
-    settings = job.precision, job.fast_math, job.may_pack, plan.target, plan.graph.symbols
+    settings = job.precision, job.fast_math, job.may_pack, job.follows_layouts, plan.target, plan.graph.symbols
     return sha256(
         repr((step.sketch.signature, step.schedule.name, step.schedule, layouts, settings)).encode()
     ).hexdigest()

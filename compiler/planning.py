@@ -1,17 +1,16 @@
 """From a graph of operators to a plan. Nothing here loads TVM."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from sketchfuse.codegen.plan.planner import Decision, Plan, make_plan
+from sketchfuse.codegen.plan.planner import Plan, make_plan
 from sketchfuse.codegen.plan.scheduler import Choice, CostModel, Scheduler, built_in_templates, own_estimate
 from sketchfuse.codegen.schedule import Job, Schedule
 from sketchfuse.codegen.target import Target
 from sketchfuse.codegen.target.cpu import CpuTarget
 from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.fusion.rules import Rule
-from sketchfuse.ir.fusion.verdict import Verdict
 from sketchfuse.ir.graph import Graph
 from sketchfuse.ir.types import DType
 from sketchfuse.ir.verifier import verify
@@ -20,9 +19,10 @@ from . import passes
 from .fusion.grouping import Group, Grouping
 from .fusion.kinds import MERGES, forbid
 from .fusion.policies import POLICIES, Policy
+from .fusion.reasons import decisions
 from .passes.copies import add_copies
 
-KINDS = (*MERGES, "index-maps", "concat", *passes.OPTIONAL, "winograd")
+KINDS = (*MERGES, "index-maps", "concat", *passes.OPTIONAL, "winograd", "thin", "masks", "splits", "layouts")
 """What `--disable` takes: kinds of fusion, passes, and the templates that are algorithms of their own."""
 
 Observer = Callable[[str, Graph], None]
@@ -55,7 +55,7 @@ def plan_graph(graph: Graph, target: Target, settings: Settings | None = None, o
     scheduler = make_scheduler(target, settings)
     grouping = fuse(run_passes(graph, settings, observe), scheduler, settings)
     plan = plan_groups(grouping, scheduler, settings)
-    return replace(plan, decisions=tuple(_decisions(grouping, settings.fusion)))
+    return replace(plan, decisions=tuple(decisions(grouping, settings.fusion.name)))
 
 
 def plan_groups(grouping: Grouping, scheduler: Scheduler, settings: Settings) -> Plan:
@@ -81,7 +81,7 @@ def make_scheduler(target: Target, settings: Settings) -> Scheduler:
         )
     templates = (*settings.templates, *built_in_templates(target))
     enabled = tuple(template for template in templates if template.name not in settings.disable)
-    return Scheduler(target, enabled, settings.precision, settings.fast_math, settings.cost_model)
+    return Scheduler(target, enabled, settings.precision, settings.fast_math, settings.cost_model, settings.disable)
 
 
 def run_passes(graph: Graph, settings: Settings, observe: Observer | None = None) -> Graph:
@@ -109,20 +109,3 @@ def _choice(group: Group, scheduler: Scheduler, settings: Settings) -> Choice:
     if not isinstance(choice, Choice):
         raise UserError(f"the sketch of {group.sketch.outputs[-1].name!r} cannot use {forced}: {choice}")
     return choice
-
-
-def _decisions(grouping: Grouping, policy: Policy) -> Iterator[Decision]:
-    for producer, consumer in grouping.edges():
-        if producer.choice is None or consumer.choice is None:
-            continue
-        proposal = grouping.propose(producer, consumer)
-        verdict = proposal.verdict
-        if proposal and proposal.saving <= 0:
-            verdict = Verdict("cost", f"fusing would lose an estimated {-proposal.saving * 1e6:.1f} us")
-        elif proposal:
-            verdict = Verdict(
-                "policy", f"legal, and would save {proposal.saving * 1e6:.1f} us, but {policy.name} left it"
-            )
-        for value in producer.sketch.outputs:
-            if value in consumer.sketch.inputs:
-                yield Decision(value, producer.sketch, consumer.sketch, verdict)

@@ -6,6 +6,7 @@ from .pipeline import Pipeline
 from .product import Direct, Tiled
 from .reduce import Rows
 from .stencil import SlidingWindow
+from .thin import Thin
 from .winograd import Winograd
 
-TEMPLATES: tuple[type[Schedule], ...] = (Pointwise, Scan, Rows, SlidingWindow, Direct, Tiled, Winograd, Pipeline)
+TEMPLATES: tuple[type[Schedule], ...] = (Pointwise, Scan, Rows, SlidingWindow, Direct, Tiled, Winograd, Pipeline, Thin)

@@ -34,7 +34,7 @@ class Pointwise(DeviceSchedule):
 
     @classmethod
     def suits(cls, job: Job) -> bool:
-        return job.form is Form.MAP
+        return job.form in (Form.MAP, Form.HORIZONTAL)
 
     @classmethod
     def candidates(cls, job: Job) -> Iterable[Self]:

@@ -10,6 +10,7 @@ from typing import Self
 
 from sketchfuse.ir import index
 from sketchfuse.ir.builder import Builder
+from sketchfuse.ir.fusion.masks import mask_of
 from sketchfuse.ir.fusion.placement import Form
 from sketchfuse.ir.fusion.regions import Phase, Region, Regions
 from sketchfuse.ir.fusion.stencil import Stencil
@@ -17,13 +18,24 @@ from sketchfuse.ir.fusion.tiling import Tiling
 from sketchfuse.ir.fusion.verdict import ACCEPTED, Verdict
 from sketchfuse.ir.graph import Value
 from sketchfuse.ir.index import ceiling_divide
+from sketchfuse.ir.types import TensorType
 
 from ..kernels.accesses import Views, accesses_of, vectorised
 from ..kernels.matrices import Matrix, is_product
 from ..kernels.panels import is_packed, pack_panels
-from ..kernels.pipeline import Packed, pipeline_grid
+from ..kernels.pipeline import Packed, bookkeeping_bytes, pipeline_grids
 from ..kernels.stencil import pack_taps
-from ..kernels.tilings import RULE, Roles, check_tiling, roles_of, tiled_stages, tiling_of
+from ..kernels.tilings import (
+    RULE,
+    Roles,
+    check_skipping,
+    check_tiling,
+    partial_types,
+    roles_of,
+    split_counts,
+    tiled_stages,
+    tiling_of,
+)
 from ..schedule import Job, Tensors
 from ..tile.operations import Dot, Map, Operation, Place, Reduce, TileProgram, Window, configured, volume
 from .configs import QUAD, GroupTiling, RowSharing, Teams
@@ -49,6 +61,10 @@ class Pipeline(DeviceSchedule):
     slices: tuple[int, ...]
     k0: tuple[int, ...]
     """For each product, as in `GroupTiling`. The other work-items lie along the rows, and all take equal parts."""
+    splits: int = 1
+    """Among how many work-groups each tile's chunks are dealt out. A second launch combines what they find."""
+    skips: bool = False
+    """Whether chunks that a mask hides are left out."""
 
     @classmethod
     def suits(cls, job: Job) -> bool:
@@ -67,19 +83,28 @@ class Pipeline(DeviceSchedule):
                     settings = (
                         [getattr(best, name) for best in tilings.values()] for name in ("column_items", "slices", "k0")
                     )
-                    priced.append((stages.seconds(items, tilings), cls(sizes, chunk, items, *map(tuple, settings))))
+                    priced.append((stages.seconds(items, tilings), cls(sizes, chunk, items, *map(tuple, settings))))  # type: ignore[arg-type]
             # If none fits, the smallest says why.
             if not refused:
                 count = len(stages.products)
                 refused.append(cls(sizes, chunk, QUAD * QUAD, (QUAD,) * count, (1,) * count, (QUAD,) * count))
         ranked = (config for _, config in sorted(priced, key=lambda pair: pair[0]) if config.supports(job))
-        return [config for config, _ in zip(ranked, range(CONFIGS_KEPT), strict=False)] or refused
+        kept = [config for config, _ in zip(ranked, range(CONFIGS_KEPT), strict=False)]
+        return [variant for config in kept for variant in config._variants(job)] or refused
+
+    def _variants(self, job: Job) -> list[Self]:
+        tiling = self._stages(job)[0].tiling
+        # Looking at the mask takes barriers, which only a mask that differs from row to row is likely to repay.
+        mask = mask_of(tiling.regions) if tiling.chunk != 0 and "masks" not in job.disabled else None
+        skips = mask is not None and any(tiling.range_of(row).most > 1 for row in mask.rows)
+        config = skipping if skips and (skipping := replace(self, skips=True)).supports(job) else self
+        return [replace(config, splits=count) for count in split_counts(job, tiling, profile(job).compute_units)]
 
     def _stages(self, job: Job) -> tuple[Stages, dict[Region, GroupTiling]]:
         return _stages_of(self, job)
 
     def check(self, job: Job) -> Verdict:
-        tiling = tiling_of(job, self.tile, self.chunk)
+        tiling = tiling_of(job, self.tile, self.chunk, self.splits)
         if isinstance(tiling, Verdict):
             return tiling
         count = sum(map(is_product, tiling.regions.regions))
@@ -91,7 +116,7 @@ class Pipeline(DeviceSchedule):
             return Verdict(self.name, "column_items times slices must be at most items")
         if self.chunk % QUAD or any(k0 % QUAD or not QUAD <= k0 <= 64 for k0 in self.k0):
             return Verdict(self.name, f"chunk and k0 must be multiples of {QUAD}, and k0 from {QUAD} to 64")
-        verdict = check_tiling(tiling)
+        verdict = check_tiling(tiling) and check_skipping(tiling, self.skips)
         for region, shape in self._stages(job)[1].items() if verdict else ():
             verdict = verdict and self._check_product(job, tiling, region, shape)
         return verdict
@@ -113,11 +138,14 @@ class Pipeline(DeviceSchedule):
 
     def local_bytes(self, job: Job) -> int:
         stages, tilings = self._stages(job)
-        return stages.local_bytes(self.items, tilings)
+        return stages.local_bytes(self.items, tilings) + bookkeeping_bytes(stages.tiling, self.items, self.skips)
 
     def estimate(self, job: Job) -> float:
         stages, tilings = self._stages(job)
-        return stages.seconds(self.items, tilings)
+        return stages.seconds(self.items, tilings) + (self.splits > 1) * profile(job).rates.launch_seconds
+
+    def temporaries(self, job: Job) -> tuple[TensorType, ...]:
+        return partial_types(self._stages(job)[0].tiling)
 
     def pack(self, job: Job, builder: Builder) -> tuple[Value, ...]:
         stages, tilings = self._stages(job)
@@ -149,7 +177,8 @@ class Pipeline(DeviceSchedule):
                 return arranged(operation, views, QUAD)
             return self._shared(operation, views) if isinstance(operation, Map | Reduce) else operation
 
-        return (configured(pipeline_grid(stages.tiling, STYLE, packed), configure, Teams(self.items)),)
+        grids = pipeline_grids(stages.tiling, replace(STYLE, skips=self.skips), packed, tensors.temporaries)
+        return tuple(configured(grid, configure, Teams(self.items)) for grid in grids)
 
     def _shared(self, operation: Map | Reduce, views: Views) -> Operation:
         if any(load.tile.place is Place.REGISTERS for load in operation.formula.loads):
@@ -169,7 +198,7 @@ class Pipeline(DeviceSchedule):
 
 @lru_cache(maxsize=64)
 def _stages_of(config: Pipeline, job: Job) -> tuple[Stages, dict[Region, GroupTiling]]:
-    tiling = tiling_of(job, config.tile, config.chunk)
+    tiling = tiling_of(job, config.tile, config.chunk, config.splits)
     assert isinstance(tiling, Tiling)
     stages = Stages(job, tiling)
     settings = zip(stages.products.items(), config.column_items, config.slices, config.k0, strict=True)

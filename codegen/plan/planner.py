@@ -63,7 +63,7 @@ def make_plan(
         graph,
         scheduler,
         pack_at_load,
-        lay_out(graph, [job.sketch for job, _ in chosen], stored_precision(scheduler.precision)),
+        lay_out(graph, [job for job, _ in chosen], stored_precision(scheduler.precision)),
     )
     for job, choice in chosen:
         planner.add(job, choice, planner.steps)

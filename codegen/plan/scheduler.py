@@ -38,14 +38,15 @@ class Scheduler:
     precision: DType = DType.F32
     fast_math: bool = False
     cost_model: CostModel = own_estimate
+    disabled: frozenset[str] = frozenset()
     _chosen: dict[Hashable, Choice | Verdict] = field(default_factory=dict)
 
     def job(self, sketch: Sketch, may_pack: bool = True) -> Job:
-        return Job(sketch, self.target, self.precision, self.fast_math, may_pack)
+        return Job(sketch, self.target, self.precision, self.fast_math, may_pack, self.disabled)
 
     def choose(self, job: Job) -> Choice | Verdict:
         """The best choice, or why there is none."""
-        key = job.sketch.signature, job.may_pack
+        key = job.sketch.signature, job.may_pack, tuple(value in job.channels_last for value in job.sketch.inputs)
         if key not in self._chosen:
             ranked = self.rank(job)
             self._chosen[key] = ranked if isinstance(ranked, Verdict) else ranked[0]

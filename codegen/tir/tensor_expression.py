@@ -110,6 +110,14 @@ class _Scope:
                 given = self.read(positions, operator.position(at, table.rank, positions.rank)).astype("int64")
                 position = self.named(tirx.floormod(given, self.index(table.shape[axis])), table.shape[axis])
                 return self.read(table, operator.source(at, table.rank, position))
+            case ops.Concat(axis):
+                element, start = zero, at[axis]
+                for operand in inputs:
+                    element, start = (
+                        self.read(operand, replace_at(at, axis, start), element),
+                        start - operand.shape[axis],
+                    )
+                return element
             case ops.Pad(before, mode="constant"):
                 fill = self.read(inputs[1], ()) if inputs[1:] else zero
                 return self.read(inputs[0], tuple(a - b for a, b in zip(at, before, strict=True)), fill)

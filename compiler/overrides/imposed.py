@@ -69,7 +69,7 @@ class PlanFile:
                         f"{entry.place}: the model has no component {name!r} under these options; "
                         f"`sketchfuse explain --plan` lists them{suggestion(name, nodes)}"
                     )
-                if is_address_arithmetic(nodes[name]):
+                if is_floating(nodes[name]) or (is_address_arithmetic(nodes[name]) and len(entry.components) == 1):
                     raise UserError(
                         f"{entry.place}: {name!r} is only address arithmetic, and no kernel's own; remove it"
                     )

@@ -6,8 +6,10 @@ from sketchfuse.ir.graph import Graph
 
 from .constants import fold_constants, resolve_empty_tensors
 from .decompose import decompose
+from .diagonals import fold_diagonals
 from .rewriting import remove_dead_code
 from .scales import fold_scales
+from .selections import hoist_selections
 from .simplify import nest_concatenations, share_repeats, simplify
 
 Pass = Callable[[Graph], Graph]
@@ -24,4 +26,6 @@ OPTIONAL: Mapping[str, Pass] = {
     "share-repeats": share_repeats,
     "fold-scales": fold_scales,
     "nest-concats": nest_concatenations,
+    "hoist-selections": hoist_selections,
+    "fold-diagonals": fold_diagonals,
 }

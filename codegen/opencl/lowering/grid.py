@@ -51,7 +51,7 @@ class _Statements:
 
     def lower(self, body: tuple[tile.Statement, ...], point: Point) -> None:
         team = self.team
-        for statement in body:
+        for number, statement in enumerate(body):
             if isinstance(statement, tile.For):
                 self._loop(statement, point)
                 continue
@@ -59,6 +59,14 @@ class _Statements:
                 self._settle()
                 self.is_settled = False
             match statement:
+                case tile.Skip():
+                    with self.code.when(team.goes_on(statement, point)):
+                        self.lower(body[number + 1 :], point)
+                    self.is_settled = False
+                    return
+                case tile.Part():
+                    with team.part(statement, point) as here:
+                        self._map(statement.map, here)
                 case tile.Map():
                     self._map(statement, point)
                 case tile.Reduce():
