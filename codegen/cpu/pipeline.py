@@ -1,37 +1,43 @@
 """Configs and prices for several stages in one kernel. What passes between them stays in a thread's scratch."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
 from sketchfuse.ir import index, ops
 from sketchfuse.ir.builder import Builder
+from sketchfuse.ir.fusion.masks import mask_of
 from sketchfuse.ir.fusion.placement import Form
 from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.fusion.regions import Phase, Region, Regions
-from sketchfuse.ir.fusion.stencil import Stencil
+from sketchfuse.ir.fusion.stencil import Stencil, is_stencil
 from sketchfuse.ir.fusion.tiling import Tiling, count_of
 from sketchfuse.ir.fusion.verdict import ACCEPTED, Verdict
 from sketchfuse.ir.graph import Value
 from sketchfuse.ir.index import ceiling_divide
+from sketchfuse.ir.types import TensorType
 
 from .. import cost
-from ..kernels.accesses import may_overrun, vectorised
+from ..kernels.accesses import Views, may_overrun, vectorised
 from ..kernels.matrices import Matrix, is_product
 from ..kernels.panels import is_packed, pack_panels
-from ..kernels.pipeline import Packed, Style, last_counter, memory_order, overlap, pipeline_grid
+from ..kernels.pipeline import Packed, Style, last_counter, memory_order, overlap, pipeline_grids
 from ..kernels.stencil import pack_taps
 from ..kernels.tilings import (
     RULE,
     Roles,
     Sizes,
     blocks_of,
+    check_skipping,
     check_tiling,
     elementwise_operations,
+    partial_types,
     roles_of,
     rows_and_columns,
     sizes_of,
+    split_counts,
     tiled_stages,
     tiling_of,
 )
@@ -43,7 +49,10 @@ from .microkernels import micro_kernel
 from .operands import with_operands
 from .pricing import imbalance, product_cycles, seconds_of, task_count, tile_shapes, with_streaming
 from .product import UNROLL, check_register_tile
+from .reading import far_reads, gathering_seconds
+from .sharing import with_shared_loads
 from .stencil import arranged, tap_seconds, usual_tile
+from .turning import turned, with_turned_operands
 
 MOST_SCRATCH_BYTES = 64 << 20
 MOST_TILE_ROWS = 8
@@ -70,6 +79,10 @@ class Pipeline(TileSchedule):
     transposed: bool = False
     """Whether the lanes lie along the rows of matmuls. Right operands are then read where they are, a scalar at a
     time, and reductions along rows are plain vector operations."""
+    splits: int = 1
+    """Among how many tasks each tile's chunks are dealt out. A second launch combines what they find."""
+    skips: bool = False
+    """Whether chunks that a mask hides are left out."""
 
     @classmethod
     def suits(cls, job: Job) -> bool:
@@ -82,7 +95,9 @@ class Pipeline(TileSchedule):
         found: list[Self] = []
         # Holding whole rows costs no more than streaming them, unless that saves a reduction its pass over memory.
         if isinstance(streamed, Regions) and any(map(_carries_reduction, streamed.regions)):
-            found += cls._transposed(job, streamed) or cls._upright(job, streamed, USUAL_CHUNK)
+            for config in cls._transposed(job, streamed) or cls._upright(job, streamed, USUAL_CHUNK):
+                tiling = Tiling(streamed, config.tile, config.chunk)
+                found += [replace(config, splits=n, skips=usual_skips(job, tiling)) for n in usual_splits(job, tiling)]
         return found + ([] if any(config.transposed for config in found) else cls._upright(job, regions, 0))
 
     @classmethod
@@ -108,7 +123,7 @@ class Pipeline(TileSchedule):
         return found
 
     def _tiling(self, job: Job) -> Tiling:
-        tiling = tiling_of(job, self.tile, self.chunk)
+        tiling = tiling_of(job, self.tile, self.chunk, self.splits)
         assert isinstance(tiling, Tiling)
         return tiling
 
@@ -116,7 +131,7 @@ class Pipeline(TileSchedule):
         return dict(zip(tiled_stages(regions), zip(self.rows, self.columns, strict=True), strict=True))
 
     def supports(self, job: Job) -> Verdict:
-        tiling = tiling_of(job, self.tile, self.chunk)
+        tiling = tiling_of(job, self.tile, self.chunk, self.splits)
         if isinstance(tiling, Verdict):
             return tiling
         count = len(tiled_stages(tiling.regions))
@@ -128,7 +143,7 @@ class Pipeline(TileSchedule):
             return Verdict(
                 RULE, f"a tile would hold {held} bytes between its stages; a thread has {MOST_SCRATCH_BYTES}"
             )
-        verdict = check_tiling(tiling)
+        verdict = check_tiling(tiling) and check_skipping(tiling, self.skips)
         for region, register_tile in self._register_tiles(tiling.regions).items():
             verdict = verdict and self._check_stage(job, tiling, region, *register_tile)
         return verdict
@@ -161,7 +176,7 @@ class Pipeline(TileSchedule):
     def estimate(self, job: Job) -> float:
         target, tiling = cpu(job), self._tiling(job)
         rates, tasks, register_tiles = target.rates, tiling.likely_tiles, self._register_tiles(tiling.regions)
-        seconds = 0.0
+        seconds, fetched, footprint = 0.0, Counter[Value](), 0
         for region in tiling.regions.regions:
             whole = sizes_of(tiling, region)
             new = _without_overlap(tiling, region, whole)
@@ -177,15 +192,28 @@ class Pipeline(TileSchedule):
             ]
             arithmetic = starts * each[0] + (tasks - starts) * each[-1]
             seconds += _with_weights(job, tiling, region, arithmetic) if is_product(region) else arithmetic
+            for value, size in far_reads(job, tiling, region, whole):
+                fetched[value] += size * (tasks if new.elements else starts)
+                footprint = max(footprint, size)
+        again = sum(max(size - cost.touched_bytes(job, value), 0) for value, size in fetched.items())
+        seconds += again / rates.bandwidth(target.priced_cores * footprint)
         held = _held_bytes(tiling)
         working_set = target.priced_cores * 2 * held
         spilled = tasks * 2 * held / rates.bandwidth(working_set) if working_set > rates.caches[0][0] else 0
         passing = tasks * tiling.likely_chunks * held / rates.caches[0][1] * (held > target.level1_bytes)
         longest = math.prod(size * ceiling_divide(extent, size) / extent for size, extent in self._likely_axes(tiling))
         busy = (INTERLEAVING * seconds + passing + 0.5 * spilled) / longest + cost.traffic_seconds(job)
-        fewest = math.prod(max(index.bounds(count_of(counter))[0], 1) for counter in tiling.counters)
+        fewest = self.splits * math.prod(max(index.bounds(count_of(counter))[0], 1) for counter in tiling.counters)
         idling = WEIGHT_OF_SMALLEST_RUN * max(imbalance(target, fewest) - imbalance(target, tasks), 0)
-        return rates.launch_seconds + busy * (imbalance(target, tasks, longest) + idling)
+        # A few cores take all that main memory gives, so those that idle on a larger machine would not have helped.
+        moved = (
+            cost.touched_bytes(job, value)
+            for value in (*job.sketch.inputs, *job.sketch.outputs)
+            if not value.is_constant
+        )
+        far = sum(size for size in moved if cost.is_far(job, size)) / rates.memory
+        waiting = far * imbalance(replace(target, cores=target.priced_cores), tasks, longest)
+        return _launch_seconds(job, tiling) + waiting + (busy - far) * (imbalance(target, tasks, longest) + idling)
 
     def _likely_axes(self, tiling: Tiling) -> Iterator[tuple[int, int]]:
         """The tile's size and the extent, along each axis where a shorter last tile does less work."""
@@ -203,6 +231,7 @@ class Pipeline(TileSchedule):
         if sizes.elements == 0 or root is None:
             return seconds + sizes.turns * sizes.elements / rates.operations
         if register_tile is None:
+            seconds += gathering_seconds(job, tiling, region, sizes)
             return seconds + 2 * sizes.turns * sizes.elements * sizes.combined / rates.operations
         if not is_product(region):
             return seconds + sizes.turns * sizes.elements * sizes.combined * tap_seconds(target, Stencil.of(root))
@@ -224,6 +253,9 @@ class Pipeline(TileSchedule):
             elif is_packed(job, root := region.root):
                 packed.append(pack_panels(builder, [root], columns, micro_kernel(job, root)))
         return tuple(packed)
+
+    def temporaries(self, job: Job) -> tuple[TensorType, ...]:
+        return partial_types(self._tiling(job))
 
     def program(self, job: Job, tensors: Tensors) -> TileProgram:
         tiling, views = self._tiling(job), tensors.views
@@ -248,15 +280,55 @@ class Pipeline(TileSchedule):
                 return with_operands(operation, config, views)
             if isinstance(operation, Window):
                 return arranged(operation, views, *next(pending)[1])
-            return (
-                _with_lanes(operation, tensors, lanes, native_lanes(job))
-                if isinstance(operation, Map | Reduce)
-                else operation
-            )
+            if (
+                isinstance(operation, Map)
+                and job.follows_layouts
+                and (found := turned(operation, views, native_lanes(job)))
+            ):
+                return found
+            if isinstance(operation, Map | Reduce):
+                operation = _with_lanes(operation, tensors, lanes, native_lanes(job))
+            return with_shared_loads(operation, views, cpu(job)) if isinstance(operation, Reduce) else operation
 
         unit = lanes if self.transposed else 1
-        style = Style(lambda length, _: ceiling_divide(length, unit) * unit, self.transposed, reuses_overlap=True)
-        return (configured(pipeline_grid(tiling, style, packed), configure),)
+        style = Style(
+            lambda length, _: ceiling_divide(length, unit) * unit,
+            self.transposed,
+            reuses_overlap=True,
+            skips=self.skips,
+            planar=_is_planar(job, views),
+        )
+        grids = pipeline_grids(tiling, style, packed, tensors.temporaries)
+        if self.transposed and job.follows_layouts:
+            bodies = (with_turned_operands(grid.body, views, native_lanes(job), lanes) for grid in grids)
+            grids = tuple(replace(grid, body=body) for grid, body in zip(grids, bodies, strict=True))
+        return tuple(configured(grid, configure) for grid in grids)
+
+
+def _is_planar(job: Job, views: Views) -> bool:
+    """Windows alone can take their lanes along any axis, and so follow the largest image that the kernel touches."""
+    tiled = [root for root in job.sketch.roots if not isinstance(root.operator, ops.Reduce)]
+    if not (job.follows_layouts and tiled and all(map(is_stencil, tiled))):
+        return False
+    images = [value for value in (*job.sketch.inputs, *job.sketch.outputs) if value.rank == tiled[0].output.rank > 2]
+    largest = max(images, key=lambda value: index.likely(value.type.elements), default=None)
+    return largest is not None and views[largest].strides[-1] == 1 != views[largest].strides[1]
+
+
+def usual_skips(job: Job, tiling: Tiling) -> bool:
+    """Looking at the mask costs a few per cent, whether or not it hides anything."""
+    return tiling.chunk != 0 and "masks" not in job.disabled and mask_of(tiling.regions) is not None
+
+
+def usual_splits(job: Job, tiling: Tiling) -> list[int]:
+    return split_counts(job, tiling, cpu(job).most_cores)
+
+
+def _launch_seconds(job: Job, tiling: Tiling) -> float:
+    """With the combining of splits."""
+    rates, partials = job.target.rates, partial_types(tiling)
+    moved = sum(index.likely(partial.elements) * partial.dtype.size for partial in partials)
+    return rates.launch_seconds * (2 if partials else 1) + 2 * moved / rates.caches[1][1]
 
 
 def _with_lanes(operation: Map | Reduce, tensors: Tensors, width: int, native: int) -> Operation:
@@ -265,10 +337,17 @@ def _with_lanes(operation: Map | Reduce, tensors: Tensors, width: int, native: i
         return operation
     axes = (*operation.axes, *(operation.over if isinstance(operation, Reduce) else ()))
     (axis,) = (axis for axis in axes if axis.variable == operation.lanes.variable)
+    # With its lanes across the rows, a reduction needs several registers of sums, or each addition waits for the last.
+    wide = [4 * native] if isinstance(operation, Reduce) and axis in operation.axes else []
     width = next(
         (
             count
-            for count in (width, 2 * native, native)
+            for count in (
+                *(count for count in wide if count > width and axis.range.most % count == 0),
+                width,
+                2 * native,
+                native,
+            )
             if axis.is_aligned(count) and count <= max(axis.range.most, native)
         ),
         native,

@@ -44,6 +44,12 @@ def _body(body: tuple[tile.Statement, ...]) -> Iterator[str]:
                 yield from _indented(_body(inner))
             case tile.Shift(target, distance, count):
                 yield f"shift {name_text(target.name)}: {_index(count)} elements, back by {distance}"
+            case tile.Skip(flag):
+                yield f"skip this turn if {name_text(flag.name)}"
+            case tile.Part(position, counters, operation):
+                own = ", ".join(f"{counter} < {_index(counter.extent)}" for counter in counters)
+                yield f"part {own}".rstrip() + f" at {_index(position)}:"
+                yield from _indented(_body((operation,)))
             case tile.Map():
                 yield f"map {_axes(statement.axes)}".rstrip() + f":{_notes(statement.lanes)}"
                 yield from _indented(_map(statement))
@@ -157,6 +163,8 @@ def _notes(*choices: object) -> str:
     for choice in choices:
         if isinstance(choice, tile.Lanes):
             notes.append(f"{choice.width} lanes along {choice.variable}")
+            notes += [f"turned to {choice.turned_to}"] if choice.turned_to else []
+            notes += [f"{choice.folded} to a row"] if choice.folded > 1 else []
         elif is_dataclass(choice):
             settings = ((field, getattr(choice, field.name)) for field in fields(choice))
             notes += [

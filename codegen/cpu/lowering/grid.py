@@ -12,6 +12,7 @@ from ..loops import share_loop, shares_of, vectors
 from .dot import Multiplier
 from .task import Task
 from .transform import transform
+from .turning import turned_map
 from .window import Slider
 
 
@@ -33,10 +34,19 @@ def lower_grid(grid: tile.Grid, function: CpuFunction) -> None:
 
 
 def _lower(task: Task, body: tuple[tile.Statement, ...], point: Point) -> None:
-    for statement in body:
+    for number, statement in enumerate(body):
         match statement:
+            case tile.Skip():
+                with task.unless_skipped(statement, point):
+                    _lower(task, body[number + 1 :], point)
+                return
             case tile.For():
                 _loop(task, statement, point)
+            case tile.Part():
+                with task.part(statement, point) as here:
+                    _lower(task, (statement.map,), here)
+            case tile.Map(lanes=tile.Lanes(turned_to=Variable())):
+                turned_map(task, statement, point)
             case tile.Map():
                 task.map(statement, point)
             case tile.Reduce():
@@ -58,6 +68,8 @@ def _loop(task: Task, loop: tile.For, point: Point) -> None:
         _fill(task, carried)
     counters = [leaf for leaf in index.leaves(loop.counter) if isinstance(leaf, Variable)]
     task.loop_counters += counters
+    if any(isinstance(statement, tile.Skip) for statement in loop.body):
+        task.start_counting_turns()
     with task.code.loop("turn", count_of(loop.counter)) as turn:
         _lower(task, loop.body, point.at(counters[0], turn) if counters else point)
     del task.loop_counters[len(task.loop_counters) - len(counters) :]
