@@ -34,6 +34,9 @@ class DType(StrEnum):
     U32 = "u32"
     U64 = "u64"
     BOOL = "bool"
+    I4 = "i4"
+    U4 = "u4"
+    """These two are codes for quantised numbers, with no arithmetic of their own. Each lies in a byte's low bits."""
 
     @staticmethod
     def of(numpy_type: DTypeLike) -> DType:
@@ -62,19 +65,41 @@ class DType(StrEnum):
 
     @property
     def is_signed(self) -> bool:
-        return self.is_float or self.numpy.kind == "i"
+        return self.is_float or self.startswith("i")
+
+    @property
+    def is_number(self) -> bool:
+        """Whether it has arithmetic."""
+        return self.is_float or self.is_integer
+
+    @property
+    def is_nibble(self) -> bool:
+        return self in (DType.I4, DType.U4)
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The least and the greatest value of a type that is not a float."""
+        bits = 1 if self == DType.BOOL else int(self[1:])
+        return (-(1 << bits - 1), (1 << bits - 1) - 1) if self.is_signed else (0, (1 << bits) - 1)
 
     @property
     def arithmetic(self) -> DType:
-        """The type in which sums and products are formed: 16-bit floats are only a way to store."""
-        return DType.F32 if self in (DType.F16, DType.BF16) else self
+        """The type in which sums and products are formed: 16-bit floats and 4-bit codes are only ways to store."""
+        return _ARITHMETIC.get(self, self)
 
 
 _NUMPY_TYPES: dict[DType, np.dtype[Any]] = {
     DType.BF16: np.dtype(ml_dtypes.bfloat16),
     DType.BOOL: np.dtype(np.bool_),
-    **{dtype: np.dtype(f"{dtype[0]}{int(dtype[1:]) // 8}") for dtype in DType if dtype[0] in "fiu"},
+    DType.I4: np.dtype(ml_dtypes.int4),
+    DType.U4: np.dtype(ml_dtypes.uint4),
+    **{
+        dtype: np.dtype(f"{dtype[0]}{int(dtype[1:]) // 8}")
+        for dtype in DType
+        if dtype[0] in "fiu" and not dtype.is_nibble
+    },
 }
+_ARITHMETIC = {DType.F16: DType.F32, DType.BF16: DType.F32, DType.I4: DType.I8, DType.U4: DType.U8}
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from sketchfuse.ir.graph import Graph
 
 from .constants import fold_constants, resolve_empty_tensors
 from .decompose import decompose
+from .quantised import use_integers
 from .rewriting import remove_dead_code
 from .scales import fold_scales
 from .simplify import nest_concatenations, share_repeats, simplify
@@ -20,6 +21,7 @@ REQUIRED: Mapping[str, Pass] = {
 }
 
 OPTIONAL: Mapping[str, Pass] = {
+    "integers": use_integers,
     "simplify": simplify,
     "share-repeats": share_repeats,
     "fold-scales": fold_scales,

@@ -9,7 +9,7 @@ from sketchfuse.ir.interpreter import evaluate
 from sketchfuse.ir.ops.components.contractions import Contraction
 from sketchfuse.ir.ops.components.index_maps import Lookup
 from sketchfuse.ir.ops.components.reductions import Combining
-from sketchfuse.ir.types import Array
+from sketchfuse.ir.types import Array, DType
 
 from .rewriting import Rewriter, rewrite
 
@@ -57,6 +57,8 @@ def _fold(node: Node, most_bytes: int) -> Array | None:
 def _is_too_costly(node: Node, operands: list[Array], most_bytes: int) -> bool:
     if isinstance(node.operator, ops.Broadcast | ops.Transpose):
         return False  # NumPy gives a view.
+    if isinstance(node.operator, ops.Dequantize) and node.inputs[0].dtype != DType.I32:
+        return True  # The weights would grow.
     if node.output.type.largest_bytes > most_bytes:
         return True
     if isinstance(node.operator, Contraction):

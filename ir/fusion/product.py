@@ -33,7 +33,8 @@ class Product:
 
     @property
     def dtype(self) -> DType:
-        return self.left_type.dtype
+        """Of the result."""
+        return self.operator.result_dtype(self.left_type, self.right_type)
 
     @cached_property
     def shape(self) -> Shape:

@@ -7,10 +7,11 @@ import numpy as np
 
 from sketchfuse.ir.ops.components import elementwise as ops
 from sketchfuse.ir.ops.components.elementwise import Elementwise
+from sketchfuse.ir.ops.components.quantised import Dequantize, Quantize
 from sketchfuse.ir.types import DType
 
 from ..code import Code, Expr, lanes_of
-from . import floats, halves, integers
+from . import codes, floats, halves, integers
 from .storage import register_type
 from .vector import Mask, Vector, opencl_type
 
@@ -28,6 +29,10 @@ def apply(code: Code, operator: Elementwise, operands: Sequence[Expr], dtype: DT
     vectors = [each.opaque() if isinstance(each.literal, int) else each for each in vectors]
     if isinstance(operator, ops.Cast):
         return _cast(vectors[0], operator.to).expr
+    if isinstance(operator, Quantize):
+        return codes.quantise(operator.to, *vectors).expr
+    if isinstance(operator, Dequantize):
+        return codes.dequantise(*vectors).expr
     if isinstance(operator, ops.Not) and dtype == DType.BOOL:
         return (vectors[0] ^ 1).expr
     return (ON_FLOATS if dtype.is_float else ON_INTEGERS)[type(operator)](*vectors).expr
@@ -36,6 +41,8 @@ def apply(code: Code, operator: Elementwise, operands: Sequence[Expr], dtype: DT
 def _cast(x: Vector, dtype: DType) -> Vector:
     if dtype == DType.BOOL:
         return _truth(~x.equals(0), x)
+    if dtype.is_nibble:
+        return codes.nibble(_cast(x, dtype.arithmetic))
     if dtype.arithmetic != dtype:
         return halves.rounded(x, dtype)
     if x.is_float and dtype.is_integer:

@@ -1,6 +1,6 @@
 """Moves elements between memory and registers.
 
-In registers the 16-bit floats are float32, and a bool is a uint8 that holds 0 or 1.
+In registers the 16-bit floats are float32, the 4-bit codes are bytes, and a bool is a uint8 that holds 0 or 1.
 """
 
 import math
@@ -12,7 +12,7 @@ from sketchfuse.ir.types import DType
 
 from ...target.cpu import CpuTarget
 from ..code import Code, Expr, element_type, lanes_of, vector_type
-from . import halves
+from . import codes, halves
 from .vector import Vector, exact, immediate
 
 __all__ = ["constant", "exact", "load", "register_type", "saturate", "storage_type", "store"]
@@ -26,7 +26,7 @@ def register_type(dtype: DType) -> str:
 
 def storage_type(code: Code, dtype: DType) -> str:
     """The element type of a buffer that holds `dtype`. With float16, TVM would demand cl_khr_fp16."""
-    return register_type(dtype) if dtype.arithmetic == dtype else "uint16"
+    return register_type(dtype) if dtype.arithmetic == dtype or dtype.is_nibble else "uint16"
 
 
 def constant(value: Any, dtype: DType) -> Expr:
@@ -61,10 +61,14 @@ def _decode(stored: Vector, dtype: DType) -> Vector:
     if dtype == DType.BOOL:
         # A caller in C may mean true by any byte but 0.
         return stored.at_most(1)
+    if dtype.is_nibble:
+        return codes.nibble(stored)
     return stored if dtype.arithmetic == dtype else halves.decode(stored, dtype)
 
 
 def _encode(value: Vector, dtype: DType) -> Vector:
+    if dtype.is_nibble:
+        return value & 15
     return value if dtype.arithmetic == dtype else halves.encode(value, dtype)
 
 

@@ -16,10 +16,10 @@ from ...system.limits import checked_type
 from .files import text
 from .refusals import Unsupported
 
-# Before 1.19, onnx does not know ml_dtypes' bfloat16, and gives its bits in a type of its own.
+# Before 1.19, onnx does not know ml_dtypes' types, and gives their bits in types of its own.
+_ML_DTYPES = {DType.BF16: TensorProto.BFLOAT16, DType.I4: TensorProto.INT4, DType.U4: TensorProto.UINT4}
 TYPE_CODES: dict[DType, int] = {
-    dtype: TensorProto.BFLOAT16 if dtype == DType.BF16 else onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy)
-    for dtype in DType
+    dtype: _ML_DTYPES.get(dtype) or onnx.helper.np_dtype_to_tensor_dtype(dtype.numpy) for dtype in DType
 }
 ELEMENT_TYPES = {code: dtype for dtype, code in TYPE_CODES.items()}
 
@@ -37,7 +37,9 @@ def read_tensor(tensor: TensorProto | SparseTensorProto, model_path: Path | None
     dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
     _check_stored(dtype, shape)
     try:
-        if tensor.data_location == TensorProto.EXTERNAL:
+        if dtype.is_nibble:
+            array = _read_nibbles(tensor, math.prod(shape), model_path).view(dtype.numpy).reshape(shape)
+        elif tensor.data_location == TensorProto.EXTERNAL:
             array = _read_external(tensor, dtype, shape, model_path)
         elif tensor.HasField("raw_data"):
             array = np.frombuffer(tensor.raw_data, dtype.numpy).reshape(shape)
@@ -51,8 +53,23 @@ def read_tensor(tensor: TensorProto | SparseTensorProto, model_path: Path | None
 
 
 def write_tensor(array: Array, name: str) -> TensorProto:
-    code = TYPE_CODES[DType.of(array.dtype)]
-    return TensorProto(name=name, data_type=code, dims=array.shape, raw_data=array.tobytes())
+    dtype, content = DType.of(array.dtype), array.tobytes()
+    if dtype.is_nibble:
+        codes = np.frombuffer(content + bytes(len(content) % 2), np.uint8) & 15
+        content = (codes[0::2] | codes[1::2] << 4).tobytes()
+    return TensorProto(name=name, data_type=TYPE_CODES[dtype], dims=array.shape, raw_data=content)
+
+
+def _read_nibbles(tensor: TensorProto, count: int, model_path: Path | None) -> Array:
+    """ONNX keeps two in a byte, the first in its low bits. This gives each a byte."""
+    size = (count + 1) // 2
+    if tensor.data_location == TensorProto.EXTERNAL:
+        pairs = _read_external(tensor, DType.U8, (size,), model_path)
+    elif tensor.HasField("raw_data"):
+        pairs = np.frombuffer(tensor.raw_data, np.uint8)
+    else:
+        pairs = np.array(tensor.int32_data).astype(np.uint8)
+    return np.stack([pairs & 15, pairs >> 4], -1).reshape(2 * size)[:count]
 
 
 def _check_stored(dtype: DType, shape: Sequence[int]) -> None:

@@ -18,21 +18,32 @@ class Contraction(Component):
         """How many products each element of the result sums."""
         raise NotImplementedError
 
-    def _check_types(self, left: TensorType, right: TensorType) -> None:
+    @property
+    def fill(self) -> int:
+        """What the left operand holds outside its borders."""
+        return 0
+
+    def result_dtype(self, left: TensorType, right: TensorType) -> DType:
         require(left.dtype == right.dtype, "the element types differ; cast one operand")
-        require(left.dtype != DType.BOOL, "takes numbers; cast bool first")
+        require(left.dtype.is_number, f"takes numbers; cast {left.dtype} first")
+        return left.dtype
 
 
+@dataclass(frozen=True)
 class MatMul(Contraction):
     """`[..., M, K]` times `[..., K, N]`. The leading axes broadcast."""
 
+    int8_activations: bool = False
+    """Where the right operand is quantised weights, lets a kernel round the left one to 8 bits too, in blocks."""
     name = "matmul"
 
     def infer(self, left: TensorType, right: TensorType) -> TensorType:
-        self._check_types(left, right)
+        dtype = self.result_dtype(left, right)
         require(min(left.rank, right.rank) >= 2, "both operands need at least two axes; reshape a vector")
         require(left.shape[-1] == right.shape[-2], f"{left.shape[-1]} columns do not match {right.shape[-2]} rows")
-        return left.with_shape((*broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1]))
+        return TensorType(
+            dtype, (*broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
+        )
 
     def evaluate(self, left: Array, right: Array) -> Array:
         return left @ right
@@ -63,7 +74,7 @@ class Convolve(Contraction):
         return Sliding(size, self.stride, self.dilation, self.before, self.after)
 
     def infer(self, x: TensorType, weights: TensorType) -> TensorType:
-        self._check_types(x, weights)
+        dtype = self.result_dtype(x, weights)
         require(x.rank >= 3 and weights.rank == x.rank, "the source and weights need the same rank, 3 or more")
         channels, outputs, per_group = static((x.shape[1], *weights.shape[:2]), "the channel counts")
         require(
@@ -74,7 +85,7 @@ class Convolve(Contraction):
             channels == per_group * self.groups,
             f"the source has {channels} channels, but the weights take {per_group * self.groups}",
         )
-        return x.with_shape((x.shape[0], outputs, *self.sliding(weights).result_shape(x.shape[2:])))
+        return TensorType(dtype, (x.shape[0], outputs, *self.sliding(weights).result_shape(x.shape[2:])))
 
     def evaluate(self, x: Array, weights: Array) -> Array:
         shape = static(self.infer(TensorType.of(x), TensorType.of(weights)).shape)

@@ -1,0 +1,15 @@
+"""Refuses constant scales that no quantiser would write, while they are still operands of the user's own nodes."""
+
+from sketchfuse.ir.errors import UserError, ValidationError
+from sketchfuse.ir.graph import Graph
+from sketchfuse.ir.ops.composites.quantised import check_scales
+
+
+def check_constant_scales(graph: Graph) -> Graph:
+    for node in graph.nodes:
+        try:
+            check_scales(node.operator, node.inputs)
+        except ValidationError as error:
+            name = (*node.origins, node.outputs[0].name)[0]
+            raise UserError(f"node {name!r} ({node.operator.name}): {error}") from None
+    return graph
