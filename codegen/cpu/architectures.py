@@ -19,6 +19,12 @@ LEVELS = {
     "x86-64-v4": CpuTarget("x86-64-v4", "x86_64", "x86-64-v4", _V4, 64, 32, level2_bytes=1 << 20),
     "aarch64": CpuTarget("aarch64", "aarch64", "generic", ("neon",), 16, 32),
 }
+_EXTRAS = {"x86-64-v3": ("avxvnni",), "x86-64-v4": ("avx512bf16", "avx512vnni"), "aarch64": ("dotprod", "i8mm")}
+"""What `native` adds to a level, where this CPU has it: the instructions of micro-kernels."""
+_LINUX_SPELLINGS = {
+    "pni": "sse3", "sse4_1": "sse4.1", "sse4_2": "sse4.2", "bmi1": "bmi", "avx_vnni": "avxvnni",
+    "avx512_bf16": "avx512bf16", "avx512_vnni": "avx512vnni", "asimddp": "dotprod",
+}  # fmt: skip
 
 
 def cpu_target(arch: str = "native") -> CpuTarget:
@@ -32,17 +38,12 @@ def _best_level(features: set[str]) -> CpuTarget | None:
 
 
 def _this_cpu() -> CpuTarget:
-    """The highest level that this CPU has, with its own caches."""
-    if platform.machine() == "aarch64":
-        level: CpuTarget | None = LEVELS["aarch64"]
-    else:
-        spellings = {"pni": "sse3", "sse4_1": "sse4.1", "sse4_2": "sse4.2", "bmi1": "bmi"}
-        flags = {spellings.get(flag, flag) for flag in Path("/proc/cpuinfo").read_text().split()}
-        level = _best_level(flags)
-        if level is LEVELS["x86-64-v4"] and "avx512_bf16" in flags:
-            level = replace(level, features=(*level.features, "avx512bf16"))
+    """The highest level that this CPU has, with its own caches and extras."""
+    flags = {_LINUX_SPELLINGS.get(flag, flag) for flag in Path("/proc/cpuinfo").read_text().split()}
+    level = LEVELS["aarch64"] if platform.machine() == "aarch64" else _best_level(flags)
     if level is None:
         raise UserError(f"there are no schedules for this CPU; compile for one of --arch {', '.join(LEVELS)}")
+    level = replace(level, features=(*level.features, *(name for name in _EXTRAS.get(level.name, ()) if name in flags)))
     sizes = {
         int((cache / "level").read_text()): int((cache / "size").read_text().strip().removesuffix("K")) << 10
         for cache in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")

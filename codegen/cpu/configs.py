@@ -35,6 +35,8 @@ class RegisterTiling:
     left: Staging = Staging.IN_PLACE
     right_in_place: bool = False
     """For a right operand that is not packed. Otherwise each panel of it is copied to scratch."""
+    right_along_depth: bool = False
+    """Whether such an operand is contiguous along the depth, where the micro-kernel takes several steps at once."""
     rows_outermost: bool = False
     """Whether each row tile meets all its panels. Otherwise each panel meets all its rows."""
     prefetch: bool = False

@@ -1,13 +1,19 @@
 """The instructions that CPU products can be built on."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 
+from sketchfuse.ir import index, ops
+from sketchfuse.ir.fusion.blocks import BlockFormat, block_weights
 from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.graph import Node
+from sketchfuse.ir.ops.components.quantised import BYTE_PRODUCTS
 from sketchfuse.ir.types import DType
 
 from ..kernels.panels import is_packed
 from ..schedule import Job
+from ..target.cpu import CpuTarget
 from ..tile.microkernel import Instruction, MicroKernel
 from .loops import cpu
 
@@ -19,19 +25,89 @@ BF16_DOT = replace(
     relative_time=0.5,
 )
 
-BY_FEATURE: dict[DType, tuple[tuple[str | None, MicroKernel], ...]] = {
-    DType.BF16: (("avx512bf16", BF16_DOT), (None, BF16_WIDENED)),
+BYTES_WIDENED = MicroKernel("multiply_add", DType.U8, DType.I32, packed=DType.I8)
+
+
+def _quads(name: str, instruction: Instruction, relative_time: float = 0.25) -> MicroKernel:
+    return MicroKernel(name, DType.U8, DType.I32, 4, instruction, relative_time, DType.I8)
+
+
+def _vpdpbusd(lanes: int) -> MicroKernel:
+    return _quads("vpdpbusd", Instruction(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", lanes, "i8"))
+
+
+def _multiply_adds(lanes: int, of_bytes: str, of_halves: str) -> tuple[MicroKernel, MicroKernel]:
+    """Before VNNI: the first saturates unless the weights are small. The second takes operands widened to 16 bits."""
+    pairs = Instruction(f"llvm.x86.{of_halves}", lanes, "i16", accumulates=False)
+    quads = Instruction(f"llvm.x86.{of_bytes}", lanes, "i8", accumulates=False, widening=pairs.name)
+    return _quads("pmaddubsw", quads, 0.45), MicroKernel("pmaddwd", DType.I16, DType.I32, 2, pairs, 0.6, DType.I8)
+
+
+USDOT = _quads("usdot", Instruction("llvm.aarch64.neon.usdot.v4i32.v16i8", 4, "i8"))
+USMMLA = replace(_quads("usmmla", Instruction("llvm.aarch64.neon.usmmla.v4i32.v16i8", 4, "i8"), 0.15), depth=8, rows=2)
+SDOT = replace(
+    _quads("sdot", Instruction("llvm.aarch64.neon.sdot.v4i32.v16i8", 4, "i8")), operand=DType.I8, left_shift=128
+)
+
+BY_FEATURE: dict[DType, tuple[tuple[str | None, tuple[MicroKernel, ...]], ...]] = {
+    DType.BF16: (("avx512bf16", (BF16_DOT,)), (None, (BF16_WIDENED,))),
+    DType.U8: (
+        ("avx512vnni", (_vpdpbusd(16),)),
+        ("avxvnni", (_vpdpbusd(8),)),
+        ("avx512bw", _multiply_adds(16, "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")),
+        ("avx2", _multiply_adds(8, "avx2.pmadd.ub.sw", "avx2.pmadd.wd")),
+        ("ssse3", _multiply_adds(4, "ssse3.pmadd.ub.sw.128", "sse2.pmadd.wd")),
+        ("i8mm", (USMMLA, USDOT)),
+        ("dotprod", (SDOT,)),
+        (None, (BYTES_WIDENED,)),
+    ),
 }
-"""For each operand type, the best first, with the feature that it needs."""
+"""For each operand type, the best first, with the feature that they need."""
 
 FEWEST_CHANNELS = 8
-"""With fewer, a product would mostly be converting its left operand."""
+"""With fewer, a product would mostly be converting its left operand, or multiplying the zeros that fill a step."""
 
 
 def micro_kernel(job: Job, root: Node) -> MicroKernel:
-    product = Product.of(root)
+    product, target = Product.of(root), cpu(job)
     is_deep = isinstance(product.channels, int) and product.channels >= FEWEST_CHANNELS
+    if isinstance(root.operator, BYTE_PRODUCTS):
+        is_fixed = is_packed(job, root) and root.inputs[1].is_constant
+        takes_pairs = is_fixed and is_deep and index.largest(product.rows) > 1
+        kernels = byte_kernels(target, root.operator.seven_bits)
+        return next(
+            kernel for kernel in kernels if (is_fixed or not kernel.left_shift) and (takes_pairs or kernel.rows == 1)
+        )
+    if is_packed(job, root) and (weights := block_weights(job.sketch, root)):
+        assert isinstance(root.operator, ops.MatMul)
+        return _block_kernel(target, weights.format, root.operator.int8_activations or job.precision == DType.BF16)
     is_narrowed = product.dtype == DType.F32 and is_deep and is_packed(job, root)
-    offers = BY_FEATURE.get(job.precision, ()) if is_narrowed else ()
-    usable = (kernel for feature, kernel in offers if feature is None or feature in cpu(job).features)
-    return next(usable, MicroKernel.plain(product.dtype))
+    return next(_offers(target, job.precision) if is_narrowed else iter(()), MicroKernel.plain(product.dtype))
+
+
+def byte_kernels(target: CpuTarget, seven_bits: bool) -> Iterator[MicroKernel]:
+    """Those whose sums are exact, the best first. `seven_bits` is for operands of which two products fit 16 bits."""
+    for kernel in _offers(target, DType.U8):
+        if seven_bits or not (kernel.instruction and kernel.instruction.widening):
+            yield kernel
+
+
+def _offers(target: CpuTarget, dtype: DType) -> Iterator[MicroKernel]:
+    for feature, kernels in BY_FEATURE.get(dtype, ()):
+        if feature is None or feature in target.features:
+            yield from kernels
+
+
+@lru_cache(maxsize=64)
+def _block_kernel(target: CpuTarget, blocks: BlockFormat, int8_activations: bool) -> MicroKernel:
+    inner = MicroKernel.plain(DType.F32)
+    for kernel in byte_kernels(target, seven_bits=blocks.bits < 8) if int8_activations else ():
+        # An instruction for two signed operands takes the codes as they are, if those are under 128.
+        if kernel.instruction and kernel.rows == 1 and (blocks.bits < 8 or not kernel.left_shift):
+            inner = replace(kernel, left_shift=0) if kernel.left_shift else kernel.with_signed_left()
+            break
+    # Each block's integer sums are converted, and multiplied by two scales.
+    scaling = 2.5 / blocks.size if inner.instruction else 0
+    return MicroKernel(
+        inner.name, DType.F32, DType.F32, blocks.size, None, inner.relative_time + scaling, blocks=blocks, inner=inner
+    )

@@ -6,6 +6,7 @@ from sketchfuse.ir import index
 from sketchfuse.ir.fusion import placement
 from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.index import Index
+from sketchfuse.ir.types import DType
 
 from ..kernels.accesses import Views, addresses, in_memory, may_overrun, reads
 from ..tile.microkernel import MicroKernel
@@ -19,9 +20,16 @@ def is_padded(product: Product) -> bool:
 
 def with_operands(dot: Dot, config: RegisterTiling, views: Views) -> Dot:
     """The operation under a config, to which this adds how the operands are read."""
+    kernel = config.micro_kernel
+    if dot.left.value.dtype == DType.I8 and kernel.right == DType.I8 and dot.result.dtype == DType.I32:
+        config = replace(config, micro_kernel=kernel.with_signed_left())  # The product is transposed.
+    if kernel.blocks:
+        config = replace(config, rows_outermost=False, prefetch=False)
     left = left_staging(dot, config.micro_kernel, views)
     is_uneven = not isinstance(dot.columns.variable.extent, int) and len(dot.epilogues) == 1
     overruns = is_uneven and may_overrun(dot.epilogues[0], dot.epilogues[0].axes[-1], config.columns, views)
+    if isinstance(dot.right, Read) and kernel.depth > 1:
+        config = replace(config, right_along_depth=_stride(dot.formula, dot.right, dot.depth.position, views) == 1)
     return replace(dot, config=replace(config, left=left, right_in_place=_is_panel(dot, config), overruns=overruns))
 
 
@@ -29,7 +37,7 @@ def left_staging(dot: Dot, kernel: MicroKernel, views: Views) -> Staging:
     formula, value, product = dot.formula, dot.left.value, dot.convolution
     source = in_memory(formula, dot.left)
     dtype = source and (formula.held[source.value] if source.value in formula.held else views[source.value]).dtype
-    can_stay = dtype == kernel.operand and (kernel.depth == 1 or dot.channels % kernel.depth == 0)
+    can_stay = dtype == kernel.operand and dot.channels % kernel.depth == 0
     if product is None:
         steps = [_stride(formula, dot.left, axis.position, views) for axis in (dot.depth, *dot.rows)]
         # A scalar at a time, any even step will do. But rows must lie side by side if a step of depth leaves the line.
@@ -48,7 +56,7 @@ def _is_panel(dot: Dot, config: RegisterTiling) -> bool:
     """Whether the right operand lies in a tile whose rows are long enough for a panel."""
     source = in_memory(dot.formula, dot.right) if isinstance(dot.right, Read) else None
     held = dot.formula.held.get(source.value) if source else None
-    if source is None or held is None or held.padded % config.columns:
+    if source is None or held is None or held.padded % config.columns or config.micro_kernel.depth > 1:
         return False
     along, down = (index.stride(held.address(source.at), axis.position) for axis in (dot.columns, dot.depth))
     start = index.substitute(held.address(source.at), {dot.columns.variable: dot.columns.range.start})

@@ -1,5 +1,6 @@
 """Configs and prices for direct convolution and matmul, alone or as siblings."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
@@ -8,17 +9,18 @@ from typing import Self
 from sketchfuse.ir import index
 from sketchfuse.ir.builder import Builder
 from sketchfuse.ir.fusion.product import Product
-from sketchfuse.ir.fusion.sketch import is_floating
 from sketchfuse.ir.fusion.tiling import blocks
 from sketchfuse.ir.fusion.verdict import Verdict
 from sketchfuse.ir.graph import Value
 from sketchfuse.ir.index import ceiling_divide
+from sketchfuse.ir.ops.components.index_maps import Generator, IndexMap
 
 from .. import cost
-from ..kernels.panels import is_packed, pack_panels, panel_counts
+from ..kernels.panels import is_packed, pack_weights, panel_counts
 from ..kernels.product import Blocking, Cut, product_grid, shares
 from ..schedule import Job, Tensors, TileSchedule, within
 from ..target.cpu import CpuTarget
+from ..tile.microkernel import MicroKernel
 from ..tile.operations import Dot, Grid, TileProgram
 from .configs import RegisterTiling, Staging
 from .loops import cpu, native_lanes, shares_of
@@ -27,6 +29,10 @@ from .operands import is_padded, left_staging, with_operands
 from .pricing import best_of_each_width, imbalance, product_cycles, seconds_of, task_count, tile_shapes, with_streaming
 
 UNROLL = 4
+ROUNDING_BYTES = 8
+"""Rounding an activation to 8 bits takes as long as copying this much."""
+DECODING_CYCLES = 2
+"""For a vector of weights in blocks."""
 
 
 @dataclass(frozen=True)
@@ -45,15 +51,14 @@ class _Problem:
     @lru_cache(maxsize=64)
     def of(job: Job) -> "_Problem":
         roots = job.sketch.roots
-        product, size = Product.of(roots[0]), micro_kernel(job, roots[0]).operand.size
+        product, kernel = Product.of(roots[0]), micro_kernel(job, roots[0])
         pixels_per_row = (
             min(index.likely(index.product(product.sliding.stride)), product.taps) if product.sliding else 1
         )
-        weights = sum(index.likely(root.inputs[1].type.elements) for root in roots) * size
-        left = index.likely(product.rows * product.channels) * pixels_per_row * size
-        return _Problem(
-            index.likely(product.groups), index.likely(product.rows), weights, left, index.likely(product.depth) * size
-        )
+        weights = int(sum(index.likely(root.inputs[1].type.elements) for root in roots) * kernel.weight_bytes)
+        left = index.likely(product.rows * product.channels) * pixels_per_row * kernel.operand.size
+        column = math.ceil(index.likely(product.depth) * kernel.weight_bytes)
+        return _Problem(index.likely(product.groups), index.likely(product.rows), weights, left, column)
 
 
 @dataclass(frozen=True)
@@ -79,9 +84,8 @@ class Direct(TileSchedule):
     def candidates(cls, job: Job) -> Iterable[Self]:
         products = tuple(map(Product.of, job.sketch.roots))
         width = native_lanes(job, products[0].dtype)
-        tiles = (
-            [job.descriptor] if job.descriptor else [(*tile, UNROLL) for tile in best_tiles(cpu(job), products, width)]
-        )
+        usual = best_tiles(cpu(job), products, width, micro_kernel(job, job.sketch.roots[0]))
+        tiles = [job.descriptor] if job.descriptor else [(*tile, UNROLL) for tile in usual]
         return [config for tile in tiles for config in cls(*tile, 1, 1, "rows")._blockings(job)]
 
     def _blockings(self, job: Job) -> Iterator[Self]:
@@ -93,7 +97,8 @@ class Direct(TileSchedule):
             task_count(target, self._arithmetic_seconds(job) + cost.overhead_seconds(job)), problem.groups
         )
         fitting = ceiling_divide(problem.left, level2 // 2)
-        if weights <= level2 // 4 and problem.left >= weights // 2 and is_packed(job, root):
+        is_reread = is_packed(job, root) and not micro_kernel(job, root).blocks
+        if weights <= level2 // 4 and problem.left >= weights // 2 and is_reread:
             order, fewest = "rows", max(tasks if product.taps == 1 else tasks // 2, 2 * fitting)
         elif not isinstance(product.rows, int):
             # A small run has a single block of rows, so the columns alone must give every thread work.
@@ -141,7 +146,14 @@ class Direct(TileSchedule):
     def _arithmetic_seconds(self, job: Job) -> float:
         products = tuple(map(Product.of, job.sketch.roots))
         cycles = _tile_cycles(products, (self.rows, self.columns), native_lanes(job, products[0].dtype))
-        return seconds_of(cpu(job), cycles) * micro_kernel(job, job.sketch.roots[0]).relative_time
+        kernel = micro_kernel(job, job.sketch.roots[0])
+        cycles *= kernel.relative_time
+        if kernel.inner:
+            # Floats are decoded once for each block of rows. Integers are unpacked for each row tile, but far faster.
+            vectors = sum(index.likely(root.inputs[1].type.elements) for root in job.sketch.roots) / native_lanes(job)
+            passes = self._units(job)[0] / 8 / kernel.inner.depth if kernel.inner.instruction else self.row_blocks
+            cycles += vectors * passes * DECODING_CYCLES
+        return seconds_of(cpu(job), cycles)
 
     def estimate(self, job: Job) -> float:
         """The arithmetic, the weights that stream past it, and the staging of operands."""
@@ -151,10 +163,16 @@ class Direct(TileSchedule):
         stagings = min(self.column_blocks, ceiling_divide(target.priced_cores, self.row_blocks))
         stagings = self.column_blocks if self.order == "columns" and self.row_blocks > 1 else stagings
         copied = 0 if is_packed(job, root) else problem.weights * self.row_blocks
-        has_prologue = not all(map(is_floating, sketch.part(root.inputs[:1]).nodes))
-        if is_padded(Product.of(root)) or micro_kernel(job, root).depth > 1 or has_prologue:
-            copied += index.likely(root.inputs[0].type.elements) * root.output.dtype.size * stagings
-        if root.inputs[1].is_constant:
+        has_prologue = not all(
+            isinstance(node.operator, IndexMap | Generator) for node in sketch.part(root.inputs[:1]).nodes
+        )
+        kernel, product, left = micro_kernel(job, root), Product.of(root), root.inputs[0]
+        is_converted = kernel.operand != left.dtype.arithmetic or product.channels % kernel.depth != 0
+        if is_padded(product) or is_converted or has_prologue:
+            copied += index.likely(left.type.elements) * left.dtype.size * stagings
+        if kernel.inner and kernel.inner.instruction:
+            copied += index.likely(left.type.elements) * ROUNDING_BYTES * stagings
+        if root.inputs[1].is_constant or kernel.blocks:
             passes = min(target.priced_cores, self.row_blocks) if self.order == "rows" else self.row_blocks
             arithmetic = with_streaming(
                 target, arithmetic, problem.weights, passes, self.order != "columns" and self.row_blocks > 1
@@ -173,7 +191,7 @@ class Direct(TileSchedule):
     def pack(self, job: Job, builder: Builder) -> tuple[Value, ...]:
         roots = job.sketch.roots
         return (
-            (pack_panels(builder, roots, self.columns, micro_kernel(job, roots[0])),)
+            (pack_weights(job, builder, roots, self.columns, micro_kernel(job, roots[0])),)
             if is_packed(job, roots[0])
             else ()
         )
@@ -213,9 +231,11 @@ def check_register_tile(rule: str, rows: int, columns: int, width: int) -> Verdi
 
 
 @lru_cache(maxsize=4096)
-def best_tiles(target: CpuTarget, products: tuple[Product, ...], width: int) -> list[tuple[int, int]]:
+def best_tiles(
+    target: CpuTarget, products: tuple[Product, ...], width: int, kernel: MicroKernel
+) -> list[tuple[int, int]]:
     rows, columns = index.likely(products[0].rows), max(index.likely(product.columns) for product in products)
-    shapes = tile_shapes(target, width)
+    shapes = [shape for shape in tile_shapes(target, width) if _fits(target, shape, width, kernel.inner or kernel)]
     if rows <= 2:
         shapes.insert(0, (rows, 8 // rows * width))
     if columns <= width // 2:
@@ -224,6 +244,13 @@ def best_tiles(target: CpuTarget, products: tuple[Product, ...], width: int) -> 
         shapes = [(min(height, 8), breadth) for height, breadth in shapes]
     shapes = [(min(height, rows), breadth) for height, breadth in shapes]
     return best_of_each_width(sorted(shapes, key=lambda tile: _tile_cycles(products, tile, width)))
+
+
+def _fits(target: CpuTarget, tile: tuple[int, int], width: int, kernel: MicroKernel) -> bool:
+    """Whether a tile that suits plain multiply-adds leaves a micro-kernel its registers too."""
+    (rows, columns), spare = tile, kernel.instruction.spare_registers if kernel.instruction else 0
+    across = columns * kernel.rows // width
+    return rows % kernel.rows == 0 and rows // kernel.rows * across + across + 1 + spare <= target.registers
 
 
 @lru_cache(maxsize=4096)

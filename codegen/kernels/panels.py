@@ -2,18 +2,23 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from sketchfuse.ir import index, ops
 from sketchfuse.ir.builder import Builder
+from sketchfuse.ir.fusion.blocks import BlockWeights, block_weights
 from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.graph import Node, Value
+from sketchfuse.ir.types import Array
 
 from ..schedule import Job
-from ..tile.microkernel import MicroKernel
+from ..tile.microkernel import WORD_BITS, MicroKernel
 
 
 def is_packed(job: Job, root: Node) -> bool:
     """A matmul's right operand is left alone unless it is constant: it is usually another activation."""
-    return job.may_pack and (isinstance(root.operator, ops.Convolve) or root.inputs[1].is_constant)
+    is_fixed = root.inputs[1].is_constant or (job.is_cpu and block_weights(job.sketch, root) is not None)
+    return job.may_pack and (isinstance(root.operator, ops.Convolve) or is_fixed)
 
 
 def as_matrices(builder: Builder, root: Node) -> Value:
@@ -56,7 +61,56 @@ def pack_panels(builder: Builder, roots: Sequence[Node], columns: int, kernel: M
     if kernel and kernel.depth > 1:
         filled = pad_axis(builder, total, 3, 0, index.ceiling_divide(product.channels, kernel.depth) * kernel.depth)
         split = builder.add(ops.Reshape((product.groups, sum(counts), columns, -1, kernel.depth)), filled)
-        turned = builder.add(ops.Transpose((0, 1, 3, 2, 4)), builder.add(ops.Cast(kernel.operand), split))
-        return builder.add(ops.Reshape((product.groups, sum(counts), -1, kernel.depth * columns)), turned)
+        turned = builder.add(ops.Transpose((0, 1, 3, 2, 4)), builder.add(ops.Cast(kernel.right), split))
+        panels = builder.add(ops.Reshape((product.groups, sum(counts), -1, kernel.depth * columns)), turned)
+        return _after_column_sums(builder, panels, roots, columns, kernel.left_shift) if kernel.left_shift else panels
     split = builder.add(ops.Reshape((product.groups, sum(counts), columns, product.depth)), total)
     return builder.add(ops.Transpose((0, 1, 3, 2)), split)
+
+
+def pack_weights(job: Job, builder: Builder, roots: Sequence[Node], columns: int, kernel: MicroKernel) -> Value:
+    """Panels in whichever form the micro-kernel reads."""
+    if not kernel.blocks:
+        return pack_panels(builder, roots, columns, kernel)
+    found = (block_weights(job.sketch, root) for root in roots)
+    panels = [_block_panels(weights, columns, kernel) for weights in found if weights]
+    return builder.constant(np.concatenate(panels, 1), name=roots[0].inputs[1].name)
+
+
+def _after_column_sums(builder: Builder, panels: Value, roots: Sequence[Node], columns: int, factor: int) -> Value:
+    """Each panel of constant bytes, after one step that holds a multiple of each column's sum as an i32."""
+
+    def sums_of(root: Node) -> Array:
+        product, weights = Product.of(root), np.asarray(root.inputs[1].data)
+        sums = weights.sum(tuple(range(1, weights.ndim)) if product.sliding else -2, np.int32) * np.int32(factor)
+        return _in_panels(sums.reshape(index.largest(product.groups), 1, -1), columns)
+
+    first = builder.constant(np.concatenate(list(map(sums_of, roots)), 1).view(np.int8))
+    steps = panels.shape[2] + 1
+    return builder.add(ops.Add(), pad_axis(builder, first, 2, 0, steps), pad_axis(builder, panels, 2, 1, steps))
+
+
+def _block_panels(weights: BlockWeights, columns: int, kernel: MicroKernel) -> Array:
+    """`[groups, panels, blocks, bytes]`. A block has its words of codes, then its scales, then any zero points.
+
+    A word holds neighbouring codes of one column. One shift and one mask give the inner kernel's next operand.
+    """
+    assert kernel.inner is not None
+    format, depth = weights.format, kernel.inner.depth
+    codes, scales, zeros = (part.reshape(-1, *part.shape[-2:]) for part in weights.arrays())
+    groups, blocks, breadth = scales.shape
+    codes = np.pad(codes, ((0, 0), (0, blocks * format.size - codes.shape[1]), (0, 0)))
+    parts = WORD_BITS // format.bits // depth
+    fields = codes.reshape(groups, -1, parts, depth, breadth)
+    words = np.zeros((groups, fields.shape[1], breadth), np.uint32)
+    for part, slot in np.ndindex(parts, depth):
+        words |= fields[:, :, part, slot].astype(np.uint32) << np.uint32(slot * WORD_BITS // depth + part * format.bits)
+    pieces = (words, scales.view(f"u{scales.itemsize}"), *([zeros] if format.zero is None else []))
+    as_bytes = [_in_panels(piece, columns).view(np.uint8) for piece in pieces]
+    return np.concatenate([piece.reshape(*piece.shape[:2], blocks, -1) for piece in as_bytes], -1)
+
+
+def _in_panels(matrices: Array, columns: int) -> Array:
+    """From `[groups, depth, all columns]` to `[groups, panels, depth, columns]`."""
+    padded = np.pad(matrices, ((0, 0), (0, 0), (0, -matrices.shape[-1] % columns)))
+    return np.ascontiguousarray(padded.reshape(*padded.shape[:2], -1, columns).swapaxes(1, 2))

@@ -1,18 +1,35 @@
 """The innermost step of a `dot`, as data. Packing, pricing and lowering all follow from it."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
+from dataclasses import dataclass, replace
+
+from sketchfuse.ir.fusion.blocks import BlockFormat
 from sketchfuse.ir.types import DType
+
+WORD_BITS = 32
 
 
 @dataclass(frozen=True)
 class Instruction:
-    """An LLVM intrinsic `accumulator = name(accumulator, right, left)`, on vectors of `lanes` accumulators."""
+    """An LLVM intrinsic `accumulator = name(accumulator, first, second)`, on vectors of `lanes` accumulators.
+
+    If only one operand is unsigned, it is the first.
+    """
 
     name: str
     lanes: int
     operand: str
     """LLVM's name for an operand's element type."""
+    accumulates: bool = True
+    """If not, it takes only the operands, and an addition follows."""
+    widening: str | None = None
+    """If its sums have 16 bits, the intrinsic that adds them in pairs, given a vector of ones."""
+
+    @property
+    def spare_registers(self) -> int:
+        """For its products, and for the ones."""
+        return (not self.accumulates) + bool(self.widening)
 
 
 @dataclass(frozen=True)
@@ -25,16 +42,41 @@ class MicroKernel:
 
     name: str
     operand: DType
+    """Of the left operand, as it is staged."""
     accumulator: DType
     depth: int = 1
     instruction: Instruction | None = None
     """Without one, operands are widened to the accumulator's type, and multiplied and added a step at a time."""
     relative_time: float = 1.0
     """The time of a multiply-add, against that of plain ones in the accumulator's type."""
+    packed: DType | None = None
+    """The right operand's type in its panels, if that is not the left one's."""
+    rows: int = 1
+    """With 2, a vector of accumulators is two rows by two columns, and each half of an operand is one of those."""
+    left_shift: int = 0
+    """Taken from the left operand so that it fits its type. Each panel then starts with what that loses: this much
+    times the sum of each column, as one step of accumulators."""
+    blocks: BlockFormat | None = None
+    """If the panels hold codes with a scale for each block. A step is then one block."""
+    inner: MicroKernel | None = None
+    """What multiplies within a block."""
 
     @staticmethod
-    def plain(dtype: DType) -> "MicroKernel":
+    def plain(dtype: DType) -> MicroKernel:
         return MicroKernel("multiply_add", dtype.arithmetic, dtype.arithmetic)
 
+    @property
+    def right(self) -> DType:
+        return self.packed or self.operand
+
+    @property
+    def weight_bytes(self) -> float:
+        """For each element of a panel."""
+        return self.blocks.bytes / self.blocks.size if self.blocks else self.right.size
+
+    def with_signed_left(self) -> MicroKernel:
+        """This product of bytes, for a signed left operand and an unsigned right one."""
+        return replace(self, operand=DType.I8 if self.operand == DType.U8 else self.operand, packed=DType.U8)
+
     def __str__(self) -> str:
-        return self.name
+        return f"{self.name} of {self.blocks}" if self.blocks else self.name

@@ -1,19 +1,23 @@
 """A `dot` as register tiles over panels of its right operand."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from sketchfuse.ir import index
 from sketchfuse.ir.fusion.work import operations_in
 from sketchfuse.ir.index import Index
 
+from ...tile.microkernel import MicroKernel
 from ...tile.operations import Axis, Dot, Map, Panels
+from ...tir.cpu import words
 from ...tir.lowering import Point
 from ...tir.memory import StridedArray
 from ..configs import RegisterTiling
 from ..loops import by_width, span, vectors
 from .accumulators import Accumulators, Location
-from .staging import LeftOperand, Locate, is_stale
+from .blocks import BlockProduct
+from .computed_panels import computed_panel
+from .staging import LeftOperand
 from .task import Task
 
 LINE_BYTES = 64
@@ -52,14 +56,16 @@ class Multiplier:
     def multiply(self) -> None:
         with self.code.when(self.code.differ(self.row_count, 0)):
             self.left = LeftOperand(self.task, self.dot, self.point, self.config)
-            locate = self.left.prepare(self.first_row, self.row_count, self.rows.range.most)
+            self.locate = self.left.prepare(self.first_row, self.row_count, self.rows.range.most)
+            self.blocks = BlockProduct(self.left, self.locate) if self.config.micro_kernel.blocks else None
+            if self.blocks and self.blocks.inner.instruction:
+                self.blocks.round_rows(self.first_row, self.row_count, self.rows.range.most)
 
             def by_panels(panel: Index, breadth: int) -> None:
-                right = self._panel(panel)
-                self._each_row_tile(lambda rows: self._tile(rows, locate, right, panel, breadth))
+                self._each_row_tile(self._tiles_of(panel, breadth))
 
             def by_rows(rows: RowTile) -> None:
-                self._each_panel(lambda panel, breadth: self._tile(rows, locate, self._panel(panel), panel, breadth))
+                self._each_panel(lambda panel, breadth: self._tiles_of(panel, breadth)(rows))
 
             if self.config.rows_outermost:
                 self._each_row_tile(by_rows)
@@ -96,47 +102,38 @@ class Multiplier:
             with code.when(code.at_most((first, whole), (whole + 1, last))):
                 body(whole, narrow)
 
+    def _tiles_of(self, panel: Index, breadth: int) -> Callable[[RowTile], None]:
+        """Makes a panel ready, and gives what takes a row tile through it."""
+        right, blocks, kernel = self._panel(panel), self.blocks, self.config.micro_kernel
+        if blocks and not blocks.inner.instruction and self.rows.range.most > self.config.rows:
+            right, kernel, blocks = blocks.decoded(right, breadth), blocks.inner, None
+
+        def tile(rows: RowTile) -> None:
+            totals = blocks.sums_of(rows.rows, right, breadth) if blocks else self._sums(kernel, rows, right, breadth)
+            results = totals.spill()
+            for epilogue in self.dot.epilogues:
+                self._finish(epilogue, results, rows, panel, breadth)
+
+        return tile
+
     def _panel(self, panel: Index) -> StridedArray:
         """As `[steps, columns]`, from the first step of the operation's depth."""
-        dot, code, left, size = self.dot, self.code, self.left, self.config.columns
-        if isinstance(dot.right, Panels):
-            packed = self.task.function.tensor(dot.right.tensor).slice(*self.point.subscripts(dot.right.leading))
-            first_step = left.first_channel // self.config.micro_kernel.depth
-            return packed.slice(panel - self.point.index(dot.right.first)).moved((-first_step, 0))
-        right, steps = dot.right, index.product(left.window) * left.channels
+        dot, kernel = self.dot, self.config.micro_kernel
+        if not isinstance(dot.right, Panels):
+            return computed_panel(self.left, dot.right, panel)
+        packed = self.task.function.tensor(dot.right.tensor).slice(*self.point.subscripts(dot.right.leading))
+        first_step = self.left.first_channel // kernel.depth + bool(kernel.left_shift)
+        return packed.slice(panel - self.point.index(dot.right.first)).moved((-first_step, 0))
 
-        def at(step: Index, column: Index) -> tuple[Index, ...]:
-            here = self.point.at(dot.depth.variable, left.first_channel + step)
-            return here.at(dot.columns.variable, column).subscripts(right.at)
-
-        if self.config.right_in_place:
-            probe = index.variable("probe", dot.depth.range.most)
-            located = left.elements.locate(right.value, at(probe, panel * size))
-            assert located is not None
-            array, address = located
-            stride = index.stride(address, probe)
-            assert stride is not None
-            return replace(array, strides=(stride, 1), offset=address - stride * probe)
-        staged = self.task.function.scratch("panel", dot.result.dtype, (dot.depth.range.most, size))
-
-        def stage(first: Index, count: Index) -> None:
-            with code.loop("depth", steps) as step:
-
-                def copy(column: Index) -> None:
-                    staged.store((step, column), left.elements.read(right.value, at(step, first + column)))
-
-                if count != size:
-                    vectors(code, size, self.width, lambda column: staged.store((step, column), left.zero))
-                vectors(code, count, self.width, copy)
-
-        with code.when(dot.columns.range.most > size or is_stale(self.task, dot, right, self.point)):
-            by_width(code, dot.columns.variable.extent, size, panel, stage)
-        return staged
-
-    def _tile(self, rows: RowTile, locate: Locate, right: StridedArray, panel: Index, breadth: int) -> None:
-        kernel, places = self.config.micro_kernel, rows.rows
-        shape = (*self.left.window, self.left.steps)
+    def _sums(self, kernel: MicroKernel, rows: RowTile, right: StridedArray, breadth: int) -> Accumulators:
+        code, locate, places = self.code, self.locate, rows.rows
+        shape = (*self.left.window, index.ceiling_divide(self.left.channels, kernel.depth))
         totals = Accumulators(self.task.function, kernel, rows.height, breadth, index.product(shape))
+        if kernel.left_shift:
+            with code.when(code.at_most((self.left.first_channel, 0))):
+                starts = [right.address((-1, 4 * column)) for column in range(0, breadth, totals.width)]
+                lost = [words.load_as(right, start, "int32", 4, totals.width) for start in starts]
+                totals.start_from(lambda _, number: lost[number].expr)
 
         def left(row: int, step: Index) -> Location:
             *tap, channel = index.unravel(step, shape)
@@ -159,9 +156,7 @@ class Multiplier:
 
             unroll = index.largest(run) if is_short else self.config.unroll
             totals.accumulate(run, unroll, step, fetch if self.config.prefetch else None)
-        results = totals.spill()
-        for epilogue in self.dot.epilogues:
-            self._finish(epilogue, results, rows, panel, breadth)
+        return totals
 
     def _prefetch(self, panel: StridedArray, row_tile: Index, steps: int, position: Index) -> None:
         """While the row tiles work on one panel, each fetches its part of the one after it in memory."""

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from sketchfuse.ir import index
+from sketchfuse.ir import index, ops
 from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.index import Index
 from sketchfuse.ir.ops.components.index_maps import Subscripts
 
+from ...kernels.accesses import in_memory
 from ...tile.operations import Dot, Read
 from ...tir.code import Expr
 from ...tir.lowering import Point
@@ -35,15 +36,19 @@ class LeftOperand:
     def __init__(self, task: Task, dot: Dot, point: Point, config: RegisterTiling) -> None:
         self.task, self.code, self.dot, self.point, self.config = task, task.code, dot, point, config
         self.elements, self.value = task.elements(dot.formula, point), dot.left.value
-        self.width = 2 * task.function.target.lanes(dot.result.dtype)
+        self.kernel, target = config.micro_kernel, task.function.target
+        is_copy = self.value.dtype.size == 1 and in_memory(dot.formula, dot.left) is not None
+        self.width = target.vector_bytes if is_copy else 2 * target.lanes(dot.result.dtype)
         self.zero = self.elements.constant(0, dot.result.dtype)
+        fill = dot.convolution.operator.fill if dot.convolution else 0
+        self.fill = self.elements.constant(fill - self.kernel.left_shift, dot.result.dtype)
         self.window = dot.convolution.window if dot.convolution else ()
         self.first_channel: Index = 0
         self.channels, most = dot.channels, index.largest(dot.channels)
         if not dot.depth.is_whole:
             self.first_channel, count = task.bounds(dot.depth, point)
             self.channels, most = self.code.in_range(count, dot.depth.range.most + 1, "depth"), dot.depth.range.most
-        depth = config.micro_kernel.depth
+        depth = self.kernel.depth
         self.steps = index.ceiling_divide(self.channels, depth)
         """For each tap. Zeros fill up the last one."""
         self.room = index.ceiling_divide(most, depth) * depth
@@ -72,19 +77,26 @@ class LeftOperand:
         return located
 
     def _fill_up(self, store: Callable[[Index], None]) -> None:
-        if self.config.micro_kernel.depth > 1:
-            for channel in range(index.largest(self.channels), index.largest(self.room)):
+        """The right operand has zeros there. So integers may hold anything, but a float must be finite."""
+        missing = self.steps * self.kernel.depth - self.channels
+        if missing != 0 and self.kernel.accumulator.is_float:
+            with span(self.code, "filler", self.channels, missing, self.room) as channel:
                 store(channel)
 
+    def _read(self, at: Subscripts) -> Expr:
+        element = self.elements.read(self.value, at)
+        if not self.kernel.left_shift:
+            return element
+        shift = self.elements.constant(self.kernel.left_shift, self.value.dtype)
+        return self.elements.apply(ops.Sub(), self.value.dtype, element, shift)
+
     def _stage_rows(self, start: Index, count: Index, most: int, stale: Expr | bool) -> Locate:
-        staged = self.task.function.scratch("rows", self.config.micro_kernel.operand, (most, self.room)).moved(
-            (start, 0)
-        )
+        staged = self.task.function.scratch("rows", self.kernel.operand, (most, self.room)).moved((start, 0))
         tap = (0,) * len(self.window)
         with self.code.when(stale), span(self.code, "row", start, count, self.dot.rows[0].variable.extent) as row:
 
             def copy(channel: Index) -> None:
-                staged.store((row, channel), self.elements.read(self.value, self._at(row, tap, channel)))
+                staged.store((row, channel), self._read(self._at(row, tap, channel)))
 
             vectors(self.code, self.channels, self.width, copy)
             self._fill_up(lambda channel: staged.store((row, channel), self.zero))
@@ -104,7 +116,7 @@ class LeftOperand:
         shape = (self.room, most_lines, *padded[1:])
         # The fewer pixels a line has in this run, the more lines the rows span.
         elements = self.room * index.largest(_most_pixels(product, most, padded))
-        band = self.task.function.scratch("band", self.config.micro_kernel.operand, (elements,))
+        band = self.task.function.scratch("band", self.kernel.operand, (elements,))
         order = range(len(shape)) if self.config.left is Staging.PLANES else (*range(1, len(shape)), 0)
         top = sliding.position(0, first, 0)
         strides = tuple(code.in_range(stride, index.largest(stride) + 1) for stride in strides_in_order(shape, order))
@@ -125,7 +137,7 @@ class LeftOperand:
 
         def store(channel: Index, places: Subscripts, is_inside: bool) -> None:
             at = (origin[0], origin[1] + channel, *places)
-            band.store((channel, *places), self.elements.read(self.value, at) if is_inside else self.zero)
+            band.store((channel, *places), self._read(at) if is_inside else self.fill)
 
         def fill_piece(places: Subscripts, offset: Index, length: Index, is_inside: bool) -> None:
             if self.config.left is Staging.PLANES and len(places) == len(extents) - 1:

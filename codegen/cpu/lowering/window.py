@@ -14,9 +14,12 @@ from sketchfuse.ir.ops.components.index_maps import Subscripts, replace_at
 
 from ...tile.operations import Axis, Window
 from ...tir.code import Expr
+from ...tir.elements import Elements
 from ...tir.lowering import Point
+from ...tir.memory import Registers
 from ...tir.vectors import lanes
 from ..loops import span
+from .byte_window import ByteWindow
 from .task import Task
 
 LONGEST_UNROLLED_WINDOW = 11
@@ -91,10 +94,19 @@ class Slider:
 
     def _tile(self, points: list[Point], is_inside: bool) -> None:
         """The points differ only along the run."""
-        code, function, stencil, axis = self.code, self.task.function, self.stencil, self.run_axis
-        operator, dtype = stencil.root.operator, self.window.result.dtype
         elements = self.task.elements(self.window.formula, points[0])
         outputs = [point.subscripts(self.window.at) for point in points]
+        if isinstance(self.stencil.root.operator, ops.ByteConvolve):
+            of_bytes = ByteWindow(self.task, self.window, elements, self.run_axis, self._taps_along)
+            totals = of_bytes.sums(outputs, is_inside)
+        else:
+            totals = self._totals(elements, outputs, is_inside)
+        for point, total in zip(points, totals, strict=True):
+            self.task.compute(self.window.epilogue, point.with_result(self.window.result, total[0]))
+
+    def _totals(self, elements: Elements, outputs: list[Subscripts], is_inside: bool) -> list[Registers]:
+        code, function, stencil, axis = self.code, self.task.function, self.stencil, self.run_axis
+        operator, dtype = stencil.root.operator, self.window.result.dtype
         totals = [function.registers("total", dtype, lanes=max(map(code.width, at), default=1)) for at in outputs]
         fill = elements.constant(operator.identity(dtype) if isinstance(operator, ops.Window) else 0, dtype)
         for total in totals:
@@ -126,9 +138,9 @@ class Slider:
                         )
             for pairwise in sums:
                 pairwise.advance(len(along))
-        for point, total, pairwise in zip(points, totals, sums, strict=True):
+        for pairwise in sums:
             pairwise.finish()
-            self.task.compute(self.window.epilogue, point.with_result(self.window.result, total[0]))
+        return totals
 
     def _weight(self, *at: Index) -> Expr:
         assert self.window.weights is not None

@@ -32,7 +32,7 @@ class CpuFunction(Function):
         self._scratch_parameter, self._scratch = self.code.pointer("scratch", "uint8")
         self._scratch_bytes = 0
         self._tasks: Dimension = 1
-        self._instructions: dict[MicroKernel, None] = {}
+        self._wrappers: dict[str, None] = {}
 
     def task(self, *counts: Dimension) -> tuple[Index, ...]:
         """Share a grid of tasks among the threads, and give this call's place in it.
@@ -81,15 +81,9 @@ class CpuFunction(Function):
             tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", tirx.address_of(element), 0, 4 - level, 1))
         )
 
-    def load_words(self, array: StridedArray, address: Index, kernel: MicroKernel, count: int) -> Expr:
-        return words.load_words(array, address, kernel, count)
-
-    def part_of_words(self, loaded: Expr, kernel: MicroKernel, part: int) -> Expr:
-        return words.part_of_words(self.code, loaded, kernel, part)
-
     def multiply_words(self, kernel: MicroKernel, left: Expr, right: Expr, total: Expr) -> Expr:
-        self._instructions[kernel] = None
-        return words.multiply_words(kernel, left, right, total)
+        self._wrappers[words.wrapper(kernel)] = None
+        return words.multiply_words(self.code, kernel, left, right, total)
 
     def add_tensor_parameter(self, view: View) -> tuple[Any, Index]:
         parameter, buffer = self.code.pointer("tensor", storage_type(self.code, view.dtype))
@@ -104,7 +98,7 @@ class CpuFunction(Function):
         body = self.code.body()
         if any(convolution.fast_relaxed_math for convolution in self.step.job.convolutions):
             body = flushing_denormals(self.code, self.target, body)
-        for kernel in self._instructions:
-            body = tirx.AttrStmt(0, "pragma_import_llvm", ir.StringImm(words.wrapper(kernel)), body)
+        for wrapper in self._wrappers:
+            body = tirx.AttrStmt(0, "pragma_import_llvm", ir.StringImm(wrapper), body)
         function = tirx.PrimFunc([*self.tensor_parameters, *self.size_parameters, *own], body)
         return function.with_attr({"global_symbol": self.name, "tirx.noalias": True})
