@@ -74,7 +74,7 @@ def micro_kernel(job: Job, root: Node) -> MicroKernel:
     if isinstance(root.operator, BYTE_PRODUCTS):
         is_fixed = is_packed(job, root) and root.inputs[1].is_constant
         takes_pairs = is_fixed and is_deep and index.largest(product.rows) > 1
-        kernels = byte_kernels(target, root.operator.seven_bits)
+        kernels = _byte_kernels(target, root.operator.seven_bits)
         return next(
             kernel for kernel in kernels if (is_fixed or not kernel.left_shift) and (takes_pairs or kernel.rows == 1)
         )
@@ -85,7 +85,12 @@ def micro_kernel(job: Job, root: Node) -> MicroKernel:
     return next(_offers(target, job.precision) if is_narrowed else iter(()), MicroKernel.plain(product.dtype))
 
 
-def byte_kernels(target: CpuTarget, seven_bits: bool) -> Iterator[MicroKernel]:
+def window_kernel(target: CpuTarget, operator: ops.ByteConvolve) -> MicroKernel:
+    """For a depthwise convolution, whose lanes are channels with operands of their own."""
+    return next(kernel for kernel in _byte_kernels(target, operator.seven_bits) if kernel.rows == 1)
+
+
+def _byte_kernels(target: CpuTarget, seven_bits: bool) -> Iterator[MicroKernel]:
     """Those whose sums are exact, the best first. `seven_bits` is for operands of which two products fit 16 bits."""
     for kernel in _offers(target, DType.U8):
         if seven_bits or not (kernel.instruction and kernel.instruction.widening):
@@ -101,7 +106,7 @@ def _offers(target: CpuTarget, dtype: DType) -> Iterator[MicroKernel]:
 @lru_cache(maxsize=64)
 def _block_kernel(target: CpuTarget, blocks: BlockFormat, int8_activations: bool) -> MicroKernel:
     inner = MicroKernel.plain(DType.F32)
-    for kernel in byte_kernels(target, seven_bits=blocks.bits < 8) if int8_activations else ():
+    for kernel in _byte_kernels(target, seven_bits=blocks.bits < 8) if int8_activations else ():
         # An instruction for two signed operands takes the codes as they are, if those are under 128.
         if kernel.instruction and kernel.rows == 1 and (blocks.bits < 8 or not kernel.left_shift):
             inner = replace(kernel, left_shift=0) if kernel.left_shift else kernel.with_signed_left()

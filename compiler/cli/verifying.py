@@ -25,6 +25,7 @@ from ..workbench.verify import (
     check_interpretable,
     default_tolerance,
     find_cause,
+    largest_difference,
     tolerance_for,
     without_winograd,
 )
@@ -68,7 +69,8 @@ def verify(subject: Path, expect: Sequence[str], tolerance: float | None, reprod
         for inputs in cases:
             outputs = model.run(inputs)
             reference = Reference(next(graph for graph in graphs if tensors.takes(graph, inputs)), inputs, ordinary)
-            if _agree(outputs, expected or reference.plain, tolerance, bool(expected)):
+            has_flips = inquiry.is_only_flips(reference, outputs, expected)
+            if _agree(outputs, expected or reference.plain, tolerance, bool(expected), has_flips):
                 continue
             if expected:
                 inquiry.explain_expected(reference, outputs, expected)
@@ -86,6 +88,15 @@ class _Inquiry:
     placement: Mapping[str, Any]
     tolerance: float
     reproducer: Path | None
+
+    def is_only_flips(self, reference: Reference, outputs: Mapping[str, Array], expected: Mapping[str, Array]) -> bool:
+        """Whether a quantised model's outputs differ, but every kernel is right up to which way near ties round."""
+        if not reference.quantises or largest_difference(outputs, expected or reference.plain) <= self.tolerance:
+            return False
+        return (
+            reference.accepts(expected, self.tolerance)
+            and find_cause(reference, self.options, outputs, self.tolerance, self.placement) is None
+        )
 
     def explain_expected(
         self, reference: Reference, outputs: Mapping[str, Array], expected: Mapping[str, Array]
@@ -178,13 +189,22 @@ def _tolerance_of(model: Model) -> float:
     return default_tolerance({DType.of(each.dtype) for each in (*model.inputs.values(), *model.outputs.values())})
 
 
-def _agree(outputs: Mapping[str, Array], expected: Mapping[str, Array], tolerance: float, is_given: bool) -> bool:
+def _agree(
+    outputs: Mapping[str, Array],
+    expected: Mapping[str, Array],
+    tolerance: float,
+    is_given: bool,
+    has_flips: bool = False,
+) -> bool:
     errors = {name: difference(outputs[name], array) for name, array in expected.items()}
     for name, array in outputs.items():
         if name not in expected:
             finding = "not checked"
         elif array.shape != expected[name].shape:
             finding = f"MISMATCH, expected {TensorType.of(expected[name])}"
+        elif has_flips and errors[name] > tolerance:
+            error = difference(array.astype(np.float64), expected[name].astype(np.float64))
+            finding = f"ok, relative error {error:.1e} from flipped roundings"
         elif errors[name] == float("inf"):
             finding = "MISMATCH, in elements that must be equal: integers, NaNs or infinities"
         else:
@@ -192,6 +212,9 @@ def _agree(outputs: Mapping[str, Array], expected: Mapping[str, Array], toleranc
         say(f"{name} {TensorType.of(array)}: {finding}")
     agree = all(error <= tolerance for error in errors.values())
     reference = "the expected outputs" if is_given else "the interpreter"
+    if has_flips:
+        say(f"Agrees with {reference}, but for numbers that lie between two codes and may round to either.")
+        return True
     say(f"{'Agrees' if agree else 'Does not agree'} with {reference} within {tolerance:g}.")
     return agree
 

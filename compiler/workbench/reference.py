@@ -1,6 +1,7 @@
 """What a graph should give, and how much of a difference rounding alone explains."""
 
 import contextlib
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -18,7 +19,10 @@ from sketchfuse.ir.ops.components.reductions import Combining
 from sketchfuse.ir.types import Array, DType, TensorType
 from sketchfuse.runtime.observing import difference
 
+from ..passes.decompose import decompose
+
 _PAIRS_OF_RUNS = 6
+_FLIPS_MARGIN = 1.5
 _ARITHMETIC_ERROR, _FUNCTION_ERROR = 2, 8
 """The size of a random error in epsilons of the arithmetic, beside one epsilon of the stored type."""
 
@@ -59,6 +63,8 @@ class Reference:
         error = difference(array, self.plain[name])
         if error <= max(tolerance, self.ordinary) or array.shape != self.plain[name].shape:
             return error <= tolerance
+        if self.quantises and self._is_within_flips(name, array):
+            return True
         exact = self.exact[name]
         if difference(array, exact) <= tolerance:
             return True
@@ -67,18 +73,45 @@ class Reference:
         return difference(np.where(is_explained, exact, array.astype(exact.dtype)), exact) <= tolerance
 
     @cached_property
+    def quantises(self) -> bool:
+        """Whether the graph rounds what it computes to codes."""
+        return any(isinstance(node.operator, ops.Quantize) for node in decompose(self.graph).nodes)
+
+    def _is_within_flips(self, name: str, array: Array) -> bool:
+        """A number near the middle of two codes may take either. Each such flip moves later numbers across further
+        middles, so that in a deep model any element may differ, and only the size of the whole difference tells."""
+        error = _norm(_distance(array, self.plain[name]))
+        return any(error <= _FLIPS_MARGIN * self._flip_errors(seed)[name] < np.inf for seed in range(_PAIRS_OF_RUNS))
+
+    def _flip_errors(self, seed: int) -> Mapping[str, float]:
+        if seed not in self._known_flip_errors:
+            runs = self._pair_of_runs(seed)
+            self._known_flip_errors[seed] = {
+                name: math.hypot(*(_norm(_distance(run[name], plain)) for run in runs))
+                for name, plain in self.plain.items()
+            }
+        return self._known_flip_errors[seed]
+
+    @cached_property
+    def _known_flip_errors(self) -> dict[int, Mapping[str, float]]:
+        return {}
+
+    def _pair_of_runs(self, seed: int) -> list[dict[str, Array]]:
+        """With opposite errors, so that one run of the two crosses any threshold that is near. None if one fails."""
+        with contextlib.suppress(UserError):
+            return [
+                interpret(self.graph, self.inputs, partial(_rounded_at_random, np.random.default_rng(seed), sign))
+                for sign in (1, -1)
+            ]
+        return []
+
+    @cached_property
     def _reach(self) -> dict[str, Array]:
         """For each element, how far from float64's value rounding may take it."""
         reach = {name: _distance(self.plain[name], exact) for name, exact in self.exact.items()}
-        for seed in range(_PAIRS_OF_RUNS):
-            with contextlib.suppress(UserError):
-                # With opposite errors, so that one run of the two crosses any threshold that is near.
-                up, down = (
-                    interpret(self.graph, self.inputs, partial(_rounded_at_random, np.random.default_rng(seed), sign))
-                    for sign in (1, -1)
-                )
-                for name, exact in self.exact.items():
-                    reach[name] = np.maximum(reach[name], _reach_between(up[name], down[name], exact))
+        for up, down in filter(None, map(self._pair_of_runs, range(_PAIRS_OF_RUNS))):
+            for name, exact in self.exact.items():
+                reach[name] = np.maximum(reach[name], _reach_between(up[name], down[name], exact))
         for name, exact in self.exact.items():
             # If the interpreter lands on a pole somewhere, so may any element that has no right digit.
             if np.any(np.isfinite(exact) & ~np.isfinite(self.plain[name])):
@@ -92,6 +125,10 @@ def _distance(array: Array, exact: Array) -> Array:
     with np.errstate(all="ignore"):
         gap = np.nan_to_num(np.abs(ours - theirs), nan=np.inf, posinf=np.inf)
     return np.where((ours == theirs) | (np.isnan(ours) & np.isnan(theirs)), 0, gap)
+
+
+def _norm(array: Array) -> float:
+    return float(np.linalg.norm(array.reshape(-1)))
 
 
 def _reach_between(up: Array, down: Array, exact: Array) -> Array:
@@ -110,6 +147,11 @@ def _rounded_at_random(
     operands: Sequence[Array],
 ) -> Array:
     dtype = component.result_types(*types)[0].dtype
+    if isinstance(component, ops.Quantize):
+        # Its division rounds, and may have become a part of the arithmetic before it.
+        x, *parameters = operands
+        errors = sign * _ARITHMETIC_ERROR * _epsilon(DType.F32) * _draws(generator, x.shape)
+        operands = [x.astype(np.float64) * (1 + errors), *parameters]
     result = in_float64(component, types, operands)
     if not dtype.is_float or isinstance(component, ops.Cast):
         return result.astype(dtype.numpy)
@@ -121,9 +163,14 @@ def _rounded_at_random(
         epsilons = _FUNCTION_ERROR if isinstance(component, Transcendental | ops.Pow) else _ARITHMETIC_ERROR
         relative = _epsilon(dtype) + epsilons * _epsilon(dtype.arithmetic)
         spread = np.where(result.astype(dtype.numpy) == result, 0, relative * np.abs(result))
-    draws = generator.uniform(-1, 1, result.shape)
-    error = sign * spread * (draws + np.sign(draws) / 2)  # Never near 0, which would tell nothing.
+    error = sign * spread * _draws(generator, result.shape)
     return np.where(np.isfinite(error) & (error != 0), result + error, result).astype(dtype.numpy)
+
+
+def _draws(generator: np.random.Generator, shape: tuple[int, ...]) -> Array:
+    """Never near 0, which would tell nothing."""
+    draws = np.asarray(generator.uniform(-1, 1, shape))
+    return np.asarray(draws + np.sign(draws) / 2)
 
 
 def _is_sum(component: Component) -> bool:

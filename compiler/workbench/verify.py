@@ -44,7 +44,9 @@ def default_tolerance(dtypes: Iterable[DType]) -> float:
 
 
 def tolerance_for(graph: Graph, options: Options) -> float:
-    return default_tolerance((DType(options.precision), *(value.dtype for value in graph.producers)))
+    # Activations that are rounded to 8 bits keep about as many digits as bfloat16 has.
+    rounded = [DType.BF16 for node in graph.nodes if getattr(node.operator, "int8_activations", False)]
+    return default_tolerance((DType(options.precision), *rounded, *(value.dtype for value in graph.producers)))
 
 
 def largest_difference(actual: Mapping[str, Array], expected: Mapping[str, Array]) -> float:

@@ -21,7 +21,7 @@ from ...tir.code import Expr, convert
 from ...tir.cpu import words
 from ...tir.elements import Elements
 from ...tir.memory import Registers
-from ..microkernels import byte_kernels
+from ..microkernels import window_kernel
 from .task import Task
 
 MOST_UNROLLED_WORDS = 4
@@ -48,8 +48,7 @@ class ByteWindow:
         self.function, self.code, self.elements, self.stencil = task.function, task.code, elements, window.stencil
         self.run_axis, self.along, self.fill = run_axis, along, operator.fill
         self.weights = self.function.tensor(window.weights)
-        kernels = byte_kernels(self.function.target, operator.seven_bits)
-        self.kernel = next(kernel for kernel in kernels if kernel.rows == 1)
+        self.kernel = window_kernel(self.function.target, operator)
         self.across = [axis for axis in self.stencil.moving if axis != run_axis]
 
     def sums(self, outputs: Sequence[Subscripts], is_inside: bool) -> list[Registers]:

@@ -11,8 +11,13 @@ from .requantising import fold_divisions
 from .storing import store_small
 
 
+def is_quantised(graph: Graph) -> bool:
+    """Of a graph of components."""
+    return any(isinstance(node.operator, (ops.Quantize, ops.Dequantize, *BYTE_PRODUCTS)) for node in graph.nodes)
+
+
 def use_integers(graph: Graph) -> Graph:
-    if not any(isinstance(node.operator, (ops.Quantize, ops.Dequantize, *BYTE_PRODUCTS)) for node in graph.nodes):
+    if not is_quantised(graph):
         return graph
     # Each step leaves arithmetic on constants, and the next one looks at the results.
     for step in (keep_codes, multiply_integers, prefer_unsigned, store_small, fold_divisions, mark_seven_bits):

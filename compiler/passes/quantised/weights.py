@@ -1,6 +1,5 @@
 """Quantises a float model's matmul weights and embedding tables, for `--quantize-weights`."""
 
-
 import numpy as np
 
 from sketchfuse.ir import ops

@@ -29,10 +29,10 @@ SHORTEST_ROW = 32
 """The range of a tensor is found row by row first, where rows are this long, so that its producer can do it."""
 
 
-def check_scales(operator: Operator, operands: Sequence[Value]) -> None:
-    """Refuse the constant scales of an operator that no quantiser would write."""
+def check_scales(operator: Operator, operands: Sequence[Value], of_weights: bool) -> None:
+    """Refuse constant scales that no quantiser would write. `of_weights` says that the first operand is fixed."""
     # Quantisers of weights in blocks give a scale the sign of the block's largest weight, and 0 to a block of zeros.
-    is_blocked = isinstance(operator, DequantizeLinear) and operator.block_size > 0 and operands[0].is_constant
+    is_blocked = isinstance(operator, DequantizeLinear) and operator.block_size > 0 and of_weights
     for position, name in getattr(operator, "scales", {}).items():
         check_scale(operands[position], name, any_sign=is_blocked)
 

@@ -33,7 +33,7 @@ INT8_ACCURACY = 4
 
 
 def _checked(operator: Operator, *operands: Term) -> Term:
-    check_scales(operator, [operand.value for operand in operands])
+    check_scales(operator, [operand.value for operand in operands], operands[0].value.is_constant)
     return operands[0].apply(operator, *operands[1:])
 
 

@@ -1,0 +1,45 @@
+"""Which of a quantised model's products run on integers, and why the others do not."""
+
+from sketchfuse.codegen.cpu.microkernels import micro_kernel, window_kernel
+from sketchfuse.codegen.cpu.product import Direct
+from sketchfuse.codegen.plan.planner import Plan
+from sketchfuse.codegen.step import Step
+from sketchfuse.codegen.target.cpu import CpuTarget
+from sketchfuse.ir import ops
+from sketchfuse.ir.fusion.stencil import is_stencil
+from sketchfuse.ir.graph import Node
+from sketchfuse.ir.ops.components.contractions import Contraction
+
+from ..passes.quantised import is_quantised
+from ..passes.quantised.products import obstacle
+
+
+def describe_products(plan: Plan) -> list[dict[str, object]]:
+    """Empty for a model with nothing quantised."""
+    steps = [step for step in plan.steps if step.job.may_pack] if is_quantised(plan.graph) else []
+    roots = ((step, root) for step in steps for root in step.sketch.roots if isinstance(root.operator, Contraction))
+    return [_product(plan, step, root) for step, root in roots]
+
+
+def _product(plan: Plan, step: Step, root: Node) -> dict[str, object]:
+    kernel = None
+    if isinstance(plan.target, CpuTarget):
+        is_window = is_stencil(root) and not isinstance(step.schedule, Direct)
+        if is_window and isinstance(root.operator, ops.ByteConvolve):
+            kernel = window_kernel(plan.target, root.operator)
+        else:
+            kernel = micro_kernel(step.job, root)
+    rounds_left = bool(kernel and kernel.inner and kernel.inner.instruction)
+    on_integers = rounds_left or root.output.dtype.is_integer
+    if on_integers:
+        reason = "its first operand is rounded to 8 bits, in blocks" if rounds_left else ""
+    else:
+        reason = obstacle(root, plan.graph.producers.get) or "--disable integers forbids it"
+    return {
+        "result": root.output.name,
+        "nodes": list(root.origins),
+        "sketch": step.name,
+        "integers": on_integers,
+        "micro_kernel": kernel and str(kernel),
+        "reason": reason,
+    }
