@@ -24,6 +24,8 @@ class Staging(StrEnum):
     """Whole lines of the padded image, channels last."""
     PLANES = "planes"
     """The same, one channel after another."""
+    PIXELS = "pixels"
+    """A band of so few channels that it is filled a vector of pixels at a time."""
 
 
 @dataclass(frozen=True)

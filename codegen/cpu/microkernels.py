@@ -37,7 +37,7 @@ def _vpdpbusd(lanes: int) -> MicroKernel:
 
 
 def _multiply_adds(lanes: int, of_bytes: str, of_halves: str) -> tuple[MicroKernel, MicroKernel]:
-    """Before VNNI: the first saturates unless the weights are small. The second takes operands widened to 16 bits."""
+    """Before VNNI. The first is for weights that seldom saturate it. The second takes operands widened to 16 bits."""
     pairs = Instruction(f"llvm.x86.{of_halves}", lanes, "i16", accumulates=False)
     quads = Instruction(f"llvm.x86.{of_bytes}", lanes, "i8", accumulates=False, widening=pairs.name)
     return _quads("pmaddubsw", quads, 0.45), MicroKernel("pmaddwd", DType.I16, DType.I32, 2, pairs, 0.6, DType.I8)
@@ -74,9 +74,12 @@ def micro_kernel(job: Job, root: Node) -> MicroKernel:
     if isinstance(root.operator, BYTE_PRODUCTS):
         is_fixed = is_packed(job, root) and root.inputs[1].is_constant
         takes_pairs = is_fixed and is_deep and index.largest(product.rows) > 1
-        kernels = _byte_kernels(target, root.operator.seven_bits)
         return next(
-            kernel for kernel in kernels if (is_fixed or not kernel.left_shift) and (takes_pairs or kernel.rows == 1)
+            kernel
+            for kernel in _offers(target, DType.U8)
+            if (is_fixed or not kernel.left_shift)
+            and ((is_fixed and root.operator.small_weights) or not kernel.saturates)
+            and (takes_pairs or kernel.rows == 1)
         )
     if is_packed(job, root) and (weights := block_weights(job.sketch, root)):
         assert isinstance(root.operator, ops.MatMul)
@@ -85,16 +88,9 @@ def micro_kernel(job: Job, root: Node) -> MicroKernel:
     return next(_offers(target, job.precision) if is_narrowed else iter(()), MicroKernel.plain(product.dtype))
 
 
-def window_kernel(target: CpuTarget, operator: ops.ByteConvolve) -> MicroKernel:
-    """For a depthwise convolution, whose lanes are channels with operands of their own."""
-    return next(kernel for kernel in _byte_kernels(target, operator.seven_bits) if kernel.rows == 1)
-
-
-def _byte_kernels(target: CpuTarget, seven_bits: bool) -> Iterator[MicroKernel]:
-    """Those whose sums are exact, the best first. `seven_bits` is for operands of which two products fit 16 bits."""
-    for kernel in _offers(target, DType.U8):
-        if seven_bits or not (kernel.instruction and kernel.instruction.widening):
-            yield kernel
+def window_kernel(target: CpuTarget) -> MicroKernel:
+    """For a depthwise convolution of bytes, whose lanes are channels with operands of their own."""
+    return next(kernel for kernel in _offers(target, DType.U8) if kernel.rows == 1 and not kernel.saturates)
 
 
 def _offers(target: CpuTarget, dtype: DType) -> Iterator[MicroKernel]:
@@ -106,9 +102,9 @@ def _offers(target: CpuTarget, dtype: DType) -> Iterator[MicroKernel]:
 @lru_cache(maxsize=64)
 def _block_kernel(target: CpuTarget, blocks: BlockFormat, int8_activations: bool) -> MicroKernel:
     inner = MicroKernel.plain(DType.F32)
-    for kernel in _byte_kernels(target, seven_bits=blocks.bits < 8) if int8_activations else ():
-        # An instruction for two signed operands takes the codes as they are, if those are under 128.
-        if kernel.instruction and kernel.rows == 1 and (blocks.bits < 8 or not kernel.left_shift):
+    for kernel in _offers(target, DType.U8) if int8_activations else ():
+        # Codes of 4 bits cannot saturate an instruction, and may as well be signed.
+        if kernel.instruction and kernel.rows == 1 and (blocks.bits < 8 or not (kernel.left_shift or kernel.saturates)):
             inner = replace(kernel, left_shift=0) if kernel.left_shift else kernel.with_signed_left()
             break
     # Each block's integer sums are converted, and multiplied by two scales.

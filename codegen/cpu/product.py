@@ -198,7 +198,7 @@ class Direct(TileSchedule):
 
     def program(self, job: Job, tensors: Tensors) -> TileProgram:
         kernel, grid = micro_kernel(job, job.sketch.roots[0]), self._grid(job, tensors, by_image=False)
-        if left_staging(_only_dot(grid), kernel, tensors.views) in (Staging.BAND, Staging.PLANES):
+        if left_staging(_only_dot(grid), kernel, tensors.views) not in (Staging.IN_PLACE, Staging.ROWS):
             grid = self._grid(job, tensors, by_image=True)
         dot = _only_dot(grid)
         prefetch = self.order != "rows" and bool(tensors.packed) and dot.rows[0].range.most > self.rows

@@ -9,6 +9,8 @@ from sketchfuse.ir.builder import Builder
 from sketchfuse.ir.fusion.blocks import BlockWeights, block_weights
 from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.graph import Node, Value
+from sketchfuse.ir.interpreter import interpret
+from sketchfuse.ir.ops.components.quantised import LARGEST_SMALL_PAIR
 from sketchfuse.ir.types import Array
 
 from ..schedule import Job
@@ -63,7 +65,9 @@ def pack_panels(builder: Builder, roots: Sequence[Node], columns: int, kernel: M
         split = builder.add(ops.Reshape((product.groups, sum(counts), columns, -1, kernel.depth)), filled)
         turned = builder.add(ops.Transpose((0, 1, 3, 2, 4)), builder.add(ops.Cast(kernel.right), split))
         panels = builder.add(ops.Reshape((product.groups, sum(counts), -1, kernel.depth * columns)), turned)
-        return _after_column_sums(builder, panels, roots, columns, kernel.left_shift) if kernel.left_shift else panels
+        return (
+            _with_headers(builder, panels, roots, columns, kernel) if kernel.left_shift or kernel.saturates else panels
+        )
     split = builder.add(ops.Reshape((product.groups, sum(counts), columns, product.depth)), total)
     return builder.add(ops.Transpose((0, 1, 3, 2)), split)
 
@@ -77,17 +81,32 @@ def pack_weights(job: Job, builder: Builder, roots: Sequence[Node], columns: int
     return builder.constant(np.concatenate(panels, 1), name=roots[0].inputs[1].name)
 
 
-def _after_column_sums(builder: Builder, panels: Value, roots: Sequence[Node], columns: int, factor: int) -> Value:
-    """Each panel of constant bytes, after one step that holds a multiple of each column's sum as an i32."""
+def _with_headers(builder: Builder, panels: Value, roots: Sequence[Node], columns: int, kernel: MicroKernel) -> Value:
+    """Each panel of constant bytes, after what the micro-kernel needs to know of it."""
+    steps = index.largest(panels.shape[2])
+    room = kernel.header_steps(steps, columns)
 
-    def sums_of(root: Node) -> Array:
-        product, weights = Product.of(root), np.asarray(root.inputs[1].data)
-        sums = weights.sum(tuple(range(1, weights.ndim)) if product.sliding else -2, np.int32) * np.int32(factor)
-        return _in_panels(sums.reshape(index.largest(product.groups), 1, -1), columns)
+    def header(root: Node) -> Array:
+        weights = _in_steps(root, kernel.depth)
+        if kernel.left_shift:
+            sums = weights.sum((1, 2), np.int32)[:, None] * np.int32(kernel.left_shift)
+            return _in_panels(sums, columns).view(np.int8)
+        is_large = np.abs(weights[:, :, 0::2].astype(np.int16) + weights[:, :, 1::2]) > LARGEST_SMALL_PAIR
+        flags = _in_panels(is_large.any(2), columns).any(-1).astype(np.int8)
+        padded = np.pad(flags, ((0, 0), (0, 0), (0, room * kernel.depth * columns - steps)))
+        return padded.reshape(*flags.shape[:2], room, -1)
 
-    first = builder.constant(np.concatenate(list(map(sums_of, roots)), 1).view(np.int8))
-    steps = panels.shape[2] + 1
-    return builder.add(ops.Add(), pad_axis(builder, first, 2, 0, steps), pad_axis(builder, panels, 2, 1, steps))
+    headers = builder.constant(np.concatenate(list(map(header, roots)), 1))
+    parts = pad_axis(builder, headers, 2, 0, room + steps), pad_axis(builder, panels, 2, room, room + steps)
+    return builder.add(ops.Add(), *parts)
+
+
+def _in_steps(root: Node, depth: int) -> Array:
+    """A constant right operand as `[groups, steps, depth, columns]`."""
+    builder = Builder()
+    (matrices,) = interpret(builder.finish({"matrices": as_matrices(builder, root)}), {}).values()
+    filled = np.pad(matrices, ((0, 0), (0, 0), (0, 0), (0, -matrices.shape[-1] % depth)))
+    return filled.reshape(*filled.shape[:2], -1, depth).transpose(0, 2, 3, 1)
 
 
 def _block_panels(weights: BlockWeights, columns: int, kernel: MicroKernel) -> Array:

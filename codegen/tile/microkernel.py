@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from sketchfuse.ir.fusion.blocks import BlockFormat
+from sketchfuse.ir.index import ceiling_divide
 from sketchfuse.ir.types import DType
 
 WORD_BITS = 32
@@ -73,6 +74,16 @@ class MicroKernel:
     def weight_bytes(self) -> float:
         """For each element of a panel."""
         return self.blocks.bytes / self.blocks.size if self.blocks else self.right.size
+
+    @property
+    def saturates(self) -> bool:
+        """Whether a pair of large weights would overflow the instruction. Panels then start with a byte for each step,
+        which is 1 if the step has such a pair. That step is taken twice, with half of its weights each time."""
+        return self.instruction is not None and self.instruction.widening is not None
+
+    def header_steps(self, steps: int, columns: int) -> int:
+        """The room at the start of a packed panel, before its `steps`."""
+        return ceiling_divide(steps, self.depth * columns) if self.saturates else int(self.left_shift != 0)
 
     def with_signed_left(self) -> MicroKernel:
         """This product of bytes, for a signed left operand and an unsigned right one."""

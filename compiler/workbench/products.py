@@ -26,7 +26,7 @@ def _product(plan: Plan, step: Step, root: Node) -> dict[str, object]:
     if isinstance(plan.target, CpuTarget):
         is_window = is_stencil(root) and not isinstance(step.schedule, Direct)
         if is_window and isinstance(root.operator, ops.ByteConvolve):
-            kernel = window_kernel(plan.target, root.operator)
+            kernel = window_kernel(plan.target)
         else:
             kernel = micro_kernel(step.job, root)
     rounds_left = bool(kernel and kernel.inner and kernel.inner.instruction)

@@ -10,6 +10,7 @@ from ...tir.cpu import words
 from ...tir.cpu.function import CpuFunction
 from ...tir.memory import StridedArray
 from ...tir.scalar.storage import register_type
+from ...tir.scalar.vector import Vector
 from ...tir.vectors import lanes
 from ..loops import span
 
@@ -39,8 +40,8 @@ class Accumulators:
             for number in range(self.count):
                 self.totals[row * self.count + number] = initial(row, number)
 
-    def step(self, left: Callable[[int], Location], right: Location) -> None:
-        """Given where each row's operand is, and where the first column's is."""
+    def step(self, left: Callable[[int], Location], right: Location, mask: int | None = None) -> None:
+        """Given where each row's operand is, and where the first column's is. A mask picks parts of the latter's words."""
         code, kernel, (panel, start) = self.code, self.kernel, right
         starts = {column: start + column * kernel.depth for column in range(0, self.columns, self.width)}
         if kernel.depth == 1:
@@ -51,6 +52,8 @@ class Accumulators:
             words.load_words(panel, first, kernel, min(self.width, self.columns - column))
             for column, first in starts.items()
         ]
+        if mask is not None:
+            vectors = [(Vector.of(code, vector).opaque() & mask).expr for vector in vectors]
 
         def word(row: int) -> Expr:
             rows = (min(row * kernel.rows + part, self.rows - 1) for part in range(kernel.rows))

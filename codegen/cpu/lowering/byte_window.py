@@ -48,7 +48,7 @@ class ByteWindow:
         self.function, self.code, self.elements, self.stencil = task.function, task.code, elements, window.stencil
         self.run_axis, self.along, self.fill = run_axis, along, operator.fill
         self.weights = self.function.tensor(window.weights)
-        self.kernel = window_kernel(self.function.target, operator)
+        self.kernel = window_kernel(self.function.target)
         self.across = [axis for axis in self.stencil.moving if axis != run_axis]
 
     def sums(self, outputs: Sequence[Subscripts], is_inside: bool) -> list[Registers]:

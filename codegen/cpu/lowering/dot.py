@@ -2,16 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from sketchfuse.ir import index
 from sketchfuse.ir.fusion.work import operations_in
 from sketchfuse.ir.index import Index
+from sketchfuse.ir.ops.components.quantised import BYTES
 
 from ...tile.microkernel import MicroKernel
 from ...tile.operations import Axis, Dot, Map, Panels
 from ...tir.cpu import words
 from ...tir.lowering import Point
 from ...tir.memory import StridedArray
+from ...tir.scalar.packs import MOST_REGISTERS
+from ...tir.scalar.vector import Vector
 from ..configs import RegisterTiling
 from ..loops import by_width, span, vectors
 from .accumulators import Accumulators, Location
@@ -21,6 +25,7 @@ from .staging import LeftOperand
 from .task import Task
 
 LINE_BYTES = 64
+EVEN_BYTES = 0x00FF00FF
 LIGHT_EPILOGUE = 12
 """Up to this many operations per element, the epilogue is unrolled and runs straight from the registers."""
 
@@ -122,8 +127,13 @@ class Multiplier:
         if not isinstance(dot.right, Panels):
             return computed_panel(self.left, dot.right, panel)
         packed = self.task.function.tensor(dot.right.tensor).slice(*self.point.subscripts(dot.right.leading))
-        first_step = self.left.first_channel // kernel.depth + bool(kernel.left_shift)
+        first_step = self.left.first_channel // kernel.depth + self._header_steps()
         return packed.slice(panel - self.point.index(dot.right.first)).moved((-first_step, 0))
+
+    def _header_steps(self) -> int:
+        kernel = self.config.micro_kernel
+        steps = index.product(self.left.window) * index.ceiling_divide(self.dot.channels, kernel.depth)
+        return kernel.header_steps(index.largest(steps), self.config.columns)
 
     def _sums(self, kernel: MicroKernel, rows: RowTile, right: StridedArray, breadth: int) -> Accumulators:
         code, locate, places = self.code, self.locate, rows.rows
@@ -142,14 +152,29 @@ class Multiplier:
         # The inner loop takes in the window's last axis too, if its taps are contiguous or it is short.
         run = index.product(shape[-2:])
         probe = index.variable("probe", run)
-        is_short = isinstance(run, int) and run <= LONGEST_UNROLLED_RUN and index.product(shape[:-1]) != 1
+        is_short = (
+            isinstance(run, int)
+            and run <= LONGEST_UNROLLED_RUN // (1 + 2 * kernel.saturates)
+            and index.product(shape[:-1]) != 1
+        )
         if not is_short and index.stride(left(0, probe)[1], probe) is None:
             run = shape[-1]
         with self.code.loop("tap", index.product(shape[:-1] if run == shape[-1] else shape[:-2])) as outer:
 
             def step(position: Index) -> None:
                 number = outer * run + position
-                totals.step(lambda row: left(row, number), (right, right.address((number, 0))))
+                take = partial(totals.step, lambda row: left(row, number), (right, right.address((number, 0))))
+                if not kernel.saturates:
+                    take()
+                    return
+
+                def in_halves() -> None:
+                    take(EVEN_BYTES)
+                    take(EVEN_BYTES << 8)
+
+                first = self.left.first_channel // kernel.depth
+                is_large = right.load(-first - self._header_steps(), first + number)
+                code.branch(Vector.of(code, is_large).equals(0).expr, take, in_halves)
 
             def fetch(position: Index) -> None:
                 self._prefetch(right, rows.number, index.largest(index.product(shape)), outer * run + position)
@@ -170,6 +195,9 @@ class Multiplier:
     def _finish(self, epilogue: Map, results: StridedArray, rows: RowTile, panel: Index, breadth: int) -> None:
         code, size, columns = self.code, self.config.columns, epilogue.axes[-1].variable
         is_light = operations_in(epilogue.formula.sketch) <= LIGHT_EPILOGUE
+        # Several registers of results are narrowed to bytes together.
+        narrows = all(store.value.dtype in BYTES for store in epilogue.stores)
+        width = min(self.width * (MOST_REGISTERS if narrows else 1), breadth)
 
         def finish(first: Index, count: Index) -> None:
             with code.loop("row", rows.real, unroll=is_light, below=self.config.rows) as row:
@@ -179,7 +207,9 @@ class Multiplier:
                     result = results.load(row, column)
                     self.task.compute(epilogue, here.at(columns, first + column).with_result(self.dot.result, result))
 
-                vectors(code, count, min(self.width, breadth), store, unroll=True)
+                done = count // width * width if isinstance(count, int) else 0
+                vectors(code, done, width, store, unroll=True)
+                vectors(code, count - done, min(self.width, breadth), lambda column: store(done + column), unroll=True)
 
         if self.config.overruns:
             finish(panel * size, breadth)

@@ -4,18 +4,21 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from sketchfuse.ir import index, ops
+from sketchfuse.ir.fusion import placement
 from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.index import Index
 from sketchfuse.ir.ops.components.index_maps import Subscripts
 
 from ...kernels.accesses import in_memory
 from ...tile.operations import Dot, Read
-from ...tir.code import Expr
+from ...tir.code import Expr, widen
 from ...tir.lowering import Point
 from ...tir.memory import StridedArray
+from ...tir.vectors import lanes
 from ...view import strides_in_order
 from ..configs import RegisterTiling, Staging
 from ..loops import span, vectors
+from ..operands import stride_of
 from .accumulators import Location
 from .task import Task
 
@@ -139,12 +142,34 @@ class LeftOperand:
             at = (origin[0], origin[1] + channel, *places)
             band.store((channel, *places), self._read(at) if is_inside else self.fill)
 
+        def fill_pixels(places: Subscripts, pixels: Index, is_inside: bool) -> None:
+            count, channels = code.width(pixels), index.largest(self.channels)
+            first, vector = pixels - lanes(count), self.fill
+            if is_inside:
+                picks = [(pixel, min(channel, channels - 1)) for pixel in range(count) for channel in range(self.room)]
+                anywhere = Read(self.value, placement.variables(self.value.shape))
+                if stride_of(self.dot.formula, anywhere, anywhere.at[1], self.task.function.views) == 1:
+                    pixel, channel = index.unravel(lanes(count * channels), (count, channels))
+                    parts = [
+                        widen(self._read((origin[0], origin[1] + channel, *places, first + pixel)), count * channels)
+                    ]
+                    order = [pixel * channels + channel for pixel, channel in picks]
+                else:
+                    planes = ((origin[0], origin[1] + channel, *places, pixels) for channel in range(channels))
+                    parts = [widen(self._read(at), count) for at in planes]
+                    order = [channel * count + pixel for pixel, channel in picks]
+                vector = code.shuffle(list(map(code.bind, parts)), order)
+            band.flat().store((band.address((0, *places, first)) - band.offset + lanes(count * self.room),), vector)
+
         def fill_piece(places: Subscripts, offset: Index, length: Index, is_inside: bool) -> None:
             if self.config.left is Staging.PLANES and len(places) == len(extents) - 1:
                 with code.loop("channel", self.channels) as channel:
                     vectors(
                         code, length, self.width, lambda place: store(channel, (*places, offset + place), is_inside)
                     )
+            elif self.config.left is Staging.PIXELS and len(places) == len(extents) - 1:
+                width = self.task.function.target.lanes()
+                vectors(code, length, width, lambda place: fill_pixels(places, offset + place, is_inside))
             else:
                 with code.loop("place", length) as place:
                     fill((*places, offset + place), is_inside)

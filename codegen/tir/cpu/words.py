@@ -96,13 +96,16 @@ def wrapper(kernel: MicroKernel) -> str:
         ]
     else:
         steps = [f"%products = call {total} @{name}({operand} %a, {operand} %b)"]
+    # The empty statement keeps LLVM from regrouping the additions of several steps, which spills the accumulators.
+    addition = [f"%new = add {total} %total, %products", f'%sum = call {total} asm "", "=v,0"({total} %new) #0']
     lines = [
         f"define {total} @{kernel.name}({total} %total, {words} %first, {words} %second) alwaysinline nounwind {{",
         f"%a = bitcast {words} %first to {operand}",
         f"%b = bitcast {words} %second to {operand}",
         *steps,
-        *([] if instruction.accumulates else [f"%sum = add {total} %total, %products"]),
+        *([] if instruction.accumulates else addition),
         f"ret {total} %sum",
         "}",
+        "attributes #0 = { nounwind memory(none) }",
     ]
     return "\n".join(lines)

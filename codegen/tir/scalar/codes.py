@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 from functools import reduce
 
+from sketchfuse.ir.ops.components.quantised import BYTES
 from sketchfuse.ir.types import DType
 
+from . import packs
 from .vector import Vector
 
 ROUNDER = 1.5 * 2**23
@@ -15,7 +17,8 @@ SMALLEST_RANGE = 2.0**-119
 """127 over this is still finite."""
 
 
-def quantise(dtype: DType, x: Vector, scale: Vector, zero: Vector) -> Vector:
+def quantise(dtype: DType, x: Vector, scale: Vector, zero: Vector, has_one_zero: bool) -> Vector:
+    """`has_one_zero` says that all lanes share their zero point."""
     steps = x if scale.literal == 1 else x / scale
     low, high = (
         x.like(limit - zero.literal) if zero.literal is not None else limit - zero.to("float32")
@@ -23,8 +26,12 @@ def quantise(dtype: DType, x: Vector, scale: Vector, zero: Vector) -> Vector:
     )
     held = (steps > low).select(steps, low).at_most(high)
     rounded = held + ROUNDER
-    whole = rounded.view("int32")
-    result = (whole if zero.literal == 0 else whole + zero.to("int32")).to(str(dtype.arithmetic.numpy))
+    element = str(dtype.arithmetic.numpy)
+    if dtype in BYTES and has_one_zero and packs.can_pack(x):
+        result = packs.packed(steps, zero, element)
+    else:
+        whole = rounded.view("int32")
+        result = (whole if zero.literal == 0 else whole + zero.to("int32")).to(element)
     # An OpenCL compiler may be told that it can take (x + c) - c as x.
     if zero.literal is not None and x.on_cpu:
         x.code.record(_key(result, zero), rounded)

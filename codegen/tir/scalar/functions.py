@@ -30,7 +30,7 @@ def apply(code: Code, operator: Elementwise, operands: Sequence[Expr], dtype: DT
     if isinstance(operator, ops.Cast):
         return _cast(vectors[0], operator.to).expr
     if isinstance(operator, Quantize):
-        return codes.quantise(operator.to, *vectors).expr
+        return codes.quantise(operator.to, vectors[0], vectors[1], vectors[2], lanes_of(operands[2]) == 1).expr
     if isinstance(operator, Dequantize):
         return codes.dequantise(*vectors).expr
     if isinstance(operator, ops.Not) and dtype == DType.BOOL:

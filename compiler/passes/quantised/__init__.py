@@ -6,7 +6,7 @@ from sketchfuse.ir.ops.components.quantised import BYTE_PRODUCTS
 
 from ..constants import fold_constants
 from .codes import keep_codes, prefer_unsigned
-from .products import mark_seven_bits, multiply_integers
+from .products import mark_small_weights, multiply_integers
 from .requantising import fold_divisions
 from .storing import store_small
 
@@ -20,6 +20,6 @@ def use_integers(graph: Graph) -> Graph:
     if not is_quantised(graph):
         return graph
     # Each step leaves arithmetic on constants, and the next one looks at the results.
-    for step in (keep_codes, multiply_integers, prefer_unsigned, store_small, fold_divisions, mark_seven_bits):
+    for step in (keep_codes, multiply_integers, prefer_unsigned, store_small, fold_divisions, mark_small_weights):
         graph = fold_constants(step(graph))
     return graph

@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
+
 from sketchfuse.ir import index, ops
 from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.graph import Graph, Node, Value
 from sketchfuse.ir.ops.components.contractions import Contraction
 from sketchfuse.ir.ops.components.index_maps import IndexMap
-from sketchfuse.ir.ops.components.quantised import BYTE_PRODUCTS, BYTES, LARGEST_OF_SEVEN_BITS
+from sketchfuse.ir.ops.components.quantised import BYTE_PRODUCTS, BYTES, LARGEST_SMALL_PAIR
 from sketchfuse.ir.ops.composites.integer_products import integer_product
 from sketchfuse.ir.ops.composites.terms import Term
 from sketchfuse.ir.types import DType
@@ -18,6 +20,9 @@ from .codes import dequantiser
 
 GREATEST_DEPTH = (2**31 - 1) // 255**2
 """A deeper sum could leave 32 bits, where the float product that it stands for would not."""
+
+MOST_LARGE_PAIRS = 0.008
+"""As a share of all. At this, about a third of a kernel's steps meet one."""
 
 Producers = Callable[[Value], Node | None]
 
@@ -73,13 +78,22 @@ def _multiply(rewriter: Rewriter, node: Node) -> Value | None:
     return (sums.cast(DType.F32) * (left_scale.widened() * right_scale.widened())).cast(node.output.dtype).value
 
 
-def mark_seven_bits(graph: Graph) -> Graph:
-    """Kernels are chosen and shared without a look at their weights, so the operator has to say what those allow."""
+def mark_small_weights(graph: Graph) -> Graph:
+    """Kernels are chosen and shared without a look at their weights, so the operator has to say what those are like.
+
+    Products of one tensor get the same mark, so that they can still be siblings.
+    """
+    marks: dict[Value, bool] = {}
+    for node in graph.nodes:
+        if isinstance(node.operator, BYTE_PRODUCTS) and (weights := node.inputs[1].data) is not None:
+            along_depth = np.moveaxis(weights, 1 if isinstance(node.operator, ops.Convolve) else -2, 0)
+            sums = along_depth[1::2].astype(np.int16) + along_depth[:-1:2]
+            is_small = np.count_nonzero(np.abs(sums) > LARGEST_SMALL_PAIR) <= MOST_LARGE_PAIRS * sums.size
+            marks[node.inputs[0]] = marks.get(node.inputs[0], True) and bool(is_small)
 
     def mark(rewriter: Rewriter, node: Node) -> Value | None:
-        if not isinstance(node.operator, BYTE_PRODUCTS) or (weights := node.inputs[1].data) is None:
+        if not isinstance(node.operator, BYTE_PRODUCTS) or not node.inputs[1].is_constant:
             return None
-        is_small = max(-int(weights.min()), int(weights.max())) <= LARGEST_OF_SEVEN_BITS
-        return rewriter.add(replace(node.operator, seven_bits=is_small), *node.inputs)
+        return rewriter.add(replace(node.operator, small_weights=marks[node.inputs[0]]), *node.inputs)
 
     return rewrite(graph, mark)

@@ -16,8 +16,8 @@ BYTES = (DType.I8, DType.U8)
 CODES = (DType.I4, DType.U4, *BYTES, DType.I16, DType.U16)
 """The types that real numbers are quantised to."""
 
-LARGEST_OF_SEVEN_BITS = 64
-"""Two products of such a weight with an unsigned byte add up within 16 bits."""
+LARGEST_SMALL_PAIR = 128
+"""If two weights add up to no more than this in size, their products with any unsigned bytes add up within 16 bits."""
 
 
 @dataclass(frozen=True)
@@ -79,8 +79,8 @@ class DequantizeNibbles(Dequantize):
 class ByteMatMul(MatMul):
     """u8 times i8, summed exactly in i32."""
 
-    seven_bits: bool = False
-    """A promise that no weight is beyond 64 in size, which allows instructions that would otherwise saturate."""
+    small_weights: bool = False
+    """Says that few neighbouring weights add up to over 128 in size. It steers the kernel, not the meaning."""
     name = "byte_matmul"
 
     def evaluate(self, left: Array, right: Array) -> Array:
@@ -96,7 +96,7 @@ class ByteConvolve(Convolve):
 
     fill: int = 0
     """What the padding holds: the source's zero point."""
-    seven_bits: bool = False
+    small_weights: bool = False
     """As for `ByteMatMul`."""
 
     def evaluate(self, x: Array, weights: Array) -> Array:
