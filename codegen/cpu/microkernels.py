@@ -32,15 +32,23 @@ def _quads(name: str, instruction: Instruction, relative_time: float = 0.25) -> 
     return MicroKernel(name, DType.U8, DType.I32, 4, instruction, relative_time, DType.I8)
 
 
-def _vpdpbusd(lanes: int) -> MicroKernel:
-    return _quads("vpdpbusd", Instruction(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", lanes, "i8"))
+def _pairs(name: str, instruction: Instruction, relative_time: float) -> MicroKernel:
+    """Bytes are widened to 16 bits for it."""
+    return MicroKernel(name, DType.I16, DType.I32, 2, instruction, relative_time, DType.I8)
+
+
+def _vnni(lanes: int) -> tuple[MicroKernel, MicroKernel]:
+    return (
+        _quads("vpdpbusd", Instruction(f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", lanes, "i8")),
+        _pairs("vpdpwssd", Instruction(f"llvm.x86.avx512.vpdpwssd.{32 * lanes}", lanes, "i16"), 0.5),
+    )
 
 
 def _multiply_adds(lanes: int, of_bytes: str, of_halves: str) -> tuple[MicroKernel, MicroKernel]:
-    """Before VNNI. The first is for weights that seldom saturate it. The second takes operands widened to 16 bits."""
+    """Before VNNI. The first is for weights that seldom saturate it."""
     pairs = Instruction(f"llvm.x86.{of_halves}", lanes, "i16", accumulates=False)
     quads = Instruction(f"llvm.x86.{of_bytes}", lanes, "i8", accumulates=False, widening=pairs.name)
-    return _quads("pmaddubsw", quads, 0.45), MicroKernel("pmaddwd", DType.I16, DType.I32, 2, pairs, 0.6, DType.I8)
+    return _quads("pmaddubsw", quads, 0.45), _pairs("pmaddwd", pairs, 0.65)
 
 
 USDOT = _quads("usdot", Instruction("llvm.aarch64.neon.usdot.v4i32.v16i8", 4, "i8"))
@@ -52,8 +60,8 @@ SDOT = replace(
 BY_FEATURE: dict[DType, tuple[tuple[str | None, tuple[MicroKernel, ...]], ...]] = {
     DType.BF16: (("avx512bf16", (BF16_DOT,)), (None, (BF16_WIDENED,))),
     DType.U8: (
-        ("avx512vnni", (_vpdpbusd(16),)),
-        ("avxvnni", (_vpdpbusd(8),)),
+        ("avx512vnni", _vnni(16)),
+        ("avxvnni", _vnni(8)),
         ("avx512bw", _multiply_adds(16, "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")),
         ("avx2", _multiply_adds(8, "avx2.pmadd.ub.sw", "avx2.pmadd.wd")),
         ("ssse3", _multiply_adds(4, "ssse3.pmadd.ub.sw.128", "sse2.pmadd.wd")),
@@ -83,7 +91,9 @@ def micro_kernel(job: Job, root: Node) -> MicroKernel:
         )
     if is_packed(job, root) and (weights := block_weights(job.sketch, root)):
         assert isinstance(root.operator, ops.MatMul)
-        return _block_kernel(target, weights.format, root.operator.int8_activations or job.precision == DType.BF16)
+        return _block_kernel(
+            target, weights.format, 8 if job.precision == DType.BF16 else root.operator.activation_bits
+        )
     is_narrowed = product.dtype == DType.F32 and is_deep and is_packed(job, root)
     return next(_offers(target, job.precision) if is_narrowed else iter(()), MicroKernel.plain(product.dtype))
 
@@ -100,13 +110,16 @@ def _offers(target: CpuTarget, dtype: DType) -> Iterator[MicroKernel]:
 
 
 @lru_cache(maxsize=64)
-def _block_kernel(target: CpuTarget, blocks: BlockFormat, int8_activations: bool) -> MicroKernel:
-    inner = MicroKernel.plain(DType.F32)
-    for kernel in _offers(target, DType.U8) if int8_activations else ():
+def _block_kernel(target: CpuTarget, blocks: BlockFormat, activation_bits: int | None) -> MicroKernel:
+    def suits(kernel: MicroKernel) -> bool:
         # Codes of 4 bits cannot saturate an instruction, and may as well be signed.
-        if kernel.instruction and kernel.rows == 1 and (blocks.bits < 8 or not (kernel.left_shift or kernel.saturates)):
-            inner = replace(kernel, left_shift=0) if kernel.left_shift else kernel.with_signed_left()
-            break
+        takes_codes = blocks.bits < 8 or not (kernel.left_shift or kernel.saturates)
+        is_precise = activation_bits is not None and 8 * kernel.operand.size >= activation_bits
+        return kernel.instruction is not None and kernel.rows == 1 and takes_codes and is_precise
+
+    inner = MicroKernel.plain(DType.F32)
+    if best := next(filter(suits, _offers(target, DType.U8)), None):
+        inner = replace(best, left_shift=0) if best.left_shift else best.with_signed_left()
     # Each block's integer sums are converted, and multiplied by two scales.
     scaling = 2.5 / blocks.size if inner.instruction else 0
     return MicroKernel(

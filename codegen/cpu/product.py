@@ -235,7 +235,7 @@ def best_tiles(
     target: CpuTarget, products: tuple[Product, ...], width: int, kernel: MicroKernel
 ) -> list[tuple[int, int]]:
     rows, columns = index.likely(products[0].rows), max(index.likely(product.columns) for product in products)
-    shapes = [shape for shape in tile_shapes(target, width) if _fits(target, shape, width, kernel.inner or kernel)]
+    shapes = fitting_tiles(target, width, kernel)
     if rows <= 2:
         shapes.insert(0, (rows, 8 // rows * width))
     if columns <= width // 2:
@@ -246,11 +246,18 @@ def best_tiles(
     return best_of_each_width(sorted(shapes, key=lambda tile: _tile_cycles(products, tile, width)))
 
 
-def _fits(target: CpuTarget, tile: tuple[int, int], width: int, kernel: MicroKernel) -> bool:
-    """Whether a tile that suits plain multiply-adds leaves a micro-kernel its registers too."""
-    (rows, columns), spare = tile, kernel.instruction.spare_registers if kernel.instruction else 0
-    across = columns * kernel.rows // width
-    return rows % kernel.rows == 0 and rows // kernel.rows * across + across + 1 + spare <= target.registers
+def fitting_tiles(target: CpuTarget, width: int, kernel: MicroKernel) -> list[tuple[int, int]]:
+    """The (rows, columns) that leave a micro-kernel the registers that it needs."""
+    if kernel.inner and kernel.inner.instruction:
+        # Words of codes wait beside their unpacked parts, and each block's sums join those of the blocks before.
+        return tile_shapes(replace(target, registers=target.registers * 2 // 3 + 1), width)
+    spare = kernel.instruction.spare_registers if kernel.instruction else 0
+
+    def fits(rows: int, columns: int) -> bool:
+        across = columns * kernel.rows // width
+        return rows % kernel.rows == 0 and (rows // kernel.rows + 1) * across + 1 + spare <= target.registers
+
+    return [shape for shape in tile_shapes(target, width) if fits(*shape)]
 
 
 @lru_cache(maxsize=4096)

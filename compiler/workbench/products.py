@@ -29,10 +29,10 @@ def _product(plan: Plan, step: Step, root: Node) -> dict[str, object]:
             kernel = window_kernel(plan.target)
         else:
             kernel = micro_kernel(step.job, root)
-    rounds_left = bool(kernel and kernel.inner and kernel.inner.instruction)
-    on_integers = rounds_left or root.output.dtype.is_integer
+    bits = 8 * kernel.inner.operand.size if kernel and kernel.inner and kernel.inner.instruction else 0
+    on_integers = bits > 0 or root.output.dtype.is_integer
     if on_integers:
-        reason = "its first operand is rounded to 8 bits, in blocks" if rounds_left else ""
+        reason = f"its first operand is rounded to {bits} bits, in blocks" if bits else ""
     else:
         reason = obstacle(root, plan.graph.producers.get) or "--disable integers forbids it"
     return {

@@ -10,6 +10,7 @@ import numpy as np
 
 from sketchfuse.ir import ops
 from sketchfuse.ir.errors import UserError
+from sketchfuse.ir.fusion.sketch import Sketch, is_root
 from sketchfuse.ir.graph import Graph
 from sketchfuse.ir.interpreter import in_float64, interpret, interpret_in_float64
 from sketchfuse.ir.operator import Component
@@ -63,7 +64,7 @@ class Reference:
         error = difference(array, self.plain[name])
         if error <= max(tolerance, self.ordinary) or array.shape != self.plain[name].shape:
             return error <= tolerance
-        if self.quantises and self._is_within_flips(name, array):
+        if self._spreads_flips and self._is_within_flips(name, array):
             return True
         exact = self.exact[name]
         if difference(array, exact) <= tolerance:
@@ -75,7 +76,19 @@ class Reference:
     @cached_property
     def quantises(self) -> bool:
         """Whether the graph rounds what it computes to codes."""
-        return any(isinstance(node.operator, ops.Quantize) for node in decompose(self.graph).nodes)
+        return any(isinstance(node.operator, ops.Quantize) for node in self._components.nodes)
+
+    @cached_property
+    def _spreads_flips(self) -> bool:
+        """Whether a sum takes in codes that the graph has made, and so spreads a flip over many elements."""
+        nodes = self._components.nodes
+        codes = (node.output for node in nodes if isinstance(node.operator, ops.Quantize))
+        reached = Sketch(nodes, ()).downstream(codes)
+        return any(is_root(node) and node.output in reached for node in nodes)
+
+    @cached_property
+    def _components(self) -> Graph:
+        return decompose(self.graph)
 
     def _is_within_flips(self, name: str, array: Array) -> bool:
         """A number near the middle of two codes may take either. Each such flip moves later numbers across further
@@ -97,7 +110,7 @@ class Reference:
         return {}
 
     def _pair_of_runs(self, seed: int) -> list[dict[str, Array]]:
-        """With opposite errors, so that one run of the two crosses any threshold that is near. None if one fails."""
+        """With opposite errors, so that one run of the two crosses any threshold that is near. Empty if one fails."""
         with contextlib.suppress(UserError):
             return [
                 interpret(self.graph, self.inputs, partial(_rounded_at_random, np.random.default_rng(seed), sign))

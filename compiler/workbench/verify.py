@@ -27,6 +27,8 @@ from ..driver.api import make_plan
 from ..driver.building import build
 from ..driver.options import Options
 from ..driver.reproducer import kernel_graph
+from ..passes.decompose import decompose
+from ..passes.quantised.products import may_round_activations
 from ..planning import run_passes
 from ..system.limits import require_memory
 from .reference import Reference
@@ -37,6 +39,8 @@ NO_SINGLE_FAULT = (
 )
 TOLERANCES = {DType.F32: 1e-4, DType.F64: 1e-4, DType.F16: 1e-2, DType.BF16: 5e-2}
 """The relative L2 error that passes by default, by the narrowest float in use."""
+ROUNDED_TOLERANCE = 1e-3
+"""Where products of quantised weights may round their activations to 16 bits."""
 
 
 def default_tolerance(dtypes: Iterable[DType]) -> float:
@@ -44,9 +48,12 @@ def default_tolerance(dtypes: Iterable[DType]) -> float:
 
 
 def tolerance_for(graph: Graph, options: Options) -> float:
+    components = decompose(graph)
     # Activations that are rounded to 8 bits keep about as many digits as bfloat16 has.
-    rounded = [DType.BF16 for node in graph.nodes if getattr(node.operator, "int8_activations", False)]
-    return default_tolerance((DType(options.precision), *rounded, *(value.dtype for value in graph.producers)))
+    coarse = [DType.BF16 for node in components.nodes if getattr(node.operator, "activation_bits", None) == 8]
+    tolerance = default_tolerance((DType(options.precision), *coarse, *(value.dtype for value in graph.producers)))
+    is_rounded = any(may_round_activations(node, components.producers.get) for node in components.nodes)
+    return max(tolerance, ROUNDED_TOLERANCE) if is_rounded else tolerance
 
 
 def largest_difference(actual: Mapping[str, Array], expected: Mapping[str, Array]) -> float:

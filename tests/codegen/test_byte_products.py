@@ -116,7 +116,7 @@ def usual_cases():
     cases.requantised("requantised", codes(U8, 5, 8), codes(I8, 8, 85), U8)
     cases.blocks("vector", 1, U4, (72, 19), 32, has_zeros=True, scale=DType.F16)
     cases.blocks("decoded", 15, I8, (64, 10), 16)
-    cases.blocks("rounded", 3, I4, (64, 18), 32, scale=DType.BF16, int8_activations=True)
+    cases.blocks("rounded", 3, I4, (64, 18), 32, scale=DType.BF16, activation_bits=8)
     return cases
 
 
@@ -128,15 +128,16 @@ def rarer_cases():
     cases.conv("multiplied", codes(U8, 1, 3, 6, 7), codes(U8, 6, 1, 5, 2), (9, 77), pad=(3, 0, 1, 2), groups=3)
     cases.conv("tall", codes(U8, 1, 16, 20, 2), codes(I8, 16, 1, 19, 2), pad=(9, 1), stride=(2, 1), groups=16)
     cases.requantised("signed", codes(U8, 5, 8), codes(I8, 8, 48), I8)
-    cases.blocks("rounded_bytes", 9, U8, (136, 33), 64, has_zeros=True, int8_activations=True)
+    cases.blocks("rounded_bytes", 9, U8, (136, 33), 64, has_zeros=True, activation_bits=8)
+    cases.blocks("finely_rounded", 7, I8, (128, 130), 128)
     cases.blocks("odd_blocks", 2, I4, (30, 8), 6, has_zeros=True)
     return cases
 
 
 def check(cases, outputs):
     for name, expected in cases.expected.items():
-        if name.startswith("rounded"):
-            assert difference(outputs[name], expected) < 1e-2, name
+        if "rounded" in name:
+            assert difference(outputs[name], expected) < (4e-5 if name == "finely_rounded" else 1e-2), name
         else:
             assert_close({name: outputs[name]}, {name: expected})
 

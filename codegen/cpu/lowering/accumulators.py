@@ -41,7 +41,7 @@ class Accumulators:
                 self.totals[row * self.count + number] = initial(row, number)
 
     def step(self, left: Callable[[int], Location], right: Location, mask: int | None = None) -> None:
-        """Given where each row's operand is, and where the first column's is. A mask picks parts of the latter's words."""
+        """Given where each row's operand is, and where the first column's is. A mask picks parts of its words."""
         code, kernel, (panel, start) = self.code, self.kernel, right
         starts = {column: start + column * kernel.depth for column in range(0, self.columns, self.width)}
         if kernel.depth == 1:

@@ -1,7 +1,7 @@
 """A product whose panels hold codes in blocks, as `kernels/panels.py` packs them.
 
 In floats, each word of codes is decoded to the weights that it stands for. In integers, the left operand is rounded to
-bytes in the same blocks, and each block's exact sums are multiplied by the two scales.
+codes in the same blocks, and each block's exact sums are multiplied by the two scales.
 """
 
 from collections.abc import Callable, Sequence
@@ -36,10 +36,10 @@ class BlockProduct:
         self.per_word = WORD_BITS // self.format.bits
 
     def round_rows(self, start: Index, count: Index, most: int) -> None:
-        """Stage the left operand as signed bytes, with each block's scale and the sum of its bytes."""
+        """Stage the left operand as signed codes, with each block's scale and the sum of its codes."""
         left, code, size = self.left, self.code, self.format.size
         width = min(self.function.target.lanes(), size)
-        self.bytes, self.scales, self.sums = (
+        self.codes, self.scales, self.sums = (
             self.function.scratch("rounded", dtype, (most, length)).moved((start, 0))
             for dtype, length in (
                 (self.inner.operand, left.room),
@@ -54,9 +54,9 @@ class BlockProduct:
         ):
             places = [block * size + offset + lanes(width) for offset in range(0, size, width)]
             reals = [Vector.of(code, self._left(row, place), width) for place in places]
-            rounded, scale, total = codes.rounded_to_bytes(reals)
+            rounded, scale, total = codes.rounded_block(reals, self.inner.operand.limits[1])
             for place, vector in zip(places, rounded, strict=True):
-                self.bytes.store((row, place), vector.expr)
+                self.codes.store((row, place), vector.expr)
             self.scales.store((row, block), scale.expr)
             self.sums.store((row, block), (total * -(1 if self.format.zero is None else self.format.zero)).expr)
 
@@ -117,7 +117,7 @@ class BlockProduct:
         def add(step: Index, fields: Sequence[Vector]) -> None:
             exact.add(
                 [field.unsigned().expr for field in fields],
-                lambda row: words.load_words(self.bytes, self.bytes.address((rows[row], step)), inner, 1),
+                lambda row: words.load_words(self.codes, self.codes.address((rows[row], step)), inner, 1),
             )
 
         exact.start_from(less_zeros)
@@ -136,7 +136,7 @@ class BlockProduct:
         """Calls `use` with the first depth of each step of the inner kernel, and the vectors of its codes."""
         bits, depth, count = self.format.bits, self.inner.depth, self.format.size // self.per_word
         mask = sum(((1 << bits) - 1) << slot * WORD_BITS // depth for slot in range(depth))
-        with self.code.loop("word", count, unroll=count * self.per_word <= 8 * depth) as word:
+        with self.code.loop("word", count) as word:
             loaded = [
                 words.load_as(panel, panel.address((block, 4 * (word * self.columns + start))), "uint32", 4, self.width)
                 for start in range(0, breadth, self.width)

@@ -14,7 +14,7 @@ from ...tile.operations import Axis, Dot, Map, Panels
 from ...tir.cpu import words
 from ...tir.lowering import Point
 from ...tir.memory import StridedArray
-from ...tir.scalar.packs import MOST_REGISTERS
+from ...tir.scalar import packs
 from ...tir.scalar.vector import Vector
 from ..configs import RegisterTiling
 from ..loops import by_width, span, vectors
@@ -197,7 +197,7 @@ class Multiplier:
         is_light = operations_in(epilogue.formula.sketch) <= LIGHT_EPILOGUE
         # Several registers of results are narrowed to bytes together.
         narrows = all(store.value.dtype in BYTES for store in epilogue.stores)
-        width = min(self.width * (MOST_REGISTERS if narrows else 1), breadth)
+        width = (narrows and packs.best_lanes(self.task.function.target, breadth)) or min(self.width, breadth)
 
         def finish(first: Index, count: Index) -> None:
             with code.loop("row", rows.real, unroll=is_light, below=self.config.rows) as row:

@@ -17,8 +17,10 @@ def llvm_attributes(target: CpuTarget) -> list[str]:
     baseline = llvm_features(target.triple, _BASELINE_CPUS[target.architecture])
     others = llvm_features(target.triple, target.llvm_cpu) - baseline - set(target.features)
     unchecked = sorted(feature for feature in others if not feature.startswith(_TUNING_PREFIXES))
+    # Without this hint LLVM takes vpdpwssd apart for the sake of latency, which a register tile hides anyway.
+    hints = ["fast-dpwssd"] if {"avx512vnni", "avxvnni"} & set(target.features) else []
     # Turning a feature off also turns off those that need it, so the wanted ones come last.
-    return [*(f"-{feature}" for feature in unchecked), *(f"+{feature}" for feature in target.features)]
+    return [*(f"-{feature}" for feature in unchecked), *(f"+{feature}" for feature in (*target.features, *hints))]
 
 
 @functools.cache

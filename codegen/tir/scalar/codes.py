@@ -13,8 +13,8 @@ ROUNDER = 1.5 * 2**23
 """Added to a float32 that is not too large, it leaves the nearest whole number in the low bits. Halves go to even."""
 _ROUNDER_BITS = 0x4B400000
 
-SMALLEST_RANGE = 2.0**-119
-"""127 over this is still finite."""
+SMALLEST_RANGE = 2.0**-111
+"""The largest code over this is still finite."""
 
 
 def quantise(dtype: DType, x: Vector, scale: Vector, zero: Vector, has_one_zero: bool) -> Vector:
@@ -53,8 +53,8 @@ def dequantise(x: Vector, scale: Vector, zero: Vector, shift: Vector | None = No
     return result
 
 
-def rounded_to_bytes(block: Sequence[Vector]) -> tuple[list[Vector], Vector, Vector]:
-    """A block as whole numbers from -127 to 127, with their scale and their sum. A NaN makes the scale one."""
+def rounded_block(block: Sequence[Vector], limit: int) -> tuple[list[Vector], Vector, Vector]:
+    """A block as whole numbers of at most `limit` in size, with their scale and their sum. NaN passes to the scale."""
 
     def fold(vectors: Sequence[Vector], combine: Callable[[Vector, Vector], Vector]) -> Vector:
         total = reduce(combine, vectors)
@@ -65,9 +65,9 @@ def rounded_to_bytes(block: Sequence[Vector]) -> tuple[list[Vector], Vector, Vec
     # The bits of floats that are not negative are in the order of the floats, with NaN last.
     largest = fold([vector.view("int32") & 0x7FFFFFFF for vector in block], Vector.at_least).view("float32")
     largest = largest.at_least(SMALLEST_RANGE)
-    factor = (127 / largest).pick([0] * block[0].lanes)
+    factor = (limit / largest).pick([0] * block[0].lanes)
     wholes = [vector.multiply_add(factor, ROUNDER).view("int32") - _ROUNDER_BITS for vector in block]
-    return wholes, largest * (1 / 127), fold(wholes, Vector.__add__)
+    return wholes, largest * (1 / limit), fold(wholes, Vector.__add__)
 
 
 def nibble(x: Vector) -> Vector:

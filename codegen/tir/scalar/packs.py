@@ -11,13 +11,15 @@ _CURRENT_ROUNDING = 4
 MOST_REGISTERS = 4
 
 
+def best_lanes(target: CpuTarget, available: int) -> int:
+    """How many of these results to narrow together. AVX-512 narrows one register well, and gains only with four."""
+    registers = min(available // target.lanes(), MOST_REGISTERS)
+    is_gain = target.architecture == "x86_64" and (target.lanes() < 16 or registers == MOST_REGISTERS)
+    return registers * target.lanes() if is_gain else 0
+
+
 def can_pack(x: Vector) -> bool:
-    """AVX-512 narrows a single register well by itself."""
-    target = x.code.target
-    if not isinstance(target, CpuTarget) or target.architecture != "x86_64":
-        return False
-    registers, rest = divmod(x.lanes, target.lanes())
-    return rest == 0 and (target.lanes() == 16) < registers <= MOST_REGISTERS
+    return isinstance(x.code.target, CpuTarget) and best_lanes(x.code.target, x.lanes) == x.lanes
 
 
 def packed(steps: Vector, zero: Vector, element: str) -> Vector:

@@ -24,6 +24,8 @@ GREATEST_DEPTH = (2**31 - 1) // 255**2
 MOST_LARGE_PAIRS = 0.008
 """As a share of all. At this, about a third of a kernel's steps meet one."""
 
+SHORTEST_ROUNDED_SIDE = 128
+
 Producers = Callable[[Value], Node | None]
 
 
@@ -55,6 +57,16 @@ def obstacle(node: Node, producer: Producers) -> str | None:
     return None
 
 
+def may_round_activations(node: Node, producer: Producers) -> bool:
+    """Whether a float matmul is of quantised weights, and large enough that integers would repay the rounding.
+
+    With 16 bits and a scale for each block, that errs by far less than the weights do.
+    """
+    if not isinstance(node.operator, ops.MatMul) or not dequantiser_behind(node.inputs[1], producer):
+        return False
+    return min(map(index.largest, node.inputs[1].shape[-2:])) >= SHORTEST_ROUNDED_SIDE
+
+
 def dequantiser_behind(value: Value, producer: Producers) -> Node | None:
     """Looking through index maps."""
     node = producer(value)
@@ -65,7 +77,11 @@ def dequantiser_behind(value: Value, producer: Producers) -> Node | None:
 
 def _multiply(rewriter: Rewriter, node: Node) -> Value | None:
     operator = node.operator
-    if not isinstance(operator, Contraction) or not node.output.dtype.is_float or obstacle(node, rewriter.producer):
+    if not isinstance(operator, Contraction) or not node.output.dtype.is_float:
+        return None
+    if obstacle(node, rewriter.producer):
+        if isinstance(operator, ops.MatMul) and may_round_activations(node, rewriter.producer):
+            return rewriter.add(replace(operator, activation_bits=operator.activation_bits or 16), *node.inputs)
         return None
     sources = (source for value in node.inputs if (source := rewriter.producer(value)))
     (left, left_scale, left_zero), (right, right_scale, right_zero) = (

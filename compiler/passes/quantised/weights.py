@@ -1,5 +1,7 @@
 """Quantises a float model's matmul weights and embedding tables, for `--quantize-weights`."""
 
+import warnings
+
 import numpy as np
 
 from sketchfuse.ir import ops
@@ -38,7 +40,12 @@ def quantize_weights(graph: Graph, scheme: str) -> Graph:
     # Only after these is a layer's weight the constant operand of its matmul, with any scale folded in.
     for step in (remove_dead_code, decompose, resolve_empty_tensors, fold_constants, fold_scales):
         graph = step(graph)
-    return decompose(rewrite(graph, quantise))
+    graph = rewrite(graph, quantise)
+    if not made:
+        warnings.warn(
+            "--quantize-weights has no effect: no float matmul weights or tables are large enough", stacklevel=2
+        )
+    return decompose(graph)
 
 
 def in_blocks(weights: Array, axis: int, dtype: DType) -> tuple[Array, Array]:

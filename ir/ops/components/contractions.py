@@ -1,6 +1,7 @@
 """Components that sum products of two operands."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -33,8 +34,8 @@ class Contraction(Component):
 class MatMul(Contraction):
     """`[..., M, K]` times `[..., K, N]`. The leading axes broadcast."""
 
-    int8_activations: bool = False
-    """Where the right operand is quantised weights, lets a kernel round the left one to 8 bits too, in blocks."""
+    activation_bits: Literal[8, 16] | None = None
+    """Where the right operand is quantised weights, lets a kernel round the left one to this many bits, in blocks."""
     name = "matmul"
 
     def infer(self, left: TensorType, right: TensorType) -> TensorType:

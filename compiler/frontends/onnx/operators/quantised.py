@@ -218,7 +218,7 @@ def _matmul_n_bits(call: Call) -> Term:
         scales, zeros = (part.apply(ops.Gather(), chosen) if part.rank else part for part in (scales, zeros))
         shifts = shifts and shifts.apply(ops.Gather(), chosen)
     weights = _in_blocks(codes, scales, zeros, 0, size)
-    operator = ops.MatMul(int8_activations=call["accuracy_level"] == INT8_ACCURACY)
+    operator = ops.MatMul(activation_bits=8 if call["accuracy_level"] == INT8_ACCURACY else None)
 
     def multiply(rows: Term, matrix: Term) -> Term:
         product = rows.apply(operator, matrix)

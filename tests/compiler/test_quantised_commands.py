@@ -1,0 +1,104 @@
+"""`verify`, `explain` and `--quantize-weights` on quantised models."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from command_line import refusal, sketchfuse, written
+from kernels import model
+
+from sketchfuse.compiler import compile
+from sketchfuse.compiler.frontends.sf import parse_sf
+from sketchfuse.compiler.passes.quantised.weights import in_blocks
+from sketchfuse.compiler.workbench.reference import Reference
+from sketchfuse.ir import DType
+from sketchfuse.ir.interpreter import interpret
+from sketchfuse.runtime import load
+from sketchfuse.runtime.observing import difference
+
+# With these scales, a quarter of the sums lie halfway between two codes.
+TIES = model(
+    "a: u8[2000], b: u8[2000]",
+    """
+    tenth = constant f32[] 0.1
+    twentieth = constant f32[] 0.05
+    y = quantize_linear(dequantize_linear(a, tenth) + dequantize_linear(b, twentieth), 0.2)
+    """,
+)
+LAYERS = model(
+    "ids: i64[5]",
+    """
+    table = weight f32[50, 200] seeded
+    first = weight f32[160, 200] seeded
+    second = weight f32[160, 70] seeded
+    y = matmul(relu(inner_product(gather(table, ids), first)), second)
+    """,
+)
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_flipped_roundings_are_no_mismatch():
+    said = sketchfuse("verify", written(Path("m.sf"), TIES)).out
+    assert "from flipped roundings" in said and "MISMATCH" not in said
+
+
+def test_a_code_that_is_near_no_tie_may_not_move():
+    graph = parse_sf(model("x: f32[4]", "y = quantize_linear(x, 0.1)"))
+    reference = Reference(graph, {"x": np.float32([0.25, 0.7, 1.22, 3])}, 1e-4)
+    for codes, is_right in (([2, 7, 12, 30], True), ([3, 7, 12, 30], True), ([2, 7, 13, 30], False)):
+        assert reference.accepts({"y": np.uint8(codes)}, 1e-4) == is_right
+
+
+def test_explain_says_which_products_run_on_integers():
+    body = """
+    w = weight f32[8, 3] seeded
+    s = constant f32[] 0.1
+    scales = constant f32[8] [1, 2, 3, 4, 5, 6, 7, 8]
+    codes = quantize_linear(w, s, to=i8)
+    weights = dequantize_linear(codes, s)
+    good = matmul(dequantize_linear(a, s), weights)
+    wide = matmul(dequantize_linear(b, s), weights)
+    real = matmul(x, weights)
+    along = matmul(dequantize_linear(a, s), dequantize_linear(codes, scales, axis=0))
+    """
+    path = written(Path("m.sf"), model("a: u8[2, 8], b: i16[2, 8], x: f32[2, 8]", body, "good, wide, real, along"))
+    products = sketchfuse("explain", path, "--json").json["products"]
+    assert {row["nodes"][0]: (row["integers"], row["reason"]) for row in products} == {
+        "good": (True, ""),
+        "wide": (False, "its first operand has 16-bit codes"),
+        "real": (False, "its first operand is not quantised"),
+        "along": (False, "the scale of its second operand varies along the sum"),
+    }
+    assert "--disable integers forbids it" in " ".join(sketchfuse("explain", path, "--disable", "integers").out.split())
+
+
+@pytest.mark.parametrize(("dtype", "worst", "usual"), [(DType.I8, 1 / 250, 0.0056), (DType.I4, 1 / 7.7, 0.088)])
+def test_the_stated_errors_of_quantised_weights(dtype, worst, usual):
+    weights = np.random.default_rng(0).standard_normal((320, 100), np.float32)
+    weights[:32, 0], weights[32:64, 1] = 0, 1e-30
+    codes, scales = in_blocks(weights, 0, dtype)
+    restored = codes.astype(np.float32) * np.repeat(scales.astype(np.float32), 32, 0)
+    errors, sizes = (np.abs(array).reshape(10, 32, 100).max(1) for array in (restored - weights, weights))
+    assert np.all(errors <= worst * sizes) and difference(restored, weights) < usual
+
+
+@pytest.mark.parametrize(("scheme", "bits", "error"), [("int8", 8.5, 0.015), ("int4", 4.5, 0.2)])
+def test_quantize_weights(scheme, bits, error):
+    path, inputs = written(Path("m.sf"), LAYERS), {"ids": np.array([3, 49, 0, -1, 7])}
+    package = compile(path, "package", quantize_weights=scheme)
+    with load(package) as loaded:
+        found = difference(loaded.run(inputs)["y"], interpret(parse_sf(LAYERS), inputs)["y"])
+    assert error / 10 < found < error
+    # Panels and blocks are filled up, which shows in matrices as small as these.
+    assert (package / "model.weights").stat().st_size < 1.4 * bits / 8 * (50 * 200 + 160 * 200 + 160 * 70)
+    sketchfuse("verify", path, "--quantize-weights", scheme)
+
+
+def test_a_scheme_that_is_unknown_or_idle():
+    small = written(Path("small.sf"), TIES)
+    assert "has no effect" in sketchfuse("explain", small, "--quantize-weights", "int8").err
+    assert "int4" in refusal("explain", written(Path("m.sf"), LAYERS), "--quantize-weights", "int3")
