@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self
 from sketchfuse.ir.builder import Builder
 from sketchfuse.ir.fusion import placement
 from sketchfuse.ir.fusion.analysis import Analysis, analyse
+from sketchfuse.ir.fusion.blocks import block_weights
 from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.fusion.regions import Regions
 from sketchfuse.ir.fusion.sketch import Sketch
@@ -102,6 +103,8 @@ class Job:
             for root, product in zip(roots, products, strict=True)
         }
         are_packed = self.may_pack and all(root.inputs[1].is_constant for root in roots)
+        formats = {weights and weights.format for weights in (block_weights(self.sketch, root) for root in roots)}
+        are_packed |= self.may_pack and self.is_cpu and len(formats) == 1 and None not in formats
         return len(ways) == 1 and are_packed and all(product.groups == 1 for product in products)
 
     @property

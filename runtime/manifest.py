@@ -63,9 +63,9 @@ def tensors(entries: list[dict[str, Any]]) -> dict[str, Tensor]:
 
 
 def numpy_type(name: str) -> np.dtype[Any]:
-    if name == "bf16":
+    if name in ("bf16", "i4", "u4"):
         import ml_dtypes  # Slow to import, and seldom needed.
 
-        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-        return bfloat16
+        found: np.dtype[Any] = np.dtype({"bf16": ml_dtypes.bfloat16, "i4": ml_dtypes.int4, "u4": ml_dtypes.uint4}[name])
+        return found
     return np.dtype(name if name == "bool" else f"{name[0]}{int(name[1:]) // 8}")

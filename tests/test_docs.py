@@ -71,7 +71,7 @@ def test_commands(text):
     run_commands(text)
 
 
-@pytest.mark.parametrize("page", ["cli", "python", "operators", "onnx"])
+@pytest.mark.parametrize("page", ["cli", "python", "operators", "onnx", "quantised"])
 def test_python(page):
     exec("\n".join(examples(f"docs/{page}.md", "python")), {})
 

@@ -19,7 +19,7 @@ from sketchfuse.ir.index import ceiling_divide
 from .. import cost
 from ..kernels.accesses import may_overrun, vectorised
 from ..kernels.matrices import Matrix, is_product
-from ..kernels.panels import is_packed, pack_panels
+from ..kernels.panels import is_packed, pack_weights
 from ..kernels.pipeline import Packed, Style, last_counter, memory_order, overlap, pipeline_grid
 from ..kernels.stencil import pack_taps
 from ..kernels.tilings import (
@@ -42,7 +42,7 @@ from .loops import cpu, native_lanes
 from .microkernels import micro_kernel
 from .operands import with_operands
 from .pricing import imbalance, product_cycles, seconds_of, task_count, tile_shapes, with_streaming
-from .product import UNROLL, check_register_tile
+from .product import UNROLL, check_register_tile, fitting_tiles
 from .stencil import arranged, tap_seconds, usual_tile
 
 MOST_SCRATCH_BYTES = 64 << 20
@@ -222,7 +222,7 @@ class Pipeline(TileSchedule):
             if not is_product(region):
                 packed += pack_taps(builder, Stencil.of(region.root))
             elif is_packed(job, root := region.root):
-                packed.append(pack_panels(builder, [root], columns, micro_kernel(job, root)))
+                packed.append(pack_weights(job, builder, [root], columns, micro_kernel(job, root)))
         return tuple(packed)
 
     def program(self, job: Job, tensors: Tensors) -> TileProgram:
@@ -312,7 +312,9 @@ def _best_register_tile(job: Job, tiling: Tiling, region: Region) -> tuple[int, 
     rows, columns = rows_and_columns(region, (new if new.elements else sizes).box)
     span = tiling.box(region)[Product.of(root).column_axis]
     shapes = [
-        (min(height, rows), breadth) for height, breadth in tile_shapes(target, width) if height <= MOST_TILE_ROWS
+        (min(height, rows), breadth)
+        for height, breadth in fitting_tiles(target, width, micro_kernel(job, root))
+        if height <= MOST_TILE_ROWS
     ]
     shapes = [
         (height, breadth)
@@ -338,11 +340,11 @@ def _without_overlap(tiling: Tiling, region: Region, sizes: Sizes) -> Sizes:
 
 def _with_weights(job: Job, tiling: Tiling, region: Region, arithmetic: float) -> float:
     root = region.root
-    if not root.inputs[1].is_constant:
+    if not root.inputs[1].is_constant and not micro_kernel(job, root).blocks:
         return arithmetic
     column_blocks = blocks_of(tiling, region, [Product.of(root).column_axis])
     passes = blocks_of(tiling, region, range(len(region.at))) // column_blocks
-    weights = index.likely(root.inputs[1].type.elements) * micro_kernel(job, root).operand.size
+    weights = int(index.likely(root.inputs[1].type.elements) * micro_kernel(job, root).weight_bytes)
     return with_streaming(cpu(job), arithmetic, weights, passes, passes > 1)
 
 

@@ -145,4 +145,4 @@ def _is_finite(scalars: _Scalars, value: Value) -> Value:
 
 
 def _lowest(dtype: DType) -> float:
-    return float(np.finfo(dtype.numpy).min)
+    return float(np.finfo(dtype.numpy).min) if dtype.is_float else dtype.limits[0]

@@ -108,7 +108,9 @@ class _Planner:
             node.is_symbolic for node in packing.nodes
         )
         stored = self._stored_type(value, packing.inputs)
-        if is_constant and not self.pack_at_load:
+        # Dequantised weights would make the package larger.
+        widens = any(isinstance(node.operator, ops.Dequantize) for node in packing.nodes)
+        if is_constant and not self.pack_at_load and not widens:
             self._add_weight(packing, value, stored)
             return
         self.views[value] = dense_view(stored, Space.PREPARED if is_constant else Space.ARENA)

@@ -96,7 +96,7 @@ class _Scope:
         zero = tirx.const(0, dtype)
         match operator:
             case Contraction():
-                return self._product(node, at, zero)
+                return self._product(node, at, dtype)
             case Combining():
                 return self._combination(node, operator, at)
             case ops.CumulativeSum(axis):
@@ -121,16 +121,17 @@ class _Scope:
         built_in = _BUILT_IN.get(type(operator))
         return built_in(*operands) if built_in else tirx.call_pure_extern(dtype, operator.name, *operands)
 
-    def _product(self, node: Node, at: Subscripts, zero: Expr) -> Expr:
+    def _product(self, node: Node, at: Subscripts, dtype: str) -> Expr:
         product, (left, right) = Product.of(node), node.inputs
         axes, (*tap, channel) = self._reduction((*product.window, product.channels))
         if product.sliding:
             places = (product.sliding.position(axis, at[axis + 2], each) for axis, each in enumerate(tap))
             source = (at[0], at[1] // product.columns * product.channels + channel, *places)
-            return te.sum(self.read(left, source, zero) * self.read(right, (at[1], channel, *tap)), axes)
+            seen = self.read(left, source, tirx.const(product.operator.fill, str(left.dtype.numpy)))
+            return te.sum(seen.astype(dtype) * self.read(right, (at[1], channel, *tap)).astype(dtype), axes)
         first, second = (*at[:-1], channel), (*at[:-2], channel, at[-1])
         factors = [
-            self.read(value, broadcast_subscripts(each, value.shape))
+            self.read(value, broadcast_subscripts(each, value.shape)).astype(dtype)
             for value, each in ((left, first), (right, second))
         ]
         return te.sum(factors[0] * factors[1], axes)

@@ -96,6 +96,19 @@ def _say_tables(report: dict[str, Any], is_measured: bool) -> None:
         ("Sketch", "Source nodes", "Config", ">Bytes", ">Estimate", *([">Measured"] if is_measured else [])), sketches
     )
     say("")
+    if report["products"]:
+        products = (
+            (
+                ", ".join(row["nodes"]),
+                row["sketch"],
+                "integers" if row["integers"] else "floats",
+                row["micro_kernel"] or "",
+                row["reason"],
+            )
+            for row in report["products"]
+        )
+        say_table(("Product", "Sketch", "Runs on", "Micro-kernel", "Reason"), products)
+        say("")
     if report["unfused"]:
         edges = (
             (each["tensor"], each["producer"], each["consumer"], each["rule"], each["reason"])

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from ..driver.options import MOST_CORES, PRECISIONS, TARGETS, Options
+from ..passes.quantised.weights import SCHEMES
 from ..planning import KINDS
 from .process import notify
 
@@ -83,6 +84,11 @@ compiling = _all_of(
     binding,
     _word("--name", metavar="NAME", help="Starts the package's files and C symbols. By default model."),
     click.option("--precision", type=click.Choice(PRECISIONS, case_sensitive=False), help="By default f32."),
+    click.option(
+        "--quantize-weights",
+        type=click.Choice(list(SCHEMES), case_sensitive=False),
+        help="Store matmul weights and embedding tables in blocks of codes.",
+    ),
     click.option("--fast-math", is_flag=True, help="Let kernels bend IEEE arithmetic."),
     _word("--fusion", metavar="cost|most|acl|none|PLAN_FILE|POLICY", help="Who decides what fuses. By default cost."),
     click.option("--tuning", type=PATH, metavar="FILE", help="Follow a log that `tune` wrote."),

@@ -18,6 +18,7 @@ from sketchfuse.ir.printer import to_text
 from ..frontends.bindings import Bindings
 from ..fusion.policies import POLICIES
 from ..overrides.tuned import TuningWarning, tuned, unused_choices
+from ..passes.quantised.weights import quantize_weights
 from ..planning import Observer, plan_graph
 from ..system.files import write_text
 from ..system.limits import memory_blamed
@@ -53,6 +54,11 @@ def read_graphs(model: PathName, options: Options, progress: Progress = silent) 
 
 
 def read_graph(model: PathName, options: Options, bindings: Bindings) -> Graph:
+    graph = _read_file(model, options, bindings)
+    return quantize_weights(graph, options.quantize_weights) if options.quantize_weights else graph
+
+
+def _read_file(model: PathName, options: Options, bindings: Bindings) -> Graph:
     # Each frontend is slow to import.
     path = Path(model)
     if path.is_dir():

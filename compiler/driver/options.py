@@ -25,6 +25,7 @@ from ..fusion.policies import POLICIES
 from ..overrides.plan_file import read_plan
 from ..overrides.plugins import Plugins, load_plugins
 from ..overrides.tuning_log import Log, read_log
+from ..passes.quantised.weights import SCHEMES
 from ..planning import Settings
 
 PathName: TypeAlias = str | os.PathLike[str]
@@ -62,11 +63,14 @@ class Options:
     runner: bool = False
     no_cache: bool = False
     cores: int | None = None
+    quantize_weights: str | None = None
 
     def __post_init__(self) -> None:
         for option, given, choices in (("target", self.target, TARGETS), ("precision", self.precision, PRECISIONS)):
             if given not in choices:
                 raise UserError(f"--{option}: {given!r} is not one of {', '.join(choices)}")
+        if self.quantize_weights not in (None, *SCHEMES):
+            raise UserError(f"--quantize-weights: {self.quantize_weights!r} is not one of {', '.join(SCHEMES)}")
         if self.device_profile is not None and self.target != "opencl":
             raise UserError("--device-profile describes an OpenCL device; add --target opencl")
         if self.cores is not None and not (isinstance(self.cores, Integral) and 1 <= self.cores <= MOST_CORES):

@@ -138,9 +138,10 @@ def _refuse_other_layout(name: str, given: Sequence[int], wanted: Sequence[int])
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
-    """A `.npz` file, or the `.npy` file of a single array. NumPy cannot read bfloat16 back, so it is widened."""
+    """A `.npz` file, or the `.npy` file of a single array. Types that NumPy cannot read back are widened."""
     arrays = {
-        name: each.astype(np.float32) if each.dtype == DType.BF16.numpy else each for name, each in arrays.items()
+        name: each.astype(DType.of(each.dtype).arithmetic.numpy) if each.dtype.kind == "V" else each
+        for name, each in arrays.items()
     }
     is_single = path.suffix.lower() == ".npy"
     if is_single and len(arrays) != 1:

@@ -79,7 +79,7 @@ def array_of(values: Sequence[float], dtype: DType) -> Array:
             array = exact.astype(dtype.numpy)
         lost = exact[np.isfinite(exact) & ~np.isfinite(array)].tolist()
     else:
-        low, high = (0, 1) if dtype == DType.BOOL else (np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max)
+        low, high = dtype.limits
         lost = [value for value in values if not low <= value <= high or value != int(value)]
     if lost:
         raise ValidationError(f"{dtype} cannot hold {lost[0]}")

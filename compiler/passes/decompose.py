@@ -6,11 +6,12 @@ from dataclasses import replace
 from sketchfuse.ir.graph import Graph, Node, Source, Value
 from sketchfuse.ir.operator import Composite
 
+from .quantised.checking import check_constant_scales
 from .rewriting import Rewriter, rewrite
 
 
 def decompose(graph: Graph) -> Graph:
-    graph = replace(graph, nodes=tuple(map(_with_source, graph.nodes)))
+    graph = replace(graph, nodes=tuple(map(_with_source, check_constant_scales(graph).nodes)))
     while any(isinstance(node.operator, Composite) for node in graph.nodes):
         graph = rewrite(graph, _expand)
     return graph

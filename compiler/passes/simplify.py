@@ -96,7 +96,7 @@ def _absorb_padding(rewriter: Rewriter, convolve: ops.Convolve, source: Value, w
     before, after, shape = (
         turn.destination(each, ()) if turn else each for each in (pad.before, pad.after, bare.shape)
     )
-    is_zero = all(fill.data is not None and fill.data == 0 for fill in fills)
+    is_zero = (fills[0].data if fills else 0) == convolve.fill
     is_fixed = all(isinstance(count, int) for count in (*before, *after, *shape[2:]))
     if not is_zero or not is_fixed or (*before[:2], *after[:2]) != (0, 0, 0, 0):
         return None

@@ -13,6 +13,8 @@ from sketchfuse.ir.fusion.sketch import Sketch
 from sketchfuse.ir.graph import Node
 from sketchfuse.ir.printer import node_text
 
+from .products import describe_products
+
 FORMAT = 1
 
 
@@ -31,6 +33,7 @@ def describe(plan: Plan, measured: Mapping[str, float] | None = None) -> dict[st
         "estimated_seconds": sum(step.estimate.seconds for step in plan.steps),
         "sketches": sketches,
         "concatenations": [_component(plan, Sketch((node,), node.outputs), node) for node in concatenations],
+        "products": describe_products(plan),
         "unfused": [
             {
                 "tensor": decision.value.name,

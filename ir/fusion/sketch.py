@@ -10,10 +10,11 @@ from functools import cached_property
 from ..graph import Graph, Node, Value, readers_among
 from ..ops.components.contractions import Contraction
 from ..ops.components.index_maps import Generator, IndexMap
+from ..ops.components.quantised import Dequantize
 from ..ops.components.reductions import Combining, CumulativeSum
 
 _ROOTS = (Contraction, Combining, CumulativeSum)
-_FLOATING = (IndexMap, Generator)
+_FLOATING = (IndexMap, Generator, Dequantize)
 
 
 class Memory(Enum):
@@ -33,7 +34,7 @@ def is_root(node: Node) -> bool:
 
 
 def is_floating(node: Node) -> bool:
-    """Whether the node is only arithmetic on subscripts. Every sketch that reads such a node holds it."""
+    """Whether the node is only a way to read a tensor, or subscripts. Every sketch that reads such a node holds it."""
     return isinstance(node.operator, _FLOATING)
 
 

@@ -71,7 +71,8 @@ static void from_fortran_order(Array *array, const sketchfuse_tensor *tensor) {
 }
 
 static void read_npy(Array *array, const sketchfuse_tensor *tensor, bool is_input) {
-    static const char *const CODES[] = {"f2", "V2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "b1"};
+    static const char *const CODES[] = {"f2", "V2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "b1",
+                                        "V1", "V1"};
     const char *path = array->path;
     FILE *file = fopen(path, "rb");
     if (!file) quit("cannot read %s: %s", path, strerror(errno));

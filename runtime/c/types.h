@@ -26,7 +26,8 @@ typedef enum sketchfuse_type {
     SKETCHFUSE_F16, SKETCHFUSE_BF16, SKETCHFUSE_F32, SKETCHFUSE_F64,
     SKETCHFUSE_I8, SKETCHFUSE_I16, SKETCHFUSE_I32, SKETCHFUSE_I64,
     SKETCHFUSE_U8, SKETCHFUSE_U16, SKETCHFUSE_U32, SKETCHFUSE_U64,
-    SKETCHFUSE_BOOL
+    SKETCHFUSE_BOOL,
+    SKETCHFUSE_I4, SKETCHFUSE_U4 /* one in the low bits of each byte */
 } sketchfuse_type;
 
 /* An input or an output: dense, row-major, aligned to its element. */

@@ -28,7 +28,7 @@ def test_one_message_lists_every_unsupported_operator():
         [finder] a = NonZero(x)
         b = NonZero(a)
         [fused] c = com.microsoft.FastGelu(x)
-        d = QuantizeLinear(c, c)
+        d = RandomUniformLike(c)
         e = Reshape(x, n)
         f = Loop (n, ) <body = inner (int64 i, bool go) => (go, u) { [inside] u = Unique(x) }>
         h = Cast <to = 17> (x)
@@ -38,7 +38,7 @@ def test_one_message_lists_every_unsupported_operator():
         "Input (1, at input 'words')",
         "NonZero (2, first at node 'finder')",
         "com.microsoft.FastGelu (1, at node 'fused')",
-        "QuantizeLinear (1, at node 'QuantizeLinear_3')",
+        "RandomUniformLike (1, at node 'RandomUniformLike_3')",
         "Reshape (1, at node 'Reshape_4')",
         "Unique (1, at node 'Loop_5/inside')",
         "Loop (1, at node 'Loop_5')",

@@ -76,9 +76,9 @@ class Block:
         at = here.at(self.depth.variable, depth).subscripts(left.at)
         borders = zip(at[2:], left.value.shape[2:], strict=True) if self.dot.convolution else ()
         tests = [pair for subscript, extent in borders for pair in ((0, subscript), (subscript + 1, extent))]
-        vector = self._or_zeros(
-            code.at_most(*self._within_depth(piece, width), *tests), width, lambda: self.elements.read(left.value, at)
-        )
+        is_inside = code.at_most(*self._within_depth(piece, width), *tests)
+        fill = self.dot.convolution.operator.fill if self.dot.convolution else 0
+        vector = self._or_zeros(is_inside, width, lambda: self.elements.read(left.value, at), fill)
         if self.depth.variable.extent % width == 0:
             return vector
         return code.bind(code.select(code.at_most((depth + 1, self.depth.variable.extent)), vector, self.zero))
@@ -180,5 +180,5 @@ class Block:
         here = self.point.at(self.depth.variable, depth).at(self.columns.variable, column)
         return self.elements.read(right.value, here.subscripts(right.at))
 
-    def _or_zeros(self, condition: Expr | bool, width: int, read: Callable[[], Expr]) -> Expr:
-        return self.function.read_where(condition, read, self.dtype, width, self.zero)
+    def _or_zeros(self, condition: Expr | bool, width: int, read: Callable[[], Expr], fill: int = 0) -> Expr:
+        return self.function.read_where(condition, read, self.dtype, width, self.elements.constant(fill, self.dtype))

@@ -9,7 +9,7 @@ from sketchfuse.ir.index import Index
 from sketchfuse.ir.ops.components.index_maps import Subscripts
 
 from ...tile.operations import Window
-from ...tir.code import Expr
+from ...tir.code import Expr, convert, element_type
 from ...tir.lowering import Point
 from .team import Team
 
@@ -31,11 +31,12 @@ def _totals(team: Team, window: Window, points: list[Point]) -> list[Expr]:
     operator, size, operand = stencil.root.operator, stencil.sliding.size, stencil.operand
     elements, outputs = team.elements(window.formula, points[0]), [point.subscripts(window.at) for point in points]
     fill = elements.constant(operator.identity(dtype) if isinstance(operator, ops.Window) else 0, dtype)
+    outside = elements.constant(operator.fill, dtype) if isinstance(operator, ops.Convolve) else fill
     width = window.lanes.width if window.lanes else 1
 
     def read(at: Subscripts) -> Expr:
         borders = (pair for axis in stencil.moving for pair in ((0, at[axis]), (at[axis] + 1, operand.shape[axis])))
-        return function.read_where(code.at_most(*borders), lambda: elements.read(operand, at), dtype, width, fill)
+        return function.read_where(code.at_most(*borders), lambda: elements.read(operand, at), dtype, width, outside)
 
     totals = function.registers("total", dtype, len(points), width)
     for number in range(len(points)):
@@ -61,6 +62,7 @@ def _totals(team: Team, window: Window, points: list[Point]) -> list[Expr]:
         used_taps = dict.fromkeys(tap for using in users.values() for _, tap in using)
         weights = function.tensor(window.weights) if window.weights else None
         factors = {tap: weights.load(*tap[2:], outputs[0][1]) for tap in used_taps} if weights else {}
+        factors = {tap: convert(factor, element_type(fill)) for tap, factor in factors.items()}
         for source, using in users.items():
             for number, tap in using:
                 if isinstance(operator, ops.Window):

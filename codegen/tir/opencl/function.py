@@ -15,7 +15,7 @@ from ...program import Argument, Image, OpenClLaunch
 from ...step import Step
 from ...target.device import MOST_ELEMENTS, DeviceProfile
 from ...view import View
-from ..code import Expr, vector_type
+from ..code import Expr, convert, vector_type
 from ..function import Function
 from ..memory import Registers, StridedArray
 from ..scalar.storage import exact, register_type, storage_type
@@ -97,7 +97,7 @@ class OpenClFunction(Function):
             result[0] = fill
         if condition is not False:
             with self.code.when(condition):
-                result[0] = read()
+                result[0] = convert(read(), register_type(dtype))
         return self.code.bind(result[0])
 
     def packed_image(self, width: int, height: int) -> ImageReader:

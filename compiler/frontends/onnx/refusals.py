@@ -6,13 +6,11 @@ from dataclasses import dataclass
 from sketchfuse.ir.errors import UserError
 
 _LOOPS = "loops are not supported; export the model with its steps unrolled"
-_QUANTISED = "quantised operators are not supported; export the model in floating point"
 _DATA_DEPENDENT = "its result's shape depends on data; cut the model before it and do this step in the caller"
 _RANDOM = "random numbers are not supported; pass them in as an input"
 _KINDS = {
     _LOOPS: "Loop Scan LSTM GRU RNN",
-    _QUANTISED: "QuantizeLinear DequantizeLinear DynamicQuantizeLinear DequantizePacked QLinearConv QLinearMatMul "
-    "ConvInteger MatMulInteger",
+    "GGUF's block formats are not supported; use DequantizeLinear or MatMulNBits": "DequantizePacked",
     _DATA_DEPENDENT: "NonZero NonMaxSuppression Unique Compress",
     _RANDOM: "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike",
     "strings are not supported": "StringConcat StringNormalizer StringSplit RegexFullMatch TfIdfVectorizer",

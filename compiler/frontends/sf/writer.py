@@ -9,6 +9,7 @@ import safetensors.numpy
 from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.graph import Graph
 from sketchfuse.ir.printer import external_constants, to_text
+from sketchfuse.ir.types import DType
 
 from ...system.files import replacing
 
@@ -19,6 +20,8 @@ def write_sf(graph: Graph, path: str | Path) -> tuple[Path, ...]:
     if path.suffix.lower() != ".sf":
         raise UserError(f"{path}: the text of a model goes in a file that ends in .sf")
     arrays = {name: np.asarray(array, order="C") for name, array in external_constants(graph).items()}
+    # safetensors has no 4-bit integers, and the reader narrows them again.
+    arrays |= {name: array.astype(np.int8) for name, array in arrays.items() if DType.of(array.dtype).is_nibble}
     weights = path.with_suffix(".safetensors")
     # Both files are complete before either replaces an earlier one.
     with replacing(path) as text_draft:

@@ -3,4 +3,5 @@
 from .contractions import *  # noqa: F403
 from .elementwise import *  # noqa: F403
 from .index_maps import *  # noqa: F403
+from .quantised import *  # noqa: F403
 from .reductions import *  # noqa: F403

@@ -37,7 +37,7 @@ class Combining(Component):
 
     def _check(self, x: TensorType) -> None:
         require(self.kind in get_args(Kind), f"kind must be one of {', '.join(get_args(Kind))}")
-        require(x.dtype != DType.BOOL, "takes numbers; cast bool first")
+        require(x.dtype.is_number, f"takes numbers; cast {x.dtype} first")
 
 
 @dataclass(frozen=True)
@@ -151,7 +151,7 @@ class CumulativeSum(Component):
 
     def infer(self, x: TensorType) -> TensorType:
         normalise_axis(self.axis, x.rank)
-        require(x.dtype != DType.BOOL, "takes numbers; cast bool first")
+        require(x.dtype.is_number, f"takes numbers; cast {x.dtype} first")
         return x
 
     def evaluate(self, x: Array) -> Array:

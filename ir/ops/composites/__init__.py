@@ -8,6 +8,7 @@ from .layers import *  # noqa: F403
 from .nonlinearities import *  # noqa: F403
 from .normalisations import *  # noqa: F403
 from .pooling import *  # noqa: F403
+from .quantised import *  # noqa: F403
 from .rearranging import *  # noqa: F403
 from .resize import *  # noqa: F403
 from .statistics import *  # noqa: F403

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from ..call import Translation
 from ..vendor import VendorOperator
-from . import attention, elementwise, indexing, layers, reductions, shapes
+from . import attention, elementwise, indexing, layers, quantised, reductions, shapes
 
-_MODULES = (attention, elementwise, indexing, layers, reductions, shapes)
+_MODULES = (attention, elementwise, indexing, layers, quantised, reductions, shapes)
 
 TRANSLATIONS: Mapping[str, Translation] = {
     name: translation for module in _MODULES for name, translation in module.TRANSLATIONS.items()
