@@ -18,6 +18,7 @@ from ..frontends.bindings import Bindings
 from ..frontends.narrowing import narrowed
 from ..frontends.pytorch import needing_pytorch
 from ..overrides.plugins import Plugins
+from ..passes.quantised.weights import quantize_weights
 from .options import Options
 
 if TYPE_CHECKING:
@@ -68,30 +69,36 @@ def source_of(model: Any) -> Source:
 
 
 def read_source(source: Source, options: Options, bindings: Bindings) -> Graph:
-    """The graph, after the plug-ins' rewrites."""
     plugins = options.loaded_plugins
-    with plugins.blamed():
-        if source.is_text:
-            from ..frontends.sf import Library, read_sf
-
-            assert isinstance(source.model, Path)
-            library = Library(plugins.operators, lambda path, bindings: read_block(Source(path), plugins, bindings))
-            weights = None if options.weights is None else Path(options.weights)
-            return plugins.rewritten(
-                narrowed(partial(read_sf, source.model, weights_path=weights, library=library), bindings)
-            )
+    if not source.is_text:
         if options.weights is not None:
             model = source.model if isinstance(source.model, Path) else "this model"
             raise UserError(f"--weights is for .sf files; {model} would hold its own weights")
-        return plugins.rewritten(read_block(source, plugins, _with_ranges(source, bindings)))
+        return as_asked(read_block(source, plugins, _with_ranges(source, bindings)), options)
+    from ..frontends.sf import Library, read_sf
+
+    library = Library(plugins.operators, lambda path, bindings: read_block(Source(path), plugins, bindings))
+    weights = None if options.weights is None else Path(options.weights)
+    assert isinstance(source.model, Path)
+    with plugins.blamed():
+        graph = narrowed(partial(read_sf, source.model, weights_path=weights, library=library), bindings)
+    return as_asked(graph, options)
+
+
+def as_asked(graph: Graph, options: Options) -> Graph:
+    """With the changes of meaning that the options ask for. Every frontend's graph comes through here."""
+    with options.loaded_plugins.blamed():
+        graph = options.loaded_plugins.rewritten(graph)
+    return quantize_weights(graph, options.quantize_weights) if options.quantize_weights else graph
 
 
 def read_block(source: Source, plugins: Plugins, bindings: Bindings) -> Graph:
-    """An ONNX model's graph, before any rewrite."""
+    """An ONNX model's graph, which may become a part of another."""
     from ..frontends.onnx import read_onnx
     from ..overrides.translations import vendor_operators
 
-    return read_onnx(source.model, bindings, vendor_operators(plugins.onnx_operators))
+    with plugins.blamed():
+        return read_onnx(source.model, bindings, vendor_operators(plugins.onnx_operators))
 
 
 def _with_ranges(source: Source, bindings: Bindings) -> Bindings:

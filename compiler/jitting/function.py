@@ -17,7 +17,7 @@ from sketchfuse.ir.graph import Graph
 
 from ..driver import api
 from ..driver.options import Options, PathName
-from ..driver.reading import source_of
+from ..driver.reading import as_asked, source_of
 from ..system.limits import memory_blamed
 from .explaining import explanation
 from .loading import loaded, options_for_here
@@ -149,14 +149,12 @@ class Function:
 
     def _record(self, call: Call, varying: set[int]) -> list[Recording]:
         """One for each combination of the listed sizes."""
-        plugins = self._options.loaded_plugins
         recordings = [
             record(self._function, self._name, call, bindings, varying) for bindings in self._options.bindings
         ]
         if len({(recording.form, recording.results, recording.changes) for recording in recordings}) > 1:
             raise UserError(f"{self._name} returns or changes different things for the sizes that dims lists")
-        with plugins.blamed():
-            return [replace(recording, graph=plugins.rewritten(recording.graph)) for recording in recordings]
+        return [replace(recording, graph=as_asked(recording.graph, self._options)) for recording in recordings]
 
     def _graphs_to_ship(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> list[Graph]:
         leaves: list[Any] = []

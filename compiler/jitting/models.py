@@ -40,8 +40,7 @@ class ModelFunction:
         own, plugins = self.options.bindings[0], self.options.loaded_plugins
         bindings = Bindings.of_call(operands, own.data_bound)
         bindings = replace(bindings, constants={**bindings.constants, **own.constants}, outputs=own.outputs)
-        with plugins.blamed():
-            graph = read_block(self.source, plugins, bindings)
+        graph = read_block(self.source, plugins, bindings)
         for declared in graph.inputs:
             if isinstance(number := given[declared.name], Number):
                 operands[declared.name] = trace.term(number, declared.dtype.numpy).value

@@ -20,7 +20,7 @@ from sketchfuse.ir.graph import Graph
 from sketchfuse.ir.index import Dimension
 from sketchfuse.runtime import Model, PackageError
 
-from ..driver.reading import Source, read_block
+from ..driver.reading import Source, as_asked, read_block
 from ..frontends.bindings import Bindings
 from ..frontends.inlining import inline
 from ..frontends.pytorch import needing_pytorch
@@ -166,13 +166,10 @@ class _CompiledGraph:
             for dimension, size in zip(self._graph.dimensions, sizes, strict=True)
         }
         shapes = {name: [extents.get(extent, extent) for extent in self._graph.shape(at)] for at, name in names.items()}
-        plugins = self._options.loaded_plugins
-        with plugins.blamed():
-            graph = read_block(Source(exported.model), plugins, Bindings(shapes, data_bound=self._options.data_bound))
-            constants = {
-                names[position]: arguments[position] for position in instance.packed if position not in exported.changed
-            }
-            graph = plugins.rewritten(_with_constants(graph, constants))
+        bindings = Bindings(shapes, data_bound=self._options.data_bound)
+        graph = read_block(Source(exported.model), self._options.loaded_plugins, bindings)
+        constants = {names[at]: arguments[at] for at in instance.packed if at not in exported.changed}
+        graph = as_asked(_with_constants(graph, constants), self._options)
         threads = self._threads or (tensors.threads() if self._options.target == "cpu" else None)
         return _Package(
             loaded([graph], self._options, threads, self._device),

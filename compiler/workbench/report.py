@@ -13,6 +13,8 @@ from sketchfuse.ir.fusion.sketch import Sketch
 from sketchfuse.ir.graph import Node, Value
 from sketchfuse.ir.printer import node_text
 
+from .products import describe_products
+
 from .titles import title_of
 
 FORMAT = 1
@@ -53,6 +55,7 @@ def describe(plan: Plan, measured: Mapping[str, float] | None = None) -> dict[st
             _component(plan, Sketch((node,), node.outputs), node) | links(node.inputs, node.outputs)
             for node in concatenations
         ],
+        "products": describe_products(plan),
         "unfused": [
             {
                 "tensor": decision.value.name,

@@ -5,10 +5,8 @@ from dataclasses import dataclass
 
 from sketchfuse.ir.errors import UserError
 
-_QUANTISED = "quantised operators are not supported; export the model in floating point"
 _KINDS = {
-    _QUANTISED: "QuantizeLinear DequantizeLinear DynamicQuantizeLinear DequantizePacked QLinearConv QLinearMatMul "
-    "ConvInteger MatMulInteger",
+    "GGUF's block formats are not supported; use DequantizeLinear or MatMulNBits": "DequantizePacked",
     "strings are not supported": "StringConcat StringNormalizer StringSplit RegexFullMatch TfIdfVectorizer",
 }
 REASONS = {operator: reason for reason, operators in _KINDS.items() for operator in operators.split()}

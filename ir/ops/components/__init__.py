@@ -5,5 +5,6 @@ from .contractions import *  # noqa: F403
 from .diagonals import *  # noqa: F403
 from .elementwise import *  # noqa: F403
 from .index_maps import *  # noqa: F403
+from .quantised import *  # noqa: F403
 from .reductions import *  # noqa: F403
 from .serial import *  # noqa: F403
