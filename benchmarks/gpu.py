@@ -1,67 +1,84 @@
-"""Times the packages from `benchmarks.gpu_prepare` on an NVIDIA GPU, beside PyTorch.
+"""Times the packages from `benchmarks.gpu_prepare` on an NVIDIA GPU, beside PyTorch at the same precision.
 
-PyTorch uses cuDNN with TF32 off, and is replayed as a CUDA graph: eager in either layout, and through torch.compile.
-The fastest counts. Inputs stay on the device, and each run is timed on the host, from its start to its completion.
+The peer is torch.compile with freezing and cuDNN's own tuning, replayed as a CUDA graph. Inputs stay on the device, and
+each run is timed on the host, from its start to its completion. Errors are relative, in the L2 norm: ours against ONNX
+Runtime in float32, and the peer's against its own eager result in float32.
 """
 
 import argparse
 import json
-import math
 import multiprocessing
 import time
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+from statistics import geometric_mean
 
 import numpy as np
 
 from sketchfuse.runtime import load
 from sketchfuse.runtime.observing import difference, resident_call
 
-from .inputs import images
-
-MODES = ("eager", "channels-last", "compiled")
+PRECISIONS = ("f16", "tf32", "f32")
+PEER = "torch"
 ROUNDS = 5
 RUNS_PER_ROUND = 20
 
 
-def peer(name, batch, mode):
-    """A function that runs the model once and waits. Its weights are random: they do not affect its time."""
+def batch_of(samples, batch):
+    return samples[np.arange(batch) % len(samples)]
+
+
+def peer(name, inputs, precision, compressible, gpu_lock):
+    """A function that runs the model once and waits, and its error."""
     import torch
 
-    from . import exported
+    from . import gpu_models
 
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    def allow_tf32(is_allowed):
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = is_allowed
+
+    def alone_on_the_gpu(graph, example):
+        """Its first run tunes kernels by timing them, which other processes must not disturb."""
+        compiled = torch._dynamo.lookup_backend("inductor")(graph, example)
+
+        def run(*arguments):
+            with gpu_lock:
+                results = compiled(*arguments)
+                if not torch.cuda.is_current_stream_capturing():
+                    torch.cuda.synchronize()
+                return results
+
+        return run
+
+    torch.set_grad_enabled(False)
+    model = gpu_models.build(name, compressible)[0].cuda()
+    tensors = [torch.from_numpy(array).cuda() for array in inputs.values()]
+    allow_tf32(False)
+    with gpu_lock:
+        expected = model(*(tensor[: gpu_models.SAMPLES] for tensor in tensors)).cpu().numpy()
+    allow_tf32(precision == "tf32")
+    if precision == "f16":
+        model, tensors = model.half(), [tensor.half() if tensor.is_floating_point() else tensor for tensor in tensors]
     torch.backends.cudnn.benchmark = True
-    layout = torch.channels_last if mode == "channels-last" else torch.contiguous_format
-    model = exported.untrained(name).eval().to("cuda", memory_format=layout)
-    x = torch.from_numpy(images((batch, 3, 224, 224), seed=0)).to("cuda", memory_format=layout)
-    model = torch.compile(model, dynamic=False) if mode == "compiled" else model
-    graph = torch.cuda.CUDAGraph()
-    with torch.no_grad():
-        with torch.cuda.stream(torch.cuda.Stream()):
-            for _ in range(3):
-                model(x)
-        torch.cuda.synchronize()
-        with torch.cuda.graph(graph):
-            y = model(x)
+    import torch._inductor.config as settings
 
-    def run(_alive=(model, x, y)):
+    settings.freezing = True
+    model, graph = torch.compile(model, backend=alone_on_the_gpu, dynamic=False), torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(3):
+            model(*tensors)
+    with torch.cuda.graph(graph):
+        output = model(*tensors)
+
+    def run(_alive=(model, tensors)):
         graph.replay()
         torch.cuda.synchronize()
 
-    return run
-
-
-def _compile_ahead(name, batch):
-    """Fills the disk cache of torch.compile."""
-    peer(name, batch, "compiled")
-
-
-def _build_ahead(package):
-    """Fills the disk cache of OpenCL programs."""
-    load(package, device="gpu").close()
+    run()
+    return run, difference(output[: gpu_models.SAMPLES].float().cpu().numpy(), expected)
 
 
 def medians(runs):
@@ -77,58 +94,82 @@ def medians(runs):
     return {name: 1e3 * float(np.median(each)) for name, each in times.items()}
 
 
-def measure(name, batch, packages, modes):
-    """`packages` holds the model's variations, which take turns with the peers."""
-    image = images((batch, 3, 224, 224), seed=0)
+def measure(case, arguments, all_ready, gpu_lock):
+    """`case` is the folder MODEL/BATCH/PRECISION. Its process gets ready beside the others, and is then timed alone."""
+    folder, batch, precision = case.parents[1], int(case.parent.name), case.name
+    inputs = {name: batch_of(samples, batch) for name, samples in np.load(folder / "inputs.npz").items()}
+    expected = batch_of(np.load(folder / "expected.npy"), batch)
     with ExitStack() as stack:
-        models = {variation: stack.enter_context(load(path, device="gpu")) for variation, path in packages.items()}
-        first = next(iter(packages))
-        expected = np.load(packages[first].with_name(f"{name}_{batch}.npz"))["y"]
-        ours = {variation: resident_call(model, {"x": image}) for variation, model in models.items()}
-        times = medians(ours | {mode: peer(name, batch, mode) for mode in modes})
-        fastest_peer = min((times[mode] for mode in modes), default=math.nan)
-        return {
-            "model": name,
-            "batch": batch,
-            "device": models[first].device,
-            "milliseconds": times,
-            "speed_ratios": {variation: fastest_peer / times[variation] for variation in models},
-            "errors": {each: difference(model.run({"x": image})["y"], expected) for each, model in models.items()},
-            "kernels": {variation: _kernel_microseconds(model, image) for variation, model in models.items()},
-        }
+        try:
+            start = time.perf_counter()
+            models = {path.name: stack.enter_context(load(path, device="gpu")) for path in sorted(case.iterdir())}
+            loading = time.perf_counter() - start
+            runs = {label: resident_call(model, inputs) for label, model in models.items()}
+            errors = {label: difference(model.run(inputs)["y"], expected) for label, model in models.items()}
+            if arguments.peer:
+                runs[PEER], errors[PEER] = peer(folder.name, inputs, precision, arguments.compressible, gpu_lock)
+        finally:
+            all_ready.wait()
+        with gpu_lock:
+            return {
+                "model": folder.name,
+                "batch": batch,
+                "precision": precision,
+                "device": next(iter(models.values())).device,
+                "load_seconds": loading,
+                "milliseconds": medians(runs),
+                "errors": errors,
+                "kernels": {label: _kernels(model, inputs) for label, model in models.items()},
+            }
 
 
-def _kernel_microseconds(model, image):
-    profiles = [model.profile({"x": image}) for _ in range(5)]
+def _kernels(model, inputs):
+    """Each one's schedule, and its measured and estimated microseconds."""
+    profiles = [model.profile(inputs) for _ in range(3)]
     return [
-        (runs[0].schedule, round(1e6 * float(np.median([run.seconds for run in runs])), 1))
+        (runs[0].schedule, round(1e6 * min(run.seconds for run in runs), 1), round(1e6 * runs[0].estimated_seconds, 1))
         for runs in zip(*profiles, strict=True)
     ]
+
+
+def _results(cases, arguments):
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager:
+        for first in range(0, len(cases), arguments.jobs):
+            together = cases[first : first + arguments.jobs]
+            shared = manager.Barrier(len(together)), manager.Lock()
+            with ProcessPoolExecutor(len(together), context) as pool:
+                for case, future in [(case, pool.submit(measure, case, arguments, *shared)) for case in together]:
+                    if future.exception():
+                        print(f"{case} failed: {future.exception()!r:.2000}", flush=True)
+                    else:
+                        yield future.result()
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--peers", nargs="*", choices=MODES, default=MODES)
+    parser.add_argument("--no-peer", dest="peer", action="store_false", help="time only the packages")
+    parser.add_argument("--compressible", action="store_true", help="give the peer such weights too")
+    parser.add_argument("--jobs", type=int, default=8, help="how many cases get ready at a time")
     parser.add_argument("--json", type=Path, help="also write the figures here, with each kernel's microseconds")
     arguments = parser.parse_args()
-    cases = defaultdict(dict)
-    for manifest in sorted(arguments.folder.glob("*/manifest.json")):
-        name, batch, variation = manifest.parent.name.rsplit("_", 2)
-        cases[name, int(batch)][variation] = manifest.parent
-    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        ahead = [pool.submit(_compile_ahead, *case) for case in cases if "compiled" in arguments.peers]
-        ahead += [pool.submit(_build_ahead, path) for packages in cases.values() for path in packages.values()]
-        for each in ahead:
-            each.result()
-    results = []
-    for case, packages in cases.items():
-        results.append(result := measure(*case, packages, arguments.peers))
-        print(f"{case[0]}, batch {case[1]}, on {result['device']}")
-        for key, style in (("milliseconds", ".3f"), ("speed_ratios", ".2f"), ("errors", ".1e")):
-            print(f"  {key}:", ", ".join(f"{name} {each:{style}}" for name, each in result[key].items()), flush=True)
+    cases = sorted({manifest.parents[1] for manifest in arguments.folder.glob("*/*/*/*/manifest.json")})
+    results, ratios = [], defaultdict(list)
+    for result in _results(cases, arguments):
+        results.append(result)
+        times, errors = result["milliseconds"], result["errors"]
+        figures = "; ".join(f"{label} {times[label]:.3f} ms, error {errors[label]:.1e}" for label in times)
+        print("{model}, batch {batch}, {precision}:".format(**result), figures, flush=True)
+        for label in times.keys() - {PEER} if arguments.peer else ():
+            ratios[label, result["precision"], result["batch"]].append(times[PEER] / times[label])
         if arguments.json:
             arguments.json.write_text(json.dumps(results))
+    for (label, precision, batch), each in sorted(ratios.items()):
+        print(f"{label}, {precision}, batch {batch}: speed ratio {geometric_mean(each):.2f} over {len(each)} models")
+    print("On", ", ".join({result["device"] for result in results}))
+    if len(results) < len(cases):
+        raise SystemExit(f"{len(cases) - len(results)} of {len(cases)} cases failed")
 
 
 if __name__ == "__main__":

@@ -1,60 +1,71 @@
 """Compiles the GPU benchmark's packages, and computes their expected outputs with ONNX Runtime.
 
-The folder can then be measured by `benchmarks.gpu` on a machine that has a GPU and PyTorch, but no TVM.
+The folder can then be measured by `benchmarks.gpu` on a machine that has a GPU and PyTorch, but no TVM. A model is one
+of benchmarks.gpu_models, or `package.module:function` for a function like those. By default it takes all of the former.
 """
 
+import itertools
 from pathlib import Path
 
 import click
 import numpy as np
-import onnx
-from onnx import numpy_helper
+import torch
 
 from sketchfuse.compiler import compile
 
-from . import suite
+from . import gpu_models, suite
 from .engines import reference
-from .inputs import images
-
-MODELS = ("resnet18", "resnet50", "mobilenetv2")
-VARIATIONS = {"f32": {}, "f16": {"precision": "f16"}, "fast-math": {"fast_math": True}}
+from .gpu import PRECISIONS
 
 
-def two_level(model):
-    """Each filter keeps its signs and its mean magnitude."""
-    for tensor in model.graph.initializer:
-        if len(tensor.dims) > 1 and tensor.data_type == onnx.TensorProto.FLOAT:
-            weights = numpy_helper.to_array(tensor)
-            magnitude = np.abs(weights).mean(tuple(range(1, weights.ndim)), keepdims=True)
-            tensor.CopyFrom(numpy_helper.from_array(np.copysign(magnitude, weights), tensor.name))
-    return model
+def export(name, compressible):
+    """The ONNX file, whose inputs have the open axis `batch`, and samples of those inputs."""
+    model, samples = gpu_models.build(name, compressible)
+    path = suite.FOLDER / f"gpu_{name}{'_compressible' if compressible else ''}.onnx"
+    if name not in gpu_models.MODELS or not path.exists():
+        example, batch = tuple(map(torch.from_numpy, samples.values())), torch.export.Dim("batch", max=1024)
+        draft = path.with_suffix(".draft")
+        torch.onnx.export(
+            model,
+            example,
+            draft,
+            input_names=list(samples),
+            output_names=["y"],
+            dynamic_shapes=(tuple({0: batch} for _ in example),),
+            external_data=False,
+            verbose=False,
+        )
+        draft.replace(path)
+    return path, samples
 
 
 @click.command(help=__doc__)
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
-@click.argument("models", nargs=-1, type=click.Choice(MODELS))
-@suite.batch_option
-@click.option("--device-profile", default="desktop", show_default=True)
-@click.option("--variation", type=click.Choice(list(VARIATIONS)), default="f32", show_default=True)
-@click.option("--compressible", is_flag=True, help="Use weights of two levels, packed at load, for a slow link.")
-@click.option(
-    "--tuning",
-    type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="A folder of logs, such as resnet18_1.tuning for batch 1. Adds a tuned package beside each untuned one.",
-)
-def main(folder, models, batch, device_profile, variation, compressible, tuning):
-    for name in models or MODELS:
-        case, stem = suite.case(name, batch), f"{name}_{batch}"
-        path = case.path.with_stem(f"{stem}_two_level") if compressible else case.path
-        if compressible:
-            onnx.save(two_level(onnx.load(case.path)), path)
-        options = {"device_profile": device_profile, "pack_at_load": compressible, **VARIATIONS[variation]}
-        compile(path, folder / f"{stem}_{variation}", target="opencl", **options)
-        if tuning:
-            log = tuning / f"{stem}.tuning"
-            compile(path, folder / f"{stem}_{variation}-tuned", target="opencl", tuning=log, **options)
-        np.savez(folder / f"{stem}.npz", **reference(path, {"x": images(case.inputs["x"].shape, seed=0)}))
-        click.echo(f"{stem}, from {path}")
+@click.argument("models", nargs=-1)
+@click.option("--batch", "batches", type=click.IntRange(1), multiple=True, default=(1, 32), show_default=True)
+@click.option("--precision", "precisions", type=click.Choice(PRECISIONS), multiple=True, default=["f16"])
+@click.option("--device-profile", default="hopper", show_default=True)
+@click.option("--disable", default="", help="As for `sketchfuse compile`.")
+@click.option("--compressible", is_flag=True, help="Repeat a few thousand random weights, for a slow link.")
+@click.option("--label", default="sketchfuse", help="Packages with different labels take turns in one comparison.")
+def main(folder, models, batches, precisions, device_profile, disable, compressible, label):
+    for name in models or gpu_models.MODELS:
+        path, samples = export(name, compressible)
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        np.savez(folder / name / "inputs.npz", **samples)
+        np.save(folder / name / "expected.npy", reference(path, samples)["y"])
+        for batch, precision in itertools.product(batches, precisions):
+            package = compile(
+                path,
+                folder / name / str(batch) / precision / label,
+                target="opencl",
+                device_profile=device_profile,
+                precision=precision,
+                disable=disable,
+                pack_at_load=compressible,
+                shapes={key: (batch, *sample.shape[1:]) for key, sample in samples.items()},
+            )
+            click.echo(package)
 
 
 if __name__ == "__main__":

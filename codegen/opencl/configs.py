@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass
 
+from sketchfuse.ir.index import ceiling_divide
+
+from .tensor_cores import FRAGMENT, WARP, MatrixInstruction
+
 QUAD = 4
 """Local memory is read four elements at a time."""
 
@@ -14,6 +18,8 @@ class Teams:
     count: int = 1
     interleaved: bool = False
     """Whether neighbouring work-items belong to neighbouring teams."""
+    most_registers: int = 0
+    """For each work-item, on NVIDIA's devices; 0 for no limit."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +96,88 @@ class GroupTiling:
     @property
     def local_elements(self) -> int:
         return max(self.buffers * self.block_elements, self.partial_elements)
+
+
+@dataclass(frozen=True)
+class WarpTiling:
+    """How a work-group divides a `dot` among its warps, for tensor cores."""
+
+    instruction: MatrixInstruction
+    warp_rows: int
+    warp_columns: int
+    k0: int
+    """A warp's part of the block, and how many instructions deep it goes at each step."""
+    row_warps: int
+    column_warps: int = 1
+    slices: int = 1
+    """This many warps share each element, and take a slice of the depth each."""
+    buffers: int = 2
+    """How many steps' blocks local memory holds."""
+    width: int = 2
+    """Of the vectors of results. Past 2, the columns are dealt out in another order on their way to local memory."""
+    wgmma: bool = False
+    left_is_small: bool = False
+    """Whether the left operand is known to be within the range of halves."""
+
+    @property
+    def rows(self) -> int:
+        return self.warp_rows * self.row_warps
+
+    @property
+    def columns(self) -> int:
+        return self.warp_columns * self.column_warps
+
+    @property
+    def depth(self) -> int:
+        """Of one step."""
+        return self.k0 * self.slices * self.instruction.depth
+
+    @property
+    def items(self) -> int:
+        return WARP * self.row_warps * self.column_warps * self.slices
+
+    @property
+    def m0(self) -> int:
+        """The rows of one work-item."""
+        return self.warp_rows // 8
+
+    @property
+    def vectors(self) -> int:
+        """In each of those."""
+        return self.warp_columns // (4 * self.width)
+
+    def vectors_for(self, columns: int) -> int:
+        """The same for a box of any breadth, where a warp has whole rows with their columns in order."""
+        return 2 * ceiling_divide(columns, FRAGMENT) if (self.column_warps, self.width) == (1, 2) else self.vectors
+
+    @property
+    def allows_transposed(self) -> bool:
+        """Whether the right operand may lie along its columns in local memory."""
+        return self.width == 2 and not self.wgmma
+
+    @property
+    def line_elements(self) -> int:
+        """Of local memory, counted as floats, for one row or column at one step."""
+        return 2 * QUAD * self.k0 * self.slices
+
+    @property
+    def partial_elements(self) -> int:
+        return self.slices * self.rows * self.columns if self.slices > 1 else 0
+
+    @property
+    def local_elements(self) -> int:
+        return max(self.buffers * (self.rows + self.columns) * self.line_elements, self.partial_elements)
+
+
+@dataclass(frozen=True)
+class RowWarps:
+    """A work-group runs one point of the grid, and each of its warps takes some rows through every operation."""
+
+    warps: int
+    rows: int
+    """Of each tile. The warps may have room for more."""
+    local_elements: int
+    most_registers: int = 0
 
 
 def pitch_of(length: int) -> int:

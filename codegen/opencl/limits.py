@@ -2,28 +2,69 @@
 
 import math
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from sketchfuse.ir import index
+from sketchfuse.ir.fusion.stencil import is_stencil
 from sketchfuse.ir.fusion.verdict import ACCEPTED, Verdict
 from sketchfuse.ir.index import Dimension
+from sketchfuse.ir.ops.components.contractions import Contraction
 from sketchfuse.ir.types import DType
 
 from .. import cost
 from ..schedule import Job, TileSchedule
 from ..target.device import MOST_ELEMENTS, VECTOR_WIDTHS, DeviceProfile
 from ..tile.operations import Axis, Lanes
+from .tensor_cores import instruction_for
 
 OVERLAP = 0.75
+ITEMS_FILLING_A_UNIT = 1024
 POINTER_BYTES = 8
 INT_BYTES = 4
 SPARE_ARGUMENTS = 16
 """Room for the sizes of symbols, and for the status."""
+STRETCH_LOCAL_BYTES = 4096
+"""A stretch keeps the addresses of its buffers in local memory."""
+LONGEST_BRIEF_SECONDS = 1e-5
+"""The host takes about this long over a launch, so longer kernels hide it."""
 
 
+@lru_cache(maxsize=256)
 def profile(job: Job) -> DeviceProfile:
+    """The device as this job has it."""
     assert isinstance(job.target, DeviceProfile)
-    return job.target
+    return _in_stretch(job.target) if job.target.stretch_items and _is_brief(job) else job.target
+
+
+@lru_cache(maxsize=16)
+def _in_stretch(device: DeviceProfile) -> DeviceProfile:
+    return replace(device, is_in_stretch=True, local_memory_bytes=device.local_memory_bytes - STRETCH_LOCAL_BYTES)
+
+
+def _is_brief(job: Job) -> bool:
+    """A rough price, which must not depend on the schedule. Only products keep enough loads in flight to reach the
+    speed of memory with one work-group on each compute unit."""
+    rates, sketch = job.target.rates, job.sketch
+    products = [root for root in sketch.roots if isinstance(root.operator, Contraction) and not is_stencil(root)]
+    moved = sum(cost.touched_bytes(job, value) for value in (*sketch.inputs, *sketch.outputs))
+    seconds = moved / rates.memory * (1 if products else 3)
+    for root in sketch.roots:
+        instruction = instruction_for(job, root) if root in products else None
+        speed = instruction.cell / 2 if instruction else 1 / 2 if root in products else 1 / 8
+        seconds += cost.root_operations(root) / (rates.operations * speed)
+    return seconds < LONGEST_BRIEF_SECONDS and not any(each.fast_relaxed_math for each in job.convolutions)
+
+
+def filling_items(device: DeviceProfile) -> int:
+    """How many work-items keep the whole device busy."""
+    return device.compute_units * (device.stretch_items if device.is_in_stretch else ITEMS_FILLING_A_UNIT)
+
+
+def vector_lanes(job: Job) -> int:
+    """For kernels that do little but move their elements. A load takes 16 bytes at most."""
+    has_halves = job.precision == DType.F16 or all(value.dtype == DType.F16 for value in job.sketch.outputs)
+    return 8 if profile(job).compute_capability and has_halves else profile(job).vector_lanes
 
 
 def dividing(width: int, extent: Dimension) -> int:
@@ -44,7 +85,8 @@ def power_of_two(at_most: float) -> int:
 
 
 def usual_group_size(job: Job) -> int:
-    return power_of_two(min(128, profile(job).max_group_size))
+    device = profile(job)
+    return device.stretch_items if device.is_in_stretch else power_of_two(min(128, device.max_group_size))
 
 
 def with_overhead(job: Job, root_seconds: float, rereads: float) -> float:
@@ -69,6 +111,10 @@ class DeviceSchedule(TileSchedule):
 
     def local_bytes(self, job: Job) -> int:
         return 0
+
+    def joins_stretch(self, job: Job) -> bool:
+        device = profile(job)
+        return device.is_in_stretch and self.work_items() == device.stretch_items and not job.uses_image
 
     def supports(self, job: Job) -> Verdict:
         verdict = self.check(job)

@@ -15,7 +15,7 @@ from ..kernels.nest import Vectors
 from ..schedule import Job, Tensors, within
 from ..tile.operations import TileProgram
 from .configs import Teams
-from .limits import DeviceSchedule, dividing, profile, usual_group_size, vector_width
+from .limits import DeviceSchedule, dividing, usual_group_size, vector_lanes, vector_width
 from .timing import SERIAL_STEP_SECONDS
 
 
@@ -38,7 +38,7 @@ class Pointwise(DeviceSchedule):
 
     @classmethod
     def candidates(cls, job: Job) -> Iterable[Self]:
-        return [cls(profile(job).vector_lanes, usual_group_size(job))]
+        return [cls(vector_lanes(job), usual_group_size(job))]
 
     def check(self, job: Job) -> Verdict:
         return vector_width(self.name, "lanes", self.lanes) and within(self.name, group_size=(self.group_size, 4096))

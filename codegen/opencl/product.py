@@ -23,6 +23,7 @@ from ..tile.operations import Dot, Grid, Operation, Read, TileProgram, configure
 from . import timing
 from .configs import QUAD, GroupTiling, Teams
 from .limits import DeviceSchedule, dividing, power_of_two, profile, usual_group_size, vector_width, with_overhead
+from .tensor_cores import instruction_for
 from .tiles import SPLITS, best_direct, best_staged, direct_width
 from .timing import Problem
 
@@ -184,6 +185,8 @@ class Tiled(Staged):
 
     @classmethod
     def candidates(cls, job: Job) -> Iterable[Self]:
+        if instruction_for(job, job.sketch.roots[0]):
+            return []
         return [
             cls(best.m0, best.n0, best.k0, best.row_items, best.column_items, best.slices, best.buffers, splits)
             for best, splits in best_staged(profile(job), Problem.of(job), SPLITS[-1])

@@ -10,7 +10,7 @@ from typing import Any
 from sketchfuse.ir.errors import UserError
 from sketchfuse.runtime.opencl import default_device
 
-from ..target.device import ADRENO, CPU, DESKTOP, INTEL, MALI, PROFILES, DeviceProfile
+from ..target.device import ADRENO, CPU, DESKTOP, HOPPER, INTEL, MALI, NVIDIA, PROFILES, DeviceProfile
 
 FORMAT = 1
 NATIVE = "native"
@@ -48,6 +48,15 @@ def device_profile(name_or_file: str | os.PathLike[str] | None = None) -> Device
         raise UserError(f"{place}: {error}; give {remedy}") from None
 
 
+def with_tf32(profile: DeviceProfile) -> DeviceProfile:
+    if not profile.compute_capability:
+        raise UserError(
+            f"--precision tf32 needs tensor cores, which the device profile {profile.name} does not use; "
+            f"give --device-profile {NVIDIA.name} or {HOPPER.name}"
+        )
+    return replace(profile, allows_tf32=True)
+
+
 def profile_text(device: Mapping[str, Any]) -> str:
     """The content of a profile file, for one entry of `sketchfuse.runtime.devices()`."""
     return json.dumps({"format": FORMAT, **device}, indent=2) + "\n"
@@ -65,17 +74,26 @@ def profile_of(device: Mapping[str, Any]) -> DeviceProfile:
 
     name, extensions, units = field("name", str), field("extensions", list), field("compute_units", int)
     like = _most_like(field("type", str), f"{field('vendor', str)} {name}".lower(), field("local_memory_type", int, 0))
+    # Files from release 1 do not have these keys.
+    major = field("nvidia_capability_major", int, 0) if "nvidia_capability_major" in device else 0
+    twins = "twins" in device and field("twins", bool)
+    if 10 * major >= NVIDIA.compute_capability:
+        like = HOPPER if 10 * major == HOPPER.compute_capability else NVIDIA
+    elif twins:
+        raise UserError("'twins' stand in for tensor cores, so 'nvidia_capability_major' must be 8 or more")
+    is_understated = like is HOPPER and not twins
     if like is INTEL:
         units = max(units // _INTEL_UNITS_SHARING_LOCAL_MEMORY, 1)
     along_first_axis = [size for size in field("max_work_item_sizes", list)[:1] if type(size) is int and size > 0]
+    group_size = min([field("max_work_group_size", int), *along_first_axis])
     has_images = field("image_support", bool)
     return replace(
         like,
         name=name,
         rates=replace(like.rates, operations=like.rates.operations * units / like.compute_units),
         compute_units=units,
-        max_group_size=min([field("max_work_group_size", int), *along_first_axis]),
-        local_memory_bytes=field("local_memory_bytes", int, 0),
+        max_group_size=group_size,
+        local_memory_bytes=like.local_memory_bytes if is_understated else field("local_memory_bytes", int, 0),
         max_parameter_bytes=field("max_parameter_bytes", int),
         max_allocation_bytes=field("max_allocation_bytes", int),
         max_image_size=(field("image_max_width", int), field("image_max_height", int)) if has_images else (0, 0),
@@ -83,6 +101,8 @@ def profile_of(device: Mapping[str, Any]) -> DeviceProfile:
         double_precision="cl_khr_fp64" in extensions,
         exact_division=bool(field("single_precision_features", int, 0) & _CORRECTLY_ROUNDED_DIVIDE_SQRT),
         tried_on="",
+        twins=twins,
+        stretch_items=like.stretch_items if group_size >= like.stretch_items else 0,
     )
 
 

@@ -13,12 +13,13 @@ from ..kernels.reduce import partial_types, reduce_grids, rows_and_length
 from ..schedule import Job, Tensors, within
 from ..tile.operations import Grid, TileProgram, operations
 from .configs import Teams
-from .limits import DeviceSchedule, power_of_two, profile, usual_group_size, vector_width
+from .limits import DeviceSchedule, dividing, filling_items, power_of_two, profile, usual_group_size, vector_lanes, vector_width
 from .map import whole_vectors
-from .timing import ITEMS_FILLING_A_UNIT, SERIAL_STEP_SECONDS
+from .timing import SERIAL_STEP_SECONDS
 
 SHORTEST_SPLIT_SHARE = 64
 """Of a row, for each work-item."""
+VECTORS_KEPT = 4
 
 
 @dataclass(frozen=True)
@@ -40,13 +41,20 @@ class Rows(DeviceSchedule):
     @classmethod
     def candidates(cls, job: Job) -> Iterable[Self]:
         device, (rows, length) = profile(job), rows_and_length(job.sketch)
-        width, usual = device.vector_lanes, usual_group_size(job)
+        width, usual = vector_lanes(job), usual_group_size(job)
         # Teams are large enough to fill the device, and for their loads to be neighbours, if rows are that long.
-        wanted = max(device.compute_units * ITEMS_FILLING_A_UNIT / rows, 16 if device.fast_local_memory else 1)
+        wanted = max(filling_items(device) / rows, 16 if device.fast_local_memory else 1)
         team = 1 if device.is_cpu else power_of_two(min(wanted, length / 3, device.max_group_size, 256))
+        root = job.sketch.roots[0]
+        if device.compute_capability and root.output.shape[-1] != root.inputs[0].shape[-1]:
+            # Shuffles make a small team cheap, and a few vectors stay in registers from one pass to the next.
+            vectors = length / dividing(width, root.inputs[0].shape[-1])
+            enough = 2 * power_of_two(max(vectors - 1, 1) / VECTORS_KEPT)
+            team = power_of_two(min(max(filling_items(device) / rows, enough), 2 * vectors - 1, usual))
+            return [cls(width, team, usual // team, splits) for splits in _splits(wanted, team, length)]
         found = [cls(width, size, max(usual // size, 1)) for size in dict.fromkeys((team, 1))]
-        splits = power_of_two(min(wanted / team, length / (team * SHORTEST_SPLIT_SHARE)))
-        return [*found, replace(found[0], splits=splits)] if splits > 1 and not device.is_cpu else found
+        split = [replace(found[0], splits=splits) for splits in _splits(wanted, team, length)[1:]]
+        return found if device.is_cpu else found + split
 
     def check(self, job: Job) -> Verdict:
         if self.team != power_of_two(self.team):
@@ -76,6 +84,11 @@ class Rows(DeviceSchedule):
     def program(self, job: Job, tensors: Tensors) -> TileProgram:
         grids = reduce_grids(job.sketch, tensors.views, whole_vectors(self.lanes), tensors.temporaries)
         return tuple(replace(grid, config=Teams(self.team, self.teams, _has_lanes_across(grid))) for grid in grids)
+
+
+def _splits(wanted: float, team: int, length: int) -> list[int]:
+    """1, and then how many teams would give each row the work-items that it wants."""
+    return sorted({1, power_of_two(min(wanted / team, length / (team * SHORTEST_SPLIT_SHARE)))})
 
 
 def _has_lanes_across(grid: Grid) -> bool:

@@ -17,8 +17,7 @@ from ..kernels.stencil import pack_taps, slides_along, whole_window, window_acce
 from ..schedule import Job, Tensors, within
 from ..tile.operations import TileProgram, Window
 from .configs import Teams
-from .limits import DeviceSchedule, lanes_along, profile, usual_group_size, vector_width, with_overhead
-from .timing import ITEMS_FILLING_A_UNIT
+from .limits import DeviceSchedule, filling_items, lanes_along, profile, usual_group_size, vector_width, with_overhead
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,7 @@ class SlidingWindow(DeviceSchedule):
     @classmethod
     def candidates(cls, job: Job) -> Iterable[Self]:
         device = profile(job)
-        share = index.likely(job.sketch.roots[0].output.type.elements) / (device.compute_units * ITEMS_FILLING_A_UNIT)
+        share = index.likely(job.sketch.roots[0].output.type.elements) / filling_items(device)
         # The largest tile that leaves enough work-items to fill the device comes first.
         tiles = [(4, device.vector_lanes), (2, device.vector_lanes), (2, 1), (1, 1)]
         tiles.sort(key=lambda tile: tile != (1, 1) and tile[0] * tile[1] > share)

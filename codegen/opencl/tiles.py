@@ -50,10 +50,11 @@ def _direct(
     for m0, n0, k0 in [descriptor] if descriptor else tiles:
         for row_items, column_items, slices in combinations(*shapes, slicings):
             items = row_items * column_items * slices
+            fills_stretch = device.is_in_stretch and items == device.stretch_items
             if (
                 items <= min(device.max_group_size, 512)
-                and (row_items == 1 or m0 * row_items < 2 * problem.rows)
-                and (column_items == 1 or n0 * column_items < 2 * max(problem.columns))
+                and (row_items == 1 or fills_stretch or m0 * row_items < 2 * problem.rows)
+                and (column_items == 1 or fills_stretch or n0 * column_items < 2 * max(problem.columns))
                 and (slices == 1 or k0 * slices <= problem.depth)
                 and (slices == 1 or items * m0 * n0 * problem.element_bytes <= device.local_memory_bytes)
             ):

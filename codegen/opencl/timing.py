@@ -19,18 +19,20 @@ from ..schedule import Job
 from ..target.device import DeviceProfile
 from .configs import QUAD, GroupTiling
 from .limits import dividing
+from .tensor_cores import WARP
 
 LANES = 128
-ITEMS_FILLING_A_UNIT = 1024
 SERIAL_STEP_SECONDS = 2e-8
 """What a step takes in a loop that too few work-items run to hide its latency."""
-WARP = 32
 SLOWEST_CYCLE_SECONDS = 1.2e-9
 REGISTERS = 65536
 MOST_RESIDENT_ITEMS = 2048
 MOST_RESIDENT_GROUPS = 32
 LOCAL_MEMORY_PER_LIMIT = 6
-"""A unit has this many times the local memory that one group may take."""
+"""A unit has this many times the local memory that one group may take, up to the next figure."""
+MOST_LOCAL_BYTES = 224 << 10
+BROKEN_STRETCH_SECONDS = 8e-6
+"""What a kernel costs the host when it could have joined a stretch, but for the size of its groups."""
 
 # Instructions of one work-item.
 PER_LOAD = 14.0
@@ -154,7 +156,7 @@ def dot_registers(problem: Problem, tile: GroupTiling) -> float:
 
 def staged_seconds(device: DeviceProfile, groups: int, needs: Needs, work: Work) -> float:
     """For a kernel that works through local memory."""
-    seconds = _seconds(device, groups, needs, work + Work(ISSUE * ceiling_divide(needs.items, WARP) * PER_ITEM, START))
+    seconds = kernel_seconds(device, groups, needs, work + Work(ISSUE * ceiling_divide(needs.items, WARP) * PER_ITEM, START))
     return seconds if device.fast_local_memory else SLOW_LOCAL_MEMORY * seconds
 
 
@@ -188,21 +190,33 @@ def direct_seconds(device: DeviceProfile, problem: Problem, tile: GroupTiling) -
     busy += ISSUE * warps * (_ending(tile) + PER_ITEM) + STORED_BYTE * tile.rows * tile.columns * problem.element_bytes
     latency = steps * (DIRECT_WAIT * k0 / problem.piece + DEPENDENT_ISSUE * instructions) + START
     needs = Needs(tile.items, 2 * sums + 40, tile.partial_elements * problem.element_bytes)
-    return _seconds(device, groups, needs, Work(busy, latency))
+    return kernel_seconds(device, groups, needs, Work(busy, latency))
 
 
-def _seconds(device: DeviceProfile, groups: int, needs: Needs, work: Work) -> float:
-    per_unit, items = ceiling_divide(groups, device.compute_units), max(needs.items, WARP)
+def kernel_seconds(device: DeviceProfile, groups: int, needs: Needs, work: Work) -> float:
+    per_unit, cycle = ceiling_divide(groups, device.compute_units), cycle_seconds(device)
+    # A narrower unit takes longer over its instructions, but waits no longer for memory.
+    waves = ceiling_divide(per_unit, resident_groups(device, needs))
+    seconds = hypot(per_unit * work.busy * cycle, waves * work.latency * min(cycle, SLOWEST_CYCLE_SECONDS))
+    return seconds + (BROKEN_STRETCH_SECONDS if device.is_in_stretch and needs.items != device.stretch_items else 0)
+
+
+def cycle_seconds(device: DeviceProfile) -> float:
+    return LANES * device.compute_units / device.rates.operations
+
+
+def resident_groups(device: DeviceProfile, needs: Needs) -> int:
+    """On one compute unit."""
+    if device.is_in_stretch and needs.items == device.stretch_items:
+        return 1
+    items, local_bytes = max(needs.items, WARP), LOCAL_MEMORY_PER_LIMIT * device.local_memory_bytes
     resident = min(
         int(REGISTERS // (min(needs.registers, 255) * items)),
         MOST_RESIDENT_ITEMS // items,
         MOST_RESIDENT_GROUPS,
-        LOCAL_MEMORY_PER_LIMIT * device.local_memory_bytes // needs.local_bytes if needs.local_bytes else per_unit,
+        min(local_bytes, MOST_LOCAL_BYTES) // needs.local_bytes if needs.local_bytes else MOST_RESIDENT_GROUPS,
     )
-    cycle = LANES * device.compute_units / device.rates.operations
-    # A narrower unit takes longer over its instructions, but waits no longer for memory.
-    waves = ceiling_divide(per_unit, max(resident, 1))
-    return hypot(per_unit * work.busy * cycle, waves * work.latency * min(cycle, SLOWEST_CYCLE_SECONDS))
+    return max(resident, 1)
 
 
 def _fetches(problem: Problem, tile: GroupTiling) -> tuple[int, int]:

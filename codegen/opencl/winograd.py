@@ -49,6 +49,7 @@ class Winograd(Staged):
             and index.largest(product.channels) >= FEWEST_CHANNELS
             # The transforms magnify the rounding of weights to 16 bits, and are too dear to repeat at each call.
             and product.dtype == job.precision == DType.F32
+            and not profile(job).allows_tf32
             and job.sketch.roots[0].inputs[1].is_constant
         )
 

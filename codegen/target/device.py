@@ -37,6 +37,20 @@ class DeviceProfile:
     """Whether it can round float32 division and square roots correctly."""
     tried_on: str = ""
     """The devices on which packages for this profile have run. Empty if there are none."""
+    compute_capability: int = 0
+    """NVIDIA's, as 80 for 8.0, if kernels may hold PTX. They then use tensor cores."""
+    twins: bool = False
+    """Whether each PTX instruction gives way to its twin in plain OpenCL C, which any device can run, slowly."""
+    allows_tf32: bool = False
+    """Whether tensor cores may round float32 operands to 11 bits."""
+    stretch_items: int = 0
+    """The size of the work-groups that run a stretch of brief kernels in one launch; 0 for no stretches."""
+    is_in_stretch: bool = False
+    """Whether this is the device as a kernel in a stretch has it: with one work-group on each compute unit."""
+
+    @property
+    def has_wgmma(self) -> bool:
+        return self.compute_capability == 90
 
 
 DESKTOP = DeviceProfile(
@@ -51,6 +65,18 @@ DESKTOP = DeviceProfile(
     exact_division=True,
     tried_on="NVIDIA H100, PoCL, Oclgrind",
 )
+NVIDIA = replace(
+    DESKTOP,
+    name="nvidia",
+    rates=replace(DESKTOP.rates, launch_seconds=2e-6),
+    local_memory_bytes=48 << 10,
+    max_parameter_bytes=4096,
+    compute_capability=80,
+    stretch_items=256,
+    tried_on="NVIDIA H100",
+)
+HOPPER = replace(NVIDIA, name="hopper", local_memory_bytes=200 << 10, compute_capability=90)
+"""The driver reports 48 KiB of local memory, but builds and runs kernels with as much as the hardware has."""
 INTEL = DeviceProfile(
     "intel",
     Rates(8e-6, 1e12, ((3 << 20, 3e11),), 5e10),
@@ -75,4 +101,6 @@ CPU = DeviceProfile(
     tried_on="PoCL, Oclgrind",
 )
 
-PROFILES: Mapping[str, DeviceProfile] = {profile.name: profile for profile in (DESKTOP, INTEL, MALI, ADRENO, CPU)}
+PROFILES: Mapping[str, DeviceProfile] = {
+    profile.name: profile for profile in (DESKTOP, NVIDIA, HOPPER, INTEL, MALI, ADRENO, CPU)
+}

@@ -1,25 +1,6 @@
 /* The OpenCL backend. Each launch has a kernel object of its own, so that a run only has to enqueue them. */
 #include "opencl.h"
 
-typedef struct {
-    Handle *kernels, *prepared;
-    int64_t *sizes;     /* as last set on the kernels; -1 at first */
-    bool uses_transfers; /* whether inputs and outputs are bound to the instance's own buffers */
-} Bound;
-
-typedef struct {
-    OpenCl cl;
-    pthread_mutex_t lock;
-    pid_t process;
-    Weights host_weights; /* only while loading */
-    Handle timed_queue, arena, status;
-    Handle *programs, *weights, *images, *events;
-    Handle *transfers; /* a buffer for each input and output, in place of host memory or an unaligned buffer */
-    int32_t *host_status; /* a word for each lookup, as `status` has on the device */
-    bool must_read_status;
-    Bound variants[];
-} State;
-
 static size_t tensor_count(void) { return tables.description.input_count + tables.description.output_count; }
 
 static Handle *handles(size_t count) { return calloc(count + 1, sizeof(Handle)); }
@@ -31,9 +12,8 @@ static void release(int32_t (*function)(Handle), Handle *objects, size_t count) 
     }
 }
 
-/* Makes the buffer unless it is there already. `content` must stay until the queue has finished. */
-static sketchfuse_status need_buffer(const OpenCl *cl, Handle *buffer, uint64_t flags, size_t bytes,
-                                     const void *content, sketchfuse_error *error) {
+sketchfuse_status need_buffer(const OpenCl *cl, Handle *buffer, uint64_t flags, size_t bytes, const void *content,
+                              sketchfuse_error *error) {
     if (*buffer) return SKETCHFUSE_OK;
     int32_t code;
     *buffer = cl->CreateBuffer(cl->context, flags, bytes ? bytes : 1, NULL, &code);
@@ -59,9 +39,8 @@ static sketchfuse_status need_image(State *state, size_t number, sketchfuse_erro
     return opencl_check(&state->cl, code, "creating an image", "", error);
 }
 
-/* The memory object behind an argument, made on first use. */
-static sketchfuse_status locate(State *state, size_t variant, const Argument *argument, Handle **memory,
-                                sketchfuse_error *error) {
+sketchfuse_status locate(State *state, size_t variant, const Argument *argument, Handle **memory,
+                         sketchfuse_error *error) {
     size_t number = argument->number;
     if (argument->image) {
         *memory = &state->images[argument->image - 1];
@@ -84,8 +63,8 @@ static sketchfuse_status locate(State *state, size_t variant, const Argument *ar
     return SKETCHFUSE_OK;
 }
 
-static sketchfuse_status set_argument(const OpenCl *cl, const Launch *launch, Handle kernel, uint32_t position,
-                                      size_t bytes, const void *value, sketchfuse_error *error) {
+sketchfuse_status set_argument(const OpenCl *cl, const Launch *launch, Handle kernel, uint32_t position, size_t bytes,
+                               const void *value, sketchfuse_error *error) {
     return opencl_check(cl, cl->SetKernelArg(kernel, position, bytes, value), "setting an argument of", launch->name,
                         error);
 }
@@ -126,6 +105,8 @@ static sketchfuse_status rebind(State *state, const Call *call, sketchfuse_error
     void *const *outputs = call->on_device ? call->outputs : state->transfers + tables.description.input_count;
     for (size_t at = 0; at < variant->launch_count; at++) {
         const Launch *launch = &variant->launches[at];
+        if (bound->stretches[at].count) TRY(rebind_stretch(state, call, at, inputs, outputs, error));
+        if (launch->part) continue;
         uint32_t position = 0;
         for (uint32_t each = 0; each < launch->argument_count; each++) {
             const Argument *argument = &variant->arguments[launch->first_argument + each];
@@ -153,6 +134,9 @@ static sketchfuse_status enqueue_stage(State *state, Handle queue, const Call *c
     size_t end = prepare ? variant->prepare_count : variant->launch_count;
     for (size_t at = prepare ? 0 : variant->prepare_count; at < end; at++) {
         const Launch *launch = &variant->launches[at];
+        if (state->variants[call->selection.variant].stretches[at].count)
+            TRY(enqueue_stretch(state, queue, call, at, error));
+        if (launch->part) continue;
         size_t items[3], group[3];
         bool is_empty = false;
         for (uint32_t axis = 0; axis < launch->rank; axis++) {
@@ -185,6 +169,10 @@ static sketchfuse_status wait_for(State *state, Handle queue, sketchfuse_error *
         code = cl->EnqueueReadBuffer(queue, state->status, 1, 0, status_bytes(), state->host_status, 0, NULL, NULL);
     state->must_read_status = false;
     TRY(opencl_check(cl, code ? code : cl->Finish(queue), "running the kernels", "", error));
+    if (state->host_status[tables.lookup_count]) {
+        TRY(clear_status(state, queue, error));
+        return recover_stretches(state, queue, error);
+    }
     for (size_t at = 0; at < tables.lookup_count; at++) {
         int32_t status = state->host_status[at];
         if (!status) continue;
@@ -197,18 +185,17 @@ static sketchfuse_status wait_for(State *state, Handle queue, sketchfuse_error *
 static sketchfuse_status load_variant(State *state, size_t number, sketchfuse_error *error) {
     const Variant *variant = &tables.variants[number];
     Bound *bound = &state->variants[number];
-    *bound = (Bound){handles(variant->launch_count), handles(variant->prepared_count),
-                     calloc(variant->symbol_count + 1, sizeof(int64_t)), true};
-    if (!bound->kernels || !bound->prepared || !bound->sizes) return out_of_memory(error);
     memset(bound->sizes, -1, variant->symbol_count * sizeof(int64_t));
-    for (size_t at = 0; at < variant->launch_count; at++) TRY(bind_launch(state, number, at, error));
+    for (size_t at = 0; at < variant->launch_count; at++)
+        if (!variant->launches[at].part) TRY(bind_launch(state, number, at, error));
+    TRY(bind_stretches(state, number, error));
 
     SELECTION(selection);
     select_largest(number, &selection);
     Call call = {.selection = selection};
     TRY(rebind(state, &call, error));
     for (size_t at = 0; at < variant->launch_count; at++)
-        TRY(check_kernel(&state->cl, &variant->launches[at], bound->kernels[at], error));
+        if (bound->kernels[at]) TRY(check_kernel(&state->cl, &variant->launches[at], bound->kernels[at], error));
     TRY(clear_status(state, state->cl.queue, error)); /* the checks may have run kernels on undefined inputs */
     TRY(enqueue_stage(state, state->cl.queue, &call, true, error));
     /* What the prepare stage wrote as a buffer, later kernels may read as an image. */
@@ -257,6 +244,14 @@ static sketchfuse_status create(package_instance *instance, const sketchfuse_opt
     TRY(need_buffer(cl, &state->status, CL_MEM_READ_WRITE, status_bytes(), NULL, error));
     for (size_t at = 0; at < tensor_count(); at++)
         TRY(need_buffer(cl, &state->transfers[at], CL_MEM_READ_WRITE, tensor_at(at)->largest_bytes, NULL, error));
+    for (size_t at = 0; at < tables.variant_count; at++) {
+        const Variant *variant = &tables.variants[at];
+        Bound *bound = &state->variants[at];
+        *bound = (Bound){.kernels = handles(variant->launch_count), .prepared = handles(variant->prepared_count),
+                         .sizes = calloc(variant->symbol_count + 1, sizeof(int64_t)), .uses_transfers = true};
+        if (!bound->kernels || !bound->prepared || !bound->sizes) return out_of_memory(error);
+    }
+    TRY(pool_constants(state, instance, error));
     for (size_t at = 0; at < tables.variant_count; at++)
         if (instance->usable[at]) TRY(load_variant(state, at, error));
     unmap(&state->host_weights.owned);
@@ -269,11 +264,13 @@ static void release_objects(State *state) {
     for (size_t at = 0; at < tables.variant_count; at++) {
         release(cl->ReleaseKernel, state->variants[at].kernels, tables.variants[at].launch_count);
         release(cl->ReleaseMemObject, state->variants[at].prepared, tables.variants[at].prepared_count);
+        release_stretches(state, at);
     }
     release(cl->ReleaseProgram, state->programs, tables.source_count);
     release(cl->ReleaseMemObject, state->weights, tables.weight_count);
     release(cl->ReleaseMemObject, state->images, tables.image_count);
     release(cl->ReleaseMemObject, state->transfers, tensor_count());
+    release(cl->ReleaseMemObject, &state->pool, 1);
     release(cl->ReleaseMemObject, &state->arena, 1);
     release(cl->ReleaseMemObject, &state->status, 1);
     release(cl->ReleaseCommandQueue, &state->timed_queue, 1);
@@ -285,9 +282,9 @@ static void destroy(package_instance *instance) {
     State *state = instance->state;
     if (state->process == getpid()) release_objects(state);
     for (Bound *bound = state->variants; bound < state->variants + tables.variant_count; bound++)
-        free(bound->kernels), free(bound->prepared), free(bound->sizes);
+        free(bound->kernels), free(bound->prepared), free(bound->sizes), free(bound->stretches), free(bound->buffers);
     free(state->programs), free(state->weights), free(state->images), free(state->transfers), free(state->events);
-    free(state->host_status);
+    free(state->host_status), free(state->pool_places);
     unmap(&state->host_weights.owned);
     free(state);
 }
@@ -303,10 +300,11 @@ static sketchfuse_status released(State *state, sketchfuse_status status) {
     return status;
 }
 
-/* Kernels move vectors of four elements through pointers. The driver aligns its own memory for that, but a buffer
- * made with CL_MEM_USE_HOST_PTR may be the caller's memory itself. */
+/* Kernels move vectors of four elements, or eight halves, through pointers. The driver aligns its own memory for that,
+ * but a buffer made with CL_MEM_USE_HOST_PTR may be the caller's memory itself. */
 static bool is_aligned(const OpenCl *cl, Handle buffer, const sketchfuse_tensor *tensor) {
-    return query_number(cl->GetMemObjectInfo, buffer, CL_MEM_HOST_PTR) % (4 * tensor->element_bytes) == 0;
+    size_t vector_bytes = (tensor->element_bytes == 2 ? 8 : 4) * tensor->element_bytes;
+    return query_number(cl->GetMemObjectInfo, buffer, CL_MEM_HOST_PTR) % vector_bytes == 0;
 }
 
 static sketchfuse_status copy_tensor(const OpenCl *cl, const Call *call, size_t number, Handle from, Handle to,
@@ -372,6 +370,11 @@ static sketchfuse_status need_timed_queue(State *state, sketchfuse_error *error)
 static void collect_times(State *state, const Call *call) {
     const Variant *variant = &tables.variants[call->selection.variant];
     for (size_t at = variant->prepare_count; at < variant->launch_count; at++) {
+        size_t reported = report_stretch_times(state, call, at);
+        if (reported) {
+            at += reported - 1;
+            continue;
+        }
         Handle event = state->events[at]; /* NULL for an empty launch */
         uint64_t start = event ? query_number(state->cl.GetEventProfilingInfo, event, CL_PROFILING_COMMAND_START) : 0;
         uint64_t end = event ? query_number(state->cl.GetEventProfilingInfo, event, CL_PROFILING_COMMAND_END) : 0;

@@ -21,6 +21,8 @@ enum {
     CL_DEVICE_LOCAL_MEM_SIZE = 0x1023, CL_DEVICE_NAME = 0x102B,
     CL_DRIVER_VERSION = 0x102D, CL_DEVICE_VERSION = 0x102F, CL_DEVICE_EXTENSIONS = 0x1030,
     CL_DEVICE_PLATFORM = 0x1031, CL_DEVICE_HOST_UNIFIED_MEMORY = 0x1035,
+    CL_DEVICE_MAX_COMPUTE_UNITS = 0x1002, CL_DEVICE_MEM_BASE_ADDR_ALIGN = 0x1019,
+    CL_DEVICE_COMPUTE_CAPABILITY_MAJOR_NV = 0x4000, CL_BUFFER_CREATE_TYPE_REGION = 0x1220,
     CL_CONTEXT_PLATFORM = 0x1084, CL_QUEUE_CONTEXT = 0x1090, CL_QUEUE_DEVICE = 0x1091, CL_QUEUE_PROPERTIES = 0x1093,
     CL_RGBA = 0x10B5, CL_HALF_FLOAT = 0x10DD, CL_FLOAT = 0x10DE, CL_MEM_OBJECT_IMAGE2D_ARRAY = 0x10F3,
     CL_MEM_SIZE = 0x1102, CL_MEM_HOST_PTR = 0x1103, CL_MEM_CONTEXT = 0x1106,
@@ -59,6 +61,7 @@ typedef int32_t Query(Handle object, uint32_t parameter, size_t room, void *valu
     X(Handle, CreateContext, (const intptr_t *, uint32_t, const Handle *, void *, void *, int32_t *))                \
     X(Handle, CreateCommandQueue, (Handle, Handle, uint64_t, int32_t *))                                             \
     X(Handle, CreateBuffer, (Handle, uint64_t, size_t, void *, int32_t *))                                           \
+    X(Handle, CreateSubBuffer, (Handle, uint64_t, uint32_t, const void *, int32_t *))                                \
     X(Handle, CreateImage, (Handle, uint64_t, const ImageFormat *, const ImageDescriptor *, void *, int32_t *))      \
     X(Handle, CreateProgramWithSource, (Handle, uint32_t, const char *const *, const size_t *, int32_t *))           \
     X(Handle, CreateProgramWithBinary,                                                                               \
@@ -90,6 +93,62 @@ typedef struct {
     Handle device, context, queue;
     char device_name[256];
 } OpenCl;
+
+/* Launches that share one. Only the first of them has this, and a kernel object. */
+typedef struct {
+    size_t count, groups;
+    Handle table, progress;
+    bool has_lookups;
+} Stretch;
+
+typedef struct {
+    Handle *kernels, *prepared;
+    int64_t *sizes;     /* as last set on the kernels; -1 at first */
+    bool uses_transfers; /* whether inputs and outputs are bound to the instance's own buffers */
+    Stretch *stretches;  /* for each launch */
+    size_t buffer_count;
+    const Argument **buffers; /* one in each buffer that stretches use, other than the pool */
+} Bound;
+
+typedef struct {
+    OpenCl cl;
+    pthread_mutex_t lock;
+    pid_t process;
+    Weights host_weights; /* only while loading */
+    Handle timed_queue, arena, status;
+    Handle *programs, *weights, *images, *events;
+    Handle *transfers; /* a buffer for each input and output, in place of host memory or an unaligned buffer */
+    Handle pool;           /* the constants that stretches read */
+    uint64_t *pool_places;
+    int32_t *host_status; /* a word for each lookup and one for stretches, as `status` has on the device */
+    bool must_read_status;
+    Bound variants[];
+} State;
+
+/* opencl.c */
+
+/* Makes the buffer unless it is there already. `content` must stay until the queue has finished. */
+sketchfuse_status need_buffer(const OpenCl *cl, Handle *buffer, uint64_t flags, size_t bytes, const void *content,
+                              sketchfuse_error *error);
+/* The memory object behind an argument, made on first use. */
+sketchfuse_status locate(State *state, size_t variant, const Argument *argument, Handle **memory,
+                         sketchfuse_error *error);
+sketchfuse_status set_argument(const OpenCl *cl, const Launch *launch, Handle kernel, uint32_t position, size_t bytes,
+                               const void *value, sketchfuse_error *error);
+
+/* opencl_stretches.c. `first` is the position of a stretch's first launch. */
+
+/* This comes before any launch is bound. */
+sketchfuse_status pool_constants(State *state, const package_instance *instance, sketchfuse_error *error);
+sketchfuse_status bind_stretches(State *state, size_t variant, sketchfuse_error *error);
+sketchfuse_status rebind_stretch(State *state, const Call *call, size_t first, const void *const *inputs,
+                                 void *const *outputs, sketchfuse_error *error);
+sketchfuse_status enqueue_stretch(State *state, Handle queue, const Call *call, size_t first, sketchfuse_error *error);
+/* Gives for how many launches it did so; 0 if no stretch starts here, or if its launches have events. */
+size_t report_stretch_times(State *state, const Call *call, size_t first);
+/* After one has given up: makes them ready to run again, and gives the error. */
+sketchfuse_status recover_stretches(State *state, Handle queue, sketchfuse_error *error);
+void release_stretches(State *state, size_t variant);
 
 /* opencl_driver.c */
 

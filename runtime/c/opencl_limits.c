@@ -14,6 +14,11 @@ static uint64_t limit(const OpenCl *cl, uint32_t parameter) {
     return query_number(cl->GetDeviceInfo, cl->device, parameter);
 }
 
+/* Hopper's driver reports 48 KiB, but gives a kernel what the hardware has. */
+static uint64_t local_limit(const OpenCl *cl) {
+    return limit(cl, CL_DEVICE_COMPUTE_CAPABILITY_MAJOR_NV) == 9 ? 227 << 10 : limit(cl, CL_DEVICE_LOCAL_MEM_SIZE);
+}
+
 static uint64_t work_items(const Launch *launch) {
     uint64_t items = 1;
     for (uint32_t axis = 0; axis < launch->rank; axis++) items *= launch->group_size[axis];
@@ -23,7 +28,7 @@ static uint64_t work_items(const Launch *launch) {
 static sketchfuse_status check_launches(const OpenCl *cl, const Variant *variant, sketchfuse_error *error) {
     size_t item_sizes[16] = {0};
     cl->GetDeviceInfo(cl->device, CL_DEVICE_MAX_WORK_ITEM_SIZES, sizeof item_sizes, item_sizes, NULL);
-    uint64_t group_size = limit(cl, CL_DEVICE_MAX_WORK_GROUP_SIZE), local_bytes = limit(cl, CL_DEVICE_LOCAL_MEM_SIZE);
+    uint64_t group_size = limit(cl, CL_DEVICE_MAX_WORK_GROUP_SIZE), local_bytes = local_limit(cl);
     uint64_t parameter_bytes = limit(cl, CL_DEVICE_MAX_PARAMETER_SIZE), pointer = limit(cl, CL_DEVICE_ADDRESS_BITS) / 8;
     for (const Launch *launch = variant->launches; launch != variant->launches + variant->launch_count; launch++) {
         uint64_t bytes = 4 * variant->symbol_count + pointer + 4;
@@ -68,10 +73,25 @@ static size_t next_word(const char **rest, const char **word) {
     return *rest - *word;
 }
 
+/* `sm_80` stands for PTX that NVIDIA's GPUs run from Ampere on, and `sm_90a` for what only Hopper runs. */
+static sketchfuse_status check_architecture(const OpenCl *cl, const char *needed, sketchfuse_error *error) {
+    uint64_t major = limit(cl, CL_DEVICE_COMPUTE_CAPABILITY_MAJOR_NV);
+    bool is_for_hopper = !strncmp(needed, "sm_90a", 6);
+    if (is_for_hopper ? major == 9 : major >= 8) return SKETCHFUSE_OK;
+    return fail(error, SKETCHFUSE_UNSUPPORTED,
+                "the package needs an NVIDIA GPU of compute capability %s, which %s is not; choose another device, or "
+                "compile with --device-profile %s",
+                is_for_hopper ? "9.0" : "8.0 or later", cl->device_name, major >= 8 ? "nvidia" : "desktop or native");
+}
+
 static sketchfuse_status check_extensions(const OpenCl *cl, const char *offered, sketchfuse_error *error) {
     for (size_t at = 0; at < tables.source_count; at++) {
         const char *needs = tables.sources[at].extensions, *needed, *word;
         for (size_t length; (length = next_word(&needs, &needed));) {
+            if (!strncmp(needed, "sm_", 3)) {
+                TRY(check_architecture(cl, needed, error));
+                continue;
+            }
             const char *rest = offered;
             size_t found;
             while ((found = next_word(&rest, &word)) && (found != length || memcmp(word, needed, length))) continue;
@@ -84,13 +104,13 @@ static sketchfuse_status check_extensions(const OpenCl *cl, const char *offered,
 }
 
 sketchfuse_status check_limits(const OpenCl *cl, sketchfuse_error *error) {
-    for (size_t at = 0; at < tables.variant_count; at++)
-        if (tables.variants[at].launch_count) TRY(check_launches(cl, &tables.variants[at], error));
-    TRY(check_memory(cl, error));
     char *offered = query_text(cl->GetDeviceInfo, cl->device, CL_DEVICE_EXTENSIONS);
     sketchfuse_status status = offered ? check_extensions(cl, offered, error) : out_of_memory(error);
     free(offered);
-    return status;
+    TRY(status);
+    for (size_t at = 0; at < tables.variant_count; at++)
+        if (tables.variants[at].launch_count) TRY(check_launches(cl, &tables.variants[at], error));
+    return check_memory(cl, error);
 }
 
 static bool runs_one_group(const OpenCl *cl, const Launch *launch, Handle kernel) {
@@ -101,7 +121,7 @@ static bool runs_one_group(const OpenCl *cl, const Launch *launch, Handle kernel
 
 sketchfuse_status check_kernel(const OpenCl *cl, const Launch *launch, Handle kernel, sketchfuse_error *error) {
     size_t most_items = 0;
-    uint64_t local_bytes = 0, most_local_bytes = limit(cl, CL_DEVICE_LOCAL_MEM_SIZE);
+    uint64_t local_bytes = 0, most_local_bytes = local_limit(cl);
     int32_t code =
         cl->GetKernelWorkGroupInfo(kernel, cl->device, CL_KERNEL_WORK_GROUP_SIZE, sizeof most_items, &most_items, NULL);
     if (!code)

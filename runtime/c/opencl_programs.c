@@ -7,6 +7,7 @@
 
 #define MAGIC "SFCLBIN1"
 #define EXACT_DIVISION "-cl-fp32-correctly-rounded-divide-sqrt"
+#define WGMMA "-DSF_WGMMA"
 
 /* The binary follows. */
 typedef struct {
@@ -84,7 +85,7 @@ static Handle from_file(const OpenCl *cl, const Source *source, uint64_t key, co
     return program;
 }
 
-static sketchfuse_status from_source(const OpenCl *cl, const Source *source, Handle *program, sketchfuse_error *error) {
+static sketchfuse_status from_text(const OpenCl *cl, const Source *source, Handle *program, sketchfuse_error *error) {
     int32_t code;
     *program = cl->CreateProgramWithSource(cl->context, 1, &source->text, NULL, &code);
     TRY(opencl_check(cl, code, "creating a program", "", error));
@@ -127,6 +128,43 @@ sketchfuse_status append_binary(const OpenCl *cl, const Source *source, Handle p
     memcpy(grown + *bytes, &entry, sizeof entry);
     *bytes += sizeof entry + entry.bytes;
     return SKETCHFUSE_OK;
+}
+
+/* The PTX for sm_90a, with the instructions opened that stand in comments for it; NULL unless it is PTX for sm_90. */
+static char *retargeted(const char *ptx, size_t bytes) {
+    static const char target[] = "\n.target sm_90", comment[] = "//sm_90a ";
+    const char *found = memmem(ptx, bytes, target, strlen(target));
+    size_t head = found ? found - ptx + strlen(target) : bytes;
+    char *text = head < bytes && strchr(",\n ", ptx[head]) ? calloc(bytes + 2, 1) : NULL;
+    if (!text) return NULL;
+    memcpy(text, ptx, head);
+    text[head] = 'a';
+    memcpy(text + head + 1, ptx + head, bytes - head);
+    for (char *rest = text; (rest = strstr(rest, comment));) memset(rest, ' ', strlen(comment));
+    return text;
+}
+
+/* NULL if the driver refuses any step of this. That NVIDIA's binaries are PTX is not documented. */
+static Handle with_wgmma(const OpenCl *cl, const Source *source) {
+    Handle draft = NULL, program = NULL;
+    void *entry = NULL;
+    size_t bytes = 0;
+    bool is_read = !from_text(cl, source, &draft, NULL) && !append_binary(cl, source, draft, &entry, &bytes, NULL) && bytes;
+    const unsigned char *text = is_read ? (void *)retargeted((char *)entry + sizeof(Entry), bytes - sizeof(Entry)) : NULL;
+    bytes += 1 - sizeof(Entry);
+    if (text) program = cl->CreateProgramWithBinary(cl->context, 1, &cl->device, &bytes, &text, NULL, NULL);
+    if (program && build(cl, source, program)) cl->ReleaseProgram(program), program = NULL;
+    if (draft) cl->ReleaseProgram(draft);
+    free(entry), free((void *)text);
+    return program;
+}
+
+static sketchfuse_status from_source(const OpenCl *cl, const Source *source, Handle *program, sketchfuse_error *error) {
+    char options[strlen(source->options) + 1];
+    char *wgmma = strstr(strcpy(options, source->options), WGMMA);
+    if (wgmma && (*program = with_wgmma(cl, source))) return SKETCHFUSE_OK;
+    if (wgmma) memset(wgmma, ' ', strlen(WGMMA));
+    return from_text(cl, &(Source){source->text, options, source->extensions}, program, error);
 }
 
 /* A cache that cannot be written only costs time, so this does not fail. */

@@ -1,31 +1,34 @@
 """One work-group's block of a `dot`: where its operands are, and where its results go."""
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Generic, TypeVar
 
 from sketchfuse.ir import index
 from sketchfuse.ir.index import Index
 
-from ...tile.operations import Dot, Map, Panels, Tile
+from ...tile.operations import Axis, Dot, Map, Panels, Read, Tile
 from ...tir.code import Expr
 from ...tir.lowering import Cell, Point
+from ...tir.opencl.function import OpenClFunction
 from ...tir.vectors import lanes
-from ..configs import QUAD, GroupTiling
+from ..configs import QUAD, GroupTiling, WarpTiling
 from ..limits import dividing
 from .sharing import guarded
 from .team import Team
 
 
-class Block:
-    """Rows, vectors of columns and depths count from the block's first.
+Config = TypeVar("Config", GroupTiling, WarpTiling)
 
-    A work-item's rows and vectors are spread out, so that neighbours touch neighbours.
-    """
 
-    def __init__(self, team: Team, dot: Dot, point: Point) -> None:
-        assert isinstance(dot.config, GroupTiling)
+class Block(ABC, Generic[Config]):
+    """Rows, vectors of columns and depths count from the block's first."""
+
+    def __init__(self, team: Team, dot: Dot, point: Point, config: Config) -> None:
         self.team, self.code, self.function, self.dot, self.point = team, team.code, team.function, dot, point
-        self.config = config = dot.config
+        self.config: Config = config
         self.dtype, self.elements = dot.result.dtype, team.elements(dot.formula, point)
         self.zero = self.elements.constant(0, self.dtype)
         self.rows, self.columns, self.depth = (
@@ -34,25 +37,16 @@ class Block:
             point.axis(dot.depth),
         )
         self.depth_count = self.depth.range.stop - self.depth.range.start
-        if config.stages_left or config.stages_right or dot.formula.held:
-            # Local memory serves a vector twice as fast when neighbours ask for the same one, so rows go in pairs.
-            pair = dividing(2, config.row_items)
-            counts: tuple[int, ...] = (config.slices, config.row_items // pair, config.column_items, pair)
-            self.slice, high, self.column_item, low = self.function.places(team.members.own, counts)
-            self.row_item = high * pair + low
-        else:
-            counts = (config.row_items, config.slices, config.column_items)
-            self.row_item, self.slice, self.column_item = self.function.places(team.members.own, counts)
-        self.image = None
-        if config.image and isinstance(dot.right, Panels):
-            groups, depth, panels, width = map(index.largest, dot.right.tensor.shape)
-            self.image = self.function.packed_image(panels * width // QUAD, groups * depth)
 
-    def own_row(self, number: Index) -> Index:
-        return number * self.config.row_items + self.row_item
+    @abstractmethod
+    def own_row(self, number: Index) -> Index: ...
 
-    def own_vector(self, number: Index) -> Index:
-        return number * self.config.column_items + self.column_item
+    @abstractmethod
+    def own_vector(self, number: Index) -> Index: ...
+
+    @property
+    @abstractmethod
+    def slice(self) -> Index: ...
 
     @contextmanager
     def own_results(self) -> Iterator[tuple[Index, Index, Index]]:
@@ -64,57 +58,33 @@ class Block:
             yield self.own_row(row), self.own_vector(vector), row * self.config.vectors + vector
 
     def left(self, row: Index, piece: Index, width: int) -> Expr:
-        """`width` elements from `piece * width` along the depth; zeros in the padding and past the end.
-
-        Rows past the end repeat the last.
-        """
-        code, here, left = self.code, self.point, self.dot.left
-        for axis, position in zip(self.rows, self._positions(index.minimum(row, self._row_count - 1)), strict=True):
-            extent = axis.variable.extent
-            here = here.at(axis.variable, code.in_range(index.clamp(position, 0, extent - 1), extent, "row"))
-        depth = self.depth.range.start + piece * width + lanes(width)
-        at = here.at(self.depth.variable, depth).subscripts(left.at)
-        borders = zip(at[2:], left.value.shape[2:], strict=True) if self.dot.convolution else ()
-        tests = [pair for subscript, extent in borders for pair in ((0, subscript), (subscript + 1, extent))]
-        vector = self._or_zeros(
-            code.at_most(*self._within_depth(piece, width), *tests), width, lambda: self.elements.read(left.value, at)
-        )
+        """`width` elements from `piece * width` along the depth; zeros in the padding and past the end."""
+        code, (read, is_inside) = self.code, self.left_at(row, piece, width)
+        vector = self.or_zeros(is_inside, width, lambda: self.elements.read(read.value, read.at))
         if self.depth.variable.extent % width == 0:
             return vector
+        depth = self.depth.range.start + piece * width + lanes(width)
         return code.bind(code.select(code.at_most((depth + 1, self.depth.variable.extent)), vector, self.zero))
 
-    def right(self, step: Index, vector: Index) -> Expr:
-        """A vector of columns; zeros past the end of the depth."""
-        right, width, depth = self.dot.right, self.config.width, self.depth.range.start + step
-        is_inside = self.code.at_most(*self._within_depth(step, 1))
-        if not isinstance(right, Panels):
-            return self._or_zeros(is_inside, width, lambda: self._read_right(depth, self._columns_of(vector)))
-        leading = self.point.subscripts(right.leading)
-        panel = self.columns.range.start // right.width - self.point.index(right.first)
-        if self.image:
-            extent = self.depth.variable.extent
-            pixel = self.image.pixel(
-                panel * (right.width // QUAD) + vector, leading[0] * extent + index.minimum(depth, extent - 1)
-            )
-            return self.code.select(is_inside, pixel, self.zero)
-        packed = self.function.tensor(right.tensor)
-        return self._or_zeros(
-            is_inside, width, lambda: packed.load(*leading, panel, depth, vector * width + lanes(width))
-        )
-
-    def right_along_depth(self, piece: Index, column: Index) -> Expr:
-        """Four steps of depth of one column."""
-        depth = self.depth.range.start + piece * QUAD + lanes(QUAD)
-        is_inside = self.code.at_most(*self._within_depth(piece, QUAD))
-        return self._or_zeros(is_inside, QUAD, lambda: self._read_right(depth, self._clamped_column(column)))
+    def left_at(self, row: Index, piece: Index, width: int) -> tuple[Read, Expr | bool]:
+        """Where those elements are, and whether the first exists. Rows past the end repeat the last."""
+        code, here, left = self.code, self.point, self.dot.left
+        positions = row_positions(self.function, self.rows, index.minimum(row, row_count(self.rows) - 1))
+        for axis, position in zip(self.rows, positions, strict=True):
+            extent = axis.variable.extent
+            here = here.at(axis.variable, code.in_range(index.clamp(position, 0, extent - 1), extent, "row"))
+        at = here.at(self.depth.variable, self.depth.range.start + piece * width + lanes(width)).subscripts(left.at)
+        borders = zip(at[2:], left.value.shape[2:], strict=True) if self.dot.convolution else ()
+        tests = [pair for subscript, extent in borders for pair in ((0, subscript), (subscript + 1, extent))]
+        return Read(left.value, at), code.at_most(*self.within_depth(piece, width), *tests)
 
     def finish(self, epilogue: Map, row: Index, vector: Index, result: Expr | None, cells: Mapping[Tile, Cell]) -> None:
         """Run a map on a vector of the block, as far as that lies within the product."""
         code, width, here = self.code, self.config.width, self.point.with_cells(cells)
         columns = self.point.axis(epilogue.axes[-1])
         extent, number = columns.variable.extent, columns.range.start // width + vector
-        positions = self._positions(row)
-        tests = [(row + 1, self._row_count), (0, number), (vector * width + 1, columns.range.most)]
+        positions = row_positions(self.function, self.rows, row)
+        tests = [(row + 1, row_count(self.rows)), (0, number), (vector * width + 1, columns.range.most)]
         for axis, position in zip(self.rows, positions, strict=True):
             tests += [(0, position), (position + 1, axis.variable.extent)]
         with code.when(code.at_most(*tests)):
@@ -143,16 +113,7 @@ class Block:
     def _compute(self, epilogue: Map, point: Point, result: Expr | None) -> None:
         self.team.compute(epilogue, point if result is None else point.with_result(self.dot.result, result))
 
-    @property
-    def _row_count(self) -> int:
-        return index.largest(index.product(axis.range.most for axis in self.rows))
-
-    def _positions(self, row: Index) -> list[Index]:
-        counts = [axis.range.most for axis in self.rows]
-        places = (row,) if len(counts) == 1 else self.function.places(row, counts)
-        return [axis.range.start + place for axis, place in zip(self.rows, places, strict=True)]
-
-    def _within_depth(self, piece: Index, width: int) -> list[tuple[Index, Index]]:
+    def within_depth(self, piece: Index, width: int) -> list[tuple[Index, Index]]:
         """Tests that a piece starts within the block's depth."""
         first, pieces = self.depth.range.start // width, index.ceiling_divide(self.depth.variable.extent, width)
         own = (
@@ -162,17 +123,77 @@ class Block:
         )
         return [(first + piece + 1, pieces), *own]
 
-    def _columns_of(self, vector: Index) -> Index:
+    def columns_of(self, vector: Index, width: int) -> Index:
         """Those past the end repeat the last."""
-        width, extent = self.config.width, self.columns.variable.extent
+        extent = self.columns.variable.extent
         if dividing(width, extent) != width:
-            return self._clamped_column(vector * width + lanes(width))
+            return self.clamped_column(vector * width + lanes(width))
         own = index.minimum(vector, index.ceiling_divide(self.columns.range.most, width) - 1)
         return index.minimum(self.columns.range.start // width + own, extent // width - 1) * width + lanes(width)
 
-    def _clamped_column(self, column: Index) -> Index:
+    def clamped_column(self, column: Index) -> Index:
         own = index.minimum(column, self.columns.range.most - 1)
         return index.minimum(self.columns.range.start + own, self.columns.variable.extent - 1)
+
+    def or_zeros(self, condition: Expr | bool, width: int, read: Callable[[], Expr]) -> Expr:
+        return self.function.read_where(condition, read, self.dtype, width, self.zero)
+
+
+class ItemBlock(Block[GroupTiling]):
+    """Each work-item multiplies for itself. Its rows and vectors are spread out, so that neighbours touch neighbours."""
+
+    def __init__(self, team: Team, dot: Dot, point: Point) -> None:
+        config = dot.config
+        assert isinstance(config, GroupTiling)
+        super().__init__(team, dot, point, config)
+        if config.stages_left or config.stages_right or dot.formula.held:
+            # Local memory serves a vector twice as fast when neighbours ask for the same one, so rows go in pairs.
+            pair = dividing(2, config.row_items)
+            counts: tuple[int, ...] = (config.slices, config.row_items // pair, config.column_items, pair)
+            self._slice, high, self.column_item, low = self.function.places(team.members.own, counts)
+            self.row_item = high * pair + low
+        else:
+            counts = (config.row_items, config.slices, config.column_items)
+            self.row_item, self._slice, self.column_item = self.function.places(team.members.own, counts)
+        self.image = None
+        if config.image and isinstance(dot.right, Panels):
+            groups, depth, panels, width = map(index.largest, dot.right.tensor.shape)
+            self.image = self.function.packed_image(panels * width // QUAD, groups * depth)
+
+    @property
+    def slice(self) -> Index:
+        return self._slice
+
+    def own_row(self, number: Index) -> Index:
+        return number * self.config.row_items + self.row_item
+
+    def own_vector(self, number: Index) -> Index:
+        return number * self.config.column_items + self.column_item
+
+    def right(self, step: Index, vector: Index) -> Expr:
+        """A vector of columns; zeros past the end of the depth."""
+        right, width, depth = self.dot.right, self.config.width, self.depth.range.start + step
+        is_inside = self.code.at_most(*self.within_depth(step, 1))
+        if not isinstance(right, Panels):
+            return self.or_zeros(is_inside, width, lambda: self._read_right(depth, self.columns_of(vector, width)))
+        leading = self.point.subscripts(right.leading)
+        panel = self.columns.range.start // right.width - self.point.index(right.first)
+        if self.image:
+            extent = self.depth.variable.extent
+            pixel = self.image.pixel(
+                panel * (right.width // QUAD) + vector, leading[0] * extent + index.minimum(depth, extent - 1)
+            )
+            return self.code.select(is_inside, pixel, self.zero)
+        packed = self.function.tensor(right.tensor)
+        return self.or_zeros(
+            is_inside, width, lambda: packed.load(*leading, panel, depth, vector * width + lanes(width))
+        )
+
+    def right_along_depth(self, piece: Index, column: Index) -> Expr:
+        """Four steps of depth of one column."""
+        depth = self.depth.range.start + piece * QUAD + lanes(QUAD)
+        is_inside = self.code.at_most(*self.within_depth(piece, QUAD))
+        return self.or_zeros(is_inside, QUAD, lambda: self._read_right(depth, self.clamped_column(column)))
 
     def _read_right(self, depth: Index, column: Index) -> Expr:
         right = self.dot.right
@@ -180,5 +201,13 @@ class Block:
         here = self.point.at(self.depth.variable, depth).at(self.columns.variable, column)
         return self.elements.read(right.value, here.subscripts(right.at))
 
-    def _or_zeros(self, condition: Expr | bool, width: int, read: Callable[[], Expr]) -> Expr:
-        return self.function.read_where(condition, read, self.dtype, width, self.zero)
+
+def row_count(rows: Sequence[Axis]) -> int:
+    return math.prod(axis.range.most for axis in rows)
+
+
+def row_positions(function: OpenClFunction, rows: Sequence[Axis], row: Index) -> list[Index]:
+    """Along each side of a box of rows."""
+    counts = [axis.range.most for axis in rows]
+    places = (row,) if len(counts) == 1 else function.places(row, counts)
+    return [axis.range.start + place for axis, place in zip(rows, places, strict=True)]

@@ -13,11 +13,11 @@ from ...tir.memory import Registers
 from ...tir.vectors import lanes
 from ..configs import QUAD, pitch_of
 from ..limits import dividing
-from .block import Block
+from .block import Block, Config, ItemBlock
 from .sharing import FAN_IN, fold, guarded, remaining, rounds, shared_loop
 
 
-def multiply(block: Block, carried: Mapping[Tile, Registers]) -> None:
+def multiply(block: ItemBlock, carried: Mapping[Tile, Registers]) -> None:
     config, code, dot = block.config, block.code, block.dot
     steps = index.ceiling_divide(block.depth_count, config.depth)
     sums = _Sums(block, steps * config.k0)
@@ -39,13 +39,13 @@ def multiply(block: Block, carried: Mapping[Tile, Registers]) -> None:
         with block.own_results() as (row, vector, slot):
             finish(row, vector, code.bind(sums.totals[slot]), slot)
     else:
-        _add_slices(block, sums.totals, finish)
+        add_slices(block, sums.totals, finish)
 
 
 class _Sums:
     """One work-item's accumulators."""
 
-    def __init__(self, block: Block, terms: Dimension) -> None:
+    def __init__(self, block: ItemBlock, terms: Dimension) -> None:
         self.block, self.code, self.config, function = block, block.code, block.config, block.function
         self.totals = function.registers("total", block.dtype, self.config.m0 * self.config.vectors, self.config.width)
         self._halves: Registers | None = None
@@ -88,7 +88,7 @@ class _Sums:
         return registers
 
 
-def _add_direct(block: Block, sums: _Sums, steps: Dimension) -> None:
+def _add_direct(block: ItemBlock, sums: _Sums, steps: Dimension) -> None:
     code, config = block.code, block.config
     width = QUAD if config.left_overruns else dividing(dividing(12, config.k0), block.dot.channels)
     width = width if width <= QUAD else dividing(QUAD, width)
@@ -106,7 +106,7 @@ def _add_direct(block: Block, sums: _Sums, steps: Dimension) -> None:
         sums.pairwise.advance(config.k0)
 
 
-def _add_staged(block: Block, sums: _Sums, steps: Dimension) -> bool:
+def _add_staged(block: ItemBlock, sums: _Sums, steps: Dimension) -> bool:
     """The next blocks are on their way into registers while the present ones are multiplied.
 
     Says whether it ended on a barrier.
@@ -141,7 +141,7 @@ def _add_staged(block: Block, sums: _Sums, steps: Dimension) -> bool:
 class _Staging:
     """Brings one step's blocks from global memory to registers, and from there to local memory."""
 
-    def __init__(self, block: Block) -> None:
+    def __init__(self, block: ItemBlock) -> None:
         self.block, self.code, self.config = block, block.code, block.config
         config, memory = block.config, block.team.working_memory(block.dot, block.dtype)
         self.left = memory.carve(memory.offset, config.block_elements, pitch_of(config.depth), 1)
@@ -192,7 +192,7 @@ class _Staging:
                 yield number, line, code.in_range(slot % breadth, breadth)
 
 
-def _add_slices(block: Block, totals: Registers, finish: Callable[[Index, Index, Expr], None]) -> None:
+def add_slices(block: Block[Config], totals: Registers, finish: Callable[[Index, Index, Expr], None]) -> None:
     """Adds the slices up in local memory, and gives each vector of the block to `finish` once."""
     code, config, item, width = block.code, block.config, block.team.members.own, block.config.width
     per_row = config.columns // width

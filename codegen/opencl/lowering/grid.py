@@ -3,26 +3,36 @@
 from sketchfuse.ir import index
 from sketchfuse.ir.fusion.tiling import count_of
 from sketchfuse.ir.index import Variable
+from sketchfuse.ir.types import DType
 
 from ...tile import operations as tile
 from ...tile.operations import Place, Tile
 from ...tir.lowering import Point
 from ...tir.memory import Registers
 from ...tir.opencl.function import OpenClFunction
-from ..configs import GroupTiling, Teams
-from ..local_memory import demands_of, lay_out, members_of
-from .block import Block
+from ..configs import GroupTiling, RowWarps, Teams, WarpTiling
+from ..local_memory import Layout, demands_of, lay_out, members_of
+from ..tensor_cores import WARP
+from .block import ItemBlock
 from .dot import multiply
+from .fragments import Fragments, RowTeam
+from .mma import multiply_on_tensor_cores
 from .sharing import shared_loop
 from .team import Members, Team
 from .transform import transform
+from .warps import WarpBlock
 from .window import slide
 
 
 def lower_grid(grid: tile.Grid, function: OpenClFunction) -> None:
     teams, code, points = grid.config, function.code, grid.points
+    if isinstance(teams, RowWarps):
+        _lower_in_fragments(grid, teams, function)
+        return
     assert isinstance(teams, Teams)
-    count = min(teams.count, index.largest(points))
+    function.most_registers = teams.most_registers
+    # The work-groups of a stretch have one size, and shuffles need whole warps.
+    count = teams.count if function.profile.compute_capability else min(teams.count, index.largest(points))
     (group,), item = function.grid([index.ceiling_divide(points, count)], count * teams.size)
     if teams.interleaved:
         member, team = function.places(item, (teams.size, count))
@@ -39,6 +49,15 @@ def lower_grid(grid: tile.Grid, function: OpenClFunction) -> None:
             Team(function, teams, members, is_alone or is_needed, lay_out(demands_of(grid.body, teams)))
         )
         lowering.lower(grid.body, Point(dict(zip(grid.variables, places, strict=True))))
+
+
+def _lower_in_fragments(grid: tile.Grid, config: RowWarps, function: OpenClFunction) -> None:
+    teams, function.most_registers = Teams(WARP * config.warps), config.most_registers
+    places, item = function.grid([counter.extent for counter in grid.variables], teams.size)
+    # The products share one ring of buffers.
+    layout = Layout(dict.fromkeys(tile.operations(grid.body), 0), {DType.F32: config.local_elements})
+    team = RowTeam(function, teams, Members(item, teams.size, 0, 1), True, layout)
+    Fragments(team, grid).lower(grid.body, Point(dict(zip(grid.variables, places, strict=True))))
 
 
 class _Statements:
@@ -66,8 +85,10 @@ class _Statements:
                 case tile.Scan(axes=axes, lanes=along):
                     with team.share(axes, along, point, team.members) as here:
                         team.scan(statement, here, along.width if along else 1)
+                case tile.Dot(config=WarpTiling()):
+                    multiply_on_tensor_cores(WarpBlock(team, statement, point), self.carried)
                 case tile.Dot():
-                    multiply(Block(team, statement, point), self.carried)
+                    multiply(ItemBlock(team, statement, point), self.carried)
                 case tile.Window():
                     slide(team, statement, point)
                 case tile.Transform():
@@ -81,7 +102,7 @@ class _Statements:
         if not dots:
             self.team.map(operation, point)
             return
-        block = Block(self.team, dots[0], point)
+        block = (WarpBlock if isinstance(dots[0].config, WarpTiling) else ItemBlock)(self.team, dots[0], point)
         with block.own_results() as (row, vector, slot):
             block.finish(
                 operation, row, vector, None, {target: (cells, slot) for target, cells in self.carried.items()}
@@ -107,7 +128,7 @@ class _Statements:
                 self.team.memory_of(target).flat().store((number,), initial)
             return
         (dot,) = (statement for statement in tile.operations(loop.body) if target in tile.tiles_written(statement))
-        assert isinstance(dot, tile.Dot) and isinstance(dot.config, GroupTiling)
+        assert isinstance(dot, tile.Dot) and isinstance(dot.config, GroupTiling | WarpTiling)
         registers = self.team.function.registers(
             "carried", target.dtype, dot.config.m0 * dot.config.vectors, dot.config.width
         )
@@ -129,6 +150,6 @@ class _Statements:
             return members_of(operation, self.team.teams) > 1
         return (
             isinstance(operation, tile.Dot)
-            and isinstance(operation.config, GroupTiling)
+            and isinstance(operation.config, GroupTiling | WarpTiling)
             and operation.config.local_elements > 0
         )

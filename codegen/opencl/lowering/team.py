@@ -21,7 +21,9 @@ from ...tir.opencl.function import OpenClFunction
 from ...tir.opencl.memory import AlignedArray
 from ...tir.vectors import lanes
 from ..configs import RowSharing, Teams
+from ..limits import power_of_two
 from ..local_memory import Layout, lanes_across, members_of
+from ..tensor_cores import WARP
 from .sharing import FAN_IN, fold, remaining, rounds, shared_loop
 
 LONGEST_UNROLLED = 8
@@ -179,6 +181,14 @@ class Team(Lowering[OpenClFunction]):
         code, width = self.code, lanes_across(operation)
         memory = self.working_memory(operation, operation.result.dtype)
         partials = memory.carve(memory.offset + members.first_item * width + lanes(width), members.item_stride * width)
+        if (in_warp := self._members_in_a_warp(operation, members)) > 1:
+            for bit in range(in_warp.bit_length() - 1):
+                own = combine(own, self.function.nvidia.shuffle(own, members.item_stride << bit))
+            if in_warp == members.count:
+                return own
+            partials.store([members.own], own)
+            code.barrier()
+            return fold(code, members.count // in_warp, lambda warp: partials.load(warp * in_warp), combine)
         partials.store([members.own], own)
         code.barrier()
         for left in rounds(members.count):
@@ -187,6 +197,13 @@ class Team(Lowering[OpenClFunction]):
                 partials.store([members.own], fold(code, FAN_IN, parts.load, combine))
             code.barrier()
         return fold(code, remaining(members.count), partials.load, combine)
+
+    def _members_in_a_warp(self, operation: tile.Reduce, members: Members) -> int:
+        """How many can combine their results by shuffles."""
+        items = self.function.group_size
+        is_regular = items >= WARP and items == power_of_two(items)
+        can_shuffle = self.function.profile.compute_capability and operation.result.dtype == DType.F32 and is_regular
+        return min(members.count, WARP // members.item_stride) if can_shuffle else 1
 
     def _settle(self, epilogue: tile.Map, point: Point, width: int, is_writer: Expr | bool) -> None:
         """Every member computes what stays in registers. One writes the rest."""

@@ -5,31 +5,91 @@ import re
 import tvm
 
 from ...program import OpenClSource
+from ...target.device import DeviceProfile
 from .code import UNROLLED
 from .function import OpenClFunction
 
 new_function = OpenClFunction
 
+_LOCAL_ARRAY = re.compile(r"^  __local ((\w+?)4) (\w+)\[(\d+)\];", re.M)
+_SWIZZLED_BYTES = 1024
+"""`wgmma` swizzles by the address, in a pattern that repeats after this."""
+
 
 def build(function: OpenClFunction) -> OpenClSource:
-    text = source(function)
+    profile, printed = function.profile, _printed(function)
+    text = _as_kernel(function, printed)
     extensions = tuple(name for name in ("cl_khr_fp16", "cl_khr_fp64") if f"EXTENSION {name} : enable" in text)
-    return OpenClSource(text, (function.name,), _options(function), extensions)
+    return OpenClSource(
+        text,
+        (function.name,),
+        _options(function),
+        (*extensions, *_architecture(profile)),
+        function.nvidia.definitions if profile.compute_capability else (),
+        _as_part(printed) if profile.stretch_items else "",
+    )
 
 
 def source(function: OpenClFunction) -> str:
+    return _as_kernel(function, _printed(function))
+
+
+def _printed(function: OpenClFunction) -> str:
     # Schedules are written out to the work-item, so none of TVM's passes has work to do.
     target = tvm.target.Target({"kind": "opencl"})
     kernel = function.prim_func().with_attr({"target": target, "tirx.kernel_launch_params": []})
     module = tvm.get_global_func("target.build.opencl")(tvm.IRModule({function.name: kernel}), target)
     text = re.sub(r"^__kernel .*;\n", "", module.inspect_source(), flags=re.M)
-    # Knowing the group's size, a driver keeps to the registers with which such a group can be launched.
-    text = text.replace("__kernel ", f"__kernel __attribute__((reqd_work_group_size({function.group_size}, 1, 1)))\n")
-    text = f"// Build options: {_options(function) or 'none'}\n{text}"
+    if function.profile.twins:
+        # Nothing is unrolled, since each twin has barriers, and a CPU's driver takes minutes over hundreds of those.
+        # Oclgrind cannot run what `restrict` becomes in an inlined function.
+        return text.replace("* restrict ", "* ")
     return re.sub(rf"^( *)(?=for \(int {UNROLLED})", r"\1#pragma unroll\n\1", text, flags=re.M)
 
 
+def _as_kernel(function: OpenClFunction, text: str) -> str:
+    # Knowing the group's size, a driver keeps to the registers with which such a group can be launched.
+    # NVIDIA's then ignores any lower limit.
+    size = f"__attribute__((reqd_work_group_size({function.group_size}, 1, 1)))\n"
+    text = text if function.most_registers else text.replace("__kernel ", f"__kernel {size}")
+    if function.nvidia.uses_wgmma:
+        text = _LOCAL_ARRAY.sub(rf"  __local \1 \3[\4] __attribute__((aligned({_SWIZZLED_BYTES})));", text)
+    return f"// Build options: {_options(function) or 'none'}\n{text}"
+
+
+def _as_part(text: str) -> str:
+    """A function that is told which work-group it is, and whose local arrays lie in memory that it is given."""
+    text = re.sub(r"__kernel void (\w+)\(", r"SF_INLINE void \1_part(int group, __local uchar *memory, ", text)
+    text = text.replace("(int)get_group_id(0)", "group")
+    # The widest elements come first, so that every array is aligned.
+    arrays = sorted(_LOCAL_ARRAY.finditer(text), key=lambda array: -_ELEMENT_BYTES[array[2].removeprefix("u")])
+    start = "0"
+    for array in arrays:
+        text = text.replace(array[0], f"  __local {array[1]} *{array[3]} = (__local {array[1]} *)(memory + {start});")
+        start += f" + {array[4]} * sizeof({array[1]})"
+    return text
+
+
+_ELEMENT_BYTES = {"char": 1, "short": 2, "int": 4, "float": 4, "long": 8, "double": 8}
+
+
+def _architecture(profile: DeviceProfile) -> tuple[str, ...]:
+    """The loader knows these two names beside OpenCL's extensions."""
+    if not profile.compute_capability or profile.twins:
+        return ()
+    return ("sm_90a" if profile.has_wgmma else "sm_80",)
+
+
 def _options(function: OpenClFunction) -> str:
+    options = [_arithmetic(function)]
+    if function.nvidia.uses_wgmma and not function.profile.twins:
+        options.append("-DSF_WGMMA")
+    if function.most_registers and not function.profile.twins:
+        options.append(f"-cl-nv-maxrregcount={function.most_registers}")
+    return " ".join(filter(None, options))
+
+
+def _arithmetic(function: OpenClFunction) -> str:
     job = function.step.job
     if len(job.sketch.roots) == 1 and any(convolution.fast_relaxed_math for convolution in job.convolutions):
         return "-cl-fast-relaxed-math"

@@ -22,6 +22,7 @@ from ..scalar.storage import exact, register_type, storage_type
 from ..scalar.vector import Vector
 from .code import OpenClCode
 from .memory import AlignedArray, ImageReader
+from .nvidia import ApproximateElements, Instructions
 
 
 class OpenClRegisters(Registers):
@@ -54,6 +55,12 @@ class OpenClFunction(Function):
         self._groups: Dimension = 1
         self._local_bytes = 0
         self._images: list[Image] = []
+        self.nvidia = Instructions(self.code, self.profile, self._cells_of_twins)
+        """Only for a profile with a compute capability."""
+        if self.profile.compute_capability and (self.profile.allows_tf32 or step.job.precision == DType.F16):
+            self.elements = ApproximateElements(**vars(self.elements))
+        self.most_registers = 0
+        """For each work-item, where the schedule counts on several groups sharing a compute unit; 0 for no limit."""
 
     def grid(self, counts: Sequence[Dimension], group_size: int) -> tuple[tuple[Index, ...], Index]:
         """Launch a grid of work-groups. Gives this group's place in it, and the work-item's number in the group."""
@@ -73,7 +80,14 @@ class OpenClFunction(Function):
         singles = tirx.decl_buffer((4 * quads,), element, name, memory.data, scope="shared", layout=None)
         self.code.declare(tirx.DeclBuffer(singles, data=memory.data))
         self._local_bytes += 4 * quads * dtype.arithmetic.size
-        return AlignedArray(self.code, singles, dtype.arithmetic, (1,), quads=memory)
+        vectors = {4: memory}
+        if self.profile.compute_capability and dtype.arithmetic == DType.F32:
+            vectors[2] = tirx.decl_buffer((2 * quads,), "float32x2", name, memory.data, scope="shared", layout=None)
+            self.code.declare(tirx.DeclBuffer(vectors[2], data=memory.data))
+        return AlignedArray(self.code, singles, dtype.arithmetic, (1,), vectors=vectors)
+
+    def _cells_of_twins(self) -> Any:
+        return self.local("lanes", DType.F32, 8 * self.group_size).vectors[4]
 
     def registers(self, name: str, dtype: DType, count: int = 1, lanes: int = 1) -> Registers:
         return OpenClRegisters(self.code, name, dtype, count, lanes)
@@ -113,11 +127,17 @@ class OpenClFunction(Function):
     def tensor(self, value: Value) -> StridedArray:
         if value not in self.used:
             plain = super().tensor(value)
-            is_plain = plain.dtype == plain.dtype.arithmetic and plain.dtype != DType.BOOL
-            quads = vector_type(register_type(plain.dtype), 4)
-            view = self.code.view(self.tensor_parameters[-2], "quads", quads) if is_plain else None
-            self.used[value] = AlignedArray(**vars(plain), quads=view)
+            types = self._vector_types(plain.dtype).items()
+            vectors = {count: self.code.view(self.tensor_parameters[-2], "vectors", type) for count, type in types}
+            self.used[value] = AlignedArray(**vars(plain), vectors=vectors)
         return self.used[value]
+
+    def _vector_types(self, dtype: DType) -> dict[int, str]:
+        if self.profile.compute_capability and dtype == DType.F16:
+            return {count: vector_type("uint32", count // 2) for count in (2, 4, 8)}
+        counts = (2, 4) if self.profile.compute_capability and dtype == DType.F32 else (4,)
+        is_plain = dtype == dtype.arithmetic and dtype != DType.BOOL
+        return {count: vector_type(register_type(dtype), count) for count in counts if is_plain}
 
     def add_tensor_parameter(self, view: View) -> tuple[Any, Index]:
         parameter, buffer = self.code.pointer("tensor", storage_type(self.code, view.dtype))
@@ -125,9 +145,10 @@ class OpenClFunction(Function):
         self.tensor_parameters += [parameter, offset]
         if view.fixed_offset % 4:
             return buffer, self.code.name(offset, MOST_ELEMENTS)
-        quads = self.code.fresh("start", "int32")
-        self.code.declare(tirx.Bind(quads, tirx.RShift(offset, self.code.index(2))))
-        return buffer, 4 * self.code.name(quads, MOST_ELEMENTS // 4)
+        shift = 3 if 8 in self._vector_types(view.dtype) and view.fixed_offset % 8 == 0 else 2
+        vectors = self.code.fresh("start", "int32")
+        self.code.declare(tirx.Bind(vectors, tirx.RShift(offset, self.code.index(shift))))
+        return buffer, (1 << shift) * self.code.name(vectors, MOST_ELEMENTS >> shift)
 
     def launch(self, arguments: tuple[Argument, ...]) -> OpenClLaunch:
         launch = OpenClLaunch(self.name, arguments, (self._groups,), (self.group_size,), self._local_bytes)

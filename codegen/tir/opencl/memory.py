@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tvm import tirx
@@ -15,49 +15,74 @@ from sketchfuse.ir.types import DType
 from ..code import Code, Expr, widen
 from ..memory import StridedArray
 from ..scalar import storage
+from ..scalar.vector import Vector
 from ..vectors import lanes
+from . import nvidia
 
 
 @dataclass(frozen=True, eq=False)
 class AlignedArray(StridedArray):
-    """Moves four elements through a pointer to vectors where it can: NVIDIA splits every `vload4` into scalars."""
+    """Moves elements through a pointer to vectors where it can: NVIDIA splits every `vload4` into scalars."""
 
-    quads: Any = None
-    """The buffer as vectors of four. None for the types that need decoding."""
+    vectors: Mapping[int, Any] = field(default_factory=dict)
+    """The buffer as vectors of so many elements. Those of halves are words, which only NVIDIA's profiles decode."""
 
     def load_address(self, address: Index) -> Expr:
-        quad = self._quad(address)
-        if quad is not None and self.quads is not None:
-            return self.code.bind(tirx.BufferLoad(self.quads, [quad]))
-        if quad is not None and self.dtype == DType.F16:
-            return self.code.bind(tirx.call_extern("float32x4", "vloada_half4", quad, self._halves()))
+        code, count = self.code, self.code.width(address)
+        if self._goes_in_two(address):
+            return nvidia.joined(code, *(self.load_address(_half(address, part)) for part in range(2)))
+        number = self.vector_number(address)
+        if number is not None and count in self.vectors:
+            vector = code.bind(tirx.BufferLoad(self.vectors[count], [code.index(number)]))
+            return nvidia.from_halves(code, vector) if self.dtype == DType.F16 else vector
+        if number is not None and (count, self.dtype) == (4, DType.F16):
+            return code.bind(tirx.call_extern("float32x4", "vloada_half4", code.index(number), self._halves()))
         return super().load_address(address)
 
     def store(self, at: Sequence[Index], value: Expr) -> None:
-        quad = self._quad(self.address(at))
-        if quad is None or (self.quads is None and self.dtype != DType.F16):
-            super().store(at, value)
-            return
-        value = storage.saturate(self.code, value, self.dtype) if self.saturates else storage.exact(self.code, value)
-        if self.quads is not None:
-            self.code.append(tirx.BufferStore(self.quads, widen(value, 4), [quad]))
+        code, address = self.code, self.address(at)
+        count, number = code.width(address), self.vector_number(address)
+        if self._goes_in_two(address):
+            whole = Vector.of(code, value, 8)
+            for part in range(2):
+                self.carve(_half(address, part)).store((), whole.pick(range(4 * part, 4 * part + 4)).expr)
+        elif number is not None and count in self.vectors:
+            value = widen(storage.exact(code, value), count)
+            value = nvidia.to_halves(code, value, self.saturates) if self.dtype == DType.F16 else value
+            code.append(tirx.BufferStore(self.vectors[count], value, [code.index(number)]))
+        elif number is not None and (count, self.dtype) == (4, DType.F16):
+            value = storage.saturate(code, value, self.dtype) if self.saturates else storage.exact(code, value)
+            call = tirx.call_extern("void", "vstorea_half4", widen(value, 4), code.index(number), self._halves())
+            code.append(tirx.Evaluate(call))
         else:
-            call = tirx.call_extern("void", "vstorea_half4", widen(value, 4), quad, self._halves())
-            self.code.append(tirx.Evaluate(call))
+            super().store(at, value)
 
     def carve(self, offset: Index, *strides: Index) -> AlignedArray:
         """Another array in the same memory."""
         return replace(self, offset=offset, strides=strides)
 
-    def _quad(self, address: Index) -> Expr | None:
-        if self.code.width(address) != 4 or self.code.lane_stride(address) != 1:
+    def vector_number(self, address: Index) -> Index | None:
+        """Which of the buffer's aligned vectors an address with lanes is, if it is one."""
+        count = self.code.width(address)
+        if count == 1 or self.code.lane_stride(address) != 1:
             return None
-        start = address - lanes(4)
-        return None if any(factor % 4 for _, factor in index.terms(start)) else self.code.index(start // 4)
+        start = address - lanes(count)
+        return None if any(factor % count for _, factor in index.terms(start)) else start // count
+
+    def _goes_in_two(self, address: Index) -> bool:
+        """Whether it is eight neighbours that can move as two aligned vectors, but not as one."""
+        if self.code.width(address) != 8 or 2 not in self.vectors or self.code.lane_stride(address) != 1:
+            return False
+        is_one = 8 in self.vectors and self.vector_number(address) is not None
+        return not is_one and self.vector_number(_half(address, 0)) is not None
 
     def _halves(self) -> Expr:
         start = tirx.address_of(tirx.BufferLoad(self.buffer, [self.code.index(0)]))
         return tirx.call_pure_extern("int32", "(__global half*)", start)
+
+
+def _half(address: Index, part: int) -> Index:
+    return address - lanes(8) + 4 * part + lanes(4)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,155 @@
+"""A `dot` on tensor cores, with both operands passing through local memory."""
+
+from collections.abc import Mapping
+
+from sketchfuse.ir import index
+from sketchfuse.ir.index import Index
+from sketchfuse.ir.types import DType
+
+from ...tile.operations import Place, Tile, tiles_written
+from ...tir.code import Expr
+from ...tir.memory import Registers
+from ...tir.opencl import nvidia
+from ...tir.vectors import lanes
+from ..configs import QUAD
+from ..tensor_cores import FRAGMENT, TF32_ROUNDING
+from .dot import add_slices
+from .operands import Operand, ring
+from .warps import Box, Lane, WarpBlock
+
+
+def multiply_on_tensor_cores(block: WarpBlock, carried: Mapping[Tile, Registers]) -> None:
+    config, code, dot, lane = block.config, block.code, block.dot, block.lane
+    steps = index.ceiling_divide(block.depth_count, config.depth)
+    totals = _add_steps(block, steps)
+    if config.slices > 1 or any(target.place is Place.SCRATCH for target in tiles_written(dot)):
+        code.barrier()  # What comes next overlays the operands.
+    if config.slices > 1:
+
+        def finish(row: Index, vector: Index, total: Expr) -> None:
+            for epilogue in dot.epilogues:
+                block.finish(epilogue, row, vector, total, {})
+
+        add_slices(block, totals, finish)
+        return
+    for epilogue in dot.epilogues:
+        columns = block.point.axis(epilogue.axes[-1])
+        is_own = code.at_most((0, columns.range.start), (columns.range.start + 1, columns.variable.extent))
+        with code.when(is_own if len(dot.epilogues) > 1 else True):
+            Box(block.team, lane, block.point, dot.rows, epilogue.axes[-1]).compute(epilogue, carried, (dot.result, totals))
+
+
+def _add_steps(block: WarpBlock, steps: index.Dimension) -> Registers:
+    config, code, function, lane = block.config, block.code, block.function, block.lane
+    instructions, name = function.nvidia, config.instruction.name
+    left = Operand(block, True, 0)
+    right = Operand(block, False, left.lines * left.cells)
+    fragments, pairs = config.warp_rows // FRAGMENT, config.warp_columns // FRAGMENT
+    sums = zeroed_sums(block, 2 * fragments * pairs)
+    # Each instruction's sum joins the accumulator as one term.
+    pairwise = function.pairwise_sum(sums, steps * config.k0, of_products=True)
+    first_column = lane.column_warp * config.warp_columns
+
+    def load_left(start: Index, fragment: Index, deep: Index) -> Expr:
+        half, line = function.places(lane.number, (2, FRAGMENT))
+        words = instructions.load_matrices(left.pointer(left.position(start, lane.first_row(fragment) + line, 2 * deep + half)))
+        return _rounded(left, words)
+
+    def by_warps(_: Index, start: Index) -> None:
+        lefts = function.registers("left", DType.U32, fragments, QUAD)
+        with code.loop("deep", config.k0, unroll=True) as number:
+            deep = lane.slice * config.k0 + number
+            with code.loop("fragment", fragments, unroll=True) as fragment:
+                lefts[fragment] = load_left(start, fragment, deep)
+            with code.loop("pair", pairs, unroll=True) as pair:
+                rights = right_fragments(right, lane, start, first_column + pair * FRAGMENT, deep)
+                with code.loop("fragment", fragments, unroll=True) as fragment:
+                    add_pair(block, sums, fragment * pairs + pair, lefts[fragment], rights)
+
+    def start_by_groups(start: Index) -> None:
+        lefts = function.registers("left", DType.U32, config.k0 * fragments, QUAD)
+        with code.loop("deep", config.k0, unroll=True) as number, code.loop("fragment", fragments, True) as fragment:
+            lefts[number * fragments + fragment] = load_left(start, fragment, lane.slice * config.k0 + number)
+        instructions.start_wgmma(sums)
+        with code.loop("deep", config.k0, unroll=True) as number, code.loop("fragment", fragments, True) as fragment:
+            cell = right.unswizzled(start, first_column, 2 * (lane.slice * config.k0 + number))
+            own, words = nvidia.address_of(sums[2 * fragment * pairs]), lefts[number * fragments + fragment]
+            instructions.wgmma(name, config.warp_columns, own, words, right.pointer(0), cell, right.line_cells)
+        instructions.commit_wgmma()
+
+    def before_fetching(_: Index, start: Index) -> None:
+        if config.wgmma:
+            with code.when(instructions.has_wgmma()):
+                start_by_groups(start)
+
+    def after_fetching(step: Index, start: Index) -> None:
+        has_wgmma = config.wgmma and instructions.has_wgmma()
+        code.branch(has_wgmma, lambda: instructions.await_wgmma(sums), lambda: by_warps(step, start))
+        pairwise.advance(config.k0)
+
+    ring([(operand, lambda step: (block, step)) for operand in (left, right)], steps, before_fetching, after_fetching)
+    pairwise.finish()
+    return as_rows(block, sums, fragments)
+
+
+def zeroed_sums(block: WarpBlock, count: int) -> Registers:
+    """Four for each instruction: two columns of two rows."""
+    sums = block.function.registers("sums", DType.F32, count, QUAD)
+    with block.code.loop("sum", count, unroll=True) as number:
+        sums[number] = block.zero
+    return sums
+
+
+def add_pair(block: WarpBlock, sums: Registers, pair: Index, left: Expr, rights: Expr) -> None:
+    """The two instructions for 16 rows and 16 columns."""
+    for half in range(2):
+        right = nvidia.picked(block.code, rights, 2 * half, 2 * half + 1)
+        sums[2 * pair + half] = block.function.nvidia.mma(block.config.instruction.name, left, right, sums[2 * pair + half])
+
+
+def right_fragments(right: Operand, lane: Lane, start: Index, column: Index, deep: Index, by_pairs: bool = False) -> Expr:
+    """For the 16 columns from `column`, at the depth of instruction `deep`.
+
+    `by_pairs` says that a lane's two words of the left fragment are neighbours in depth, as two sums of a product are.
+    TF32 would have them four apart.
+    """
+    code, function = right.code, right.function
+    if right.config.instruction.operand == DType.F16 and right.is_transposed:
+        half, line = function.places(lane.number, (2, FRAGMENT))
+        position = right.position(start, deep * FRAGMENT + line, column // 8 + half)
+        return function.nvidia.load_matrices(right.pointer(position), transposed=True)
+    if right.config.instruction.operand == DType.F16 or not (right.is_transposed or by_pairs):
+        second, half, line = function.places(lane.number, (2, 2, 8))
+        position = right.position(start, column + 8 * second + line, 2 * deep + half)
+        return _rounded(right, function.nvidia.load_matrices(right.pointer(position)))
+    if right.is_transposed:
+        cell, word = function.places(lane.down, (2, QUAD))
+        depths = [2 * lane.across + at if by_pairs else lane.across + QUAD * at for at in range(2)]
+        places = [(8 * deep + depth, column // QUAD + 2 * second + cell) for second in range(2) for depth in depths]
+        parts = [right.floats(right.position(start, *place), word) for place in places]
+    else:
+        cell, pair = function.places(lane.across, (2, 2))
+        places = [(column + 8 * second + lane.down, 2 * deep + cell) for second in range(2)]
+        parts = [right.floats(right.position(start, *place), 2 * pair + lanes(2)) for place in places]
+    return _rounded(right, nvidia.as_words(code, nvidia.joined(code, *parts)))
+
+
+def as_rows(block: WarpBlock, sums: Registers, fragments: int) -> Registers:
+    """The sums as the lane's vectors, row by row. This only renames registers."""
+    code, width = block.code, block.config.width
+    pairs = width // 2
+    vectors = sums.count // (fragments * pairs)
+    totals = block.function.registers("total", DType.F32, 2 * fragments * vectors, width)
+    with code.loop("fragment", fragments, unroll=True) as fragment, code.loop("vector", vectors, True) as vector:
+        own = [code.bind(sums[(fragment * vectors + vector) * pairs + pair]) for pair in range(pairs)]
+        for half in range(2):
+            parts = (nvidia.picked(code, four, 2 * half, 2 * half + 1) for four in own)
+            totals[(2 * fragment + half) * vectors + vector] = nvidia.joined(code, *parts)
+    return totals
+
+
+def _rounded(operand: Operand, words: Expr) -> Expr:
+    code = operand.code
+    if not operand.needs_rounding:
+        return words
+    return nvidia.as_words(code, nvidia.scaled(code, nvidia.as_floats(code, words), TF32_ROUNDING))

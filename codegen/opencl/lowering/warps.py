@@ -1,0 +1,238 @@
+"""A work-group's block of a `dot` on tensor cores: which lane holds which result, and how maps run on those."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+
+from sketchfuse.ir import index
+from sketchfuse.ir.index import Index
+
+from ...tile.operations import Axis, Dot, Element, Map, Panels, Read, Tile
+from ...tir.code import Expr, widen
+from ...tir.lowering import Point
+from ...tir.memory import Registers
+from ...tir.opencl import nvidia
+from ...tir.vectors import lanes
+from ..configs import WarpTiling
+from ..limits import dividing
+from ..tensor_cores import FRAGMENT
+from .block import Block, row_count, row_positions
+from .team import Team
+
+ROW_LANES, COLUMN_LANES = 8, 4
+"""How a warp's lanes lie over the results of one instruction."""
+RESULTS_IN_FLIGHT = 32
+"""A work-item reads all that this many results need before it stores any, so that their loads wait together."""
+
+Tests = list[tuple[Index, Index]]
+
+
+@dataclass(frozen=True)
+class Lane:
+    """Where a work-item stands in its group, and so which rows and vectors of a block are its own."""
+
+    config: WarpTiling
+    slice: Index
+    column_warp: Index
+    row_warp: Index
+    down: Index
+    across: Index
+
+    @staticmethod
+    def of(team: Team, config: WarpTiling) -> Lane:
+        counts = (config.slices, config.column_warps, config.row_warps, ROW_LANES, COLUMN_LANES)
+        return Lane(config, *team.function.places(team.members.own, counts))
+
+    @property
+    def number(self) -> Index:
+        """Within its warp."""
+        return self.down * COLUMN_LANES + self.across
+
+    def first_row(self, fragment: Index) -> Index:
+        """Warps take turns, so that four of them have the 64 neighbouring rows of a `wgmma`."""
+        return (fragment * self.config.row_warps + self.row_warp) * FRAGMENT
+
+    def row(self, number: Index) -> Index:
+        return self.first_row(number // 2) + (number - number // 2 * 2) * ROW_LANES + self.down
+
+    def vector(self, number: Index) -> Index:
+        return (self.column_warp * self.config.vectors + number) * COLUMN_LANES + self.across
+
+
+class WarpBlock(Block[WarpTiling]):
+    def __init__(self, team: Team, dot: Dot, point: Point) -> None:
+        assert isinstance(dot.config, WarpTiling)
+        super().__init__(team, dot, point, dot.config)
+
+    @cached_property
+    def lane(self) -> Lane:
+        return Lane.of(self.team, self.config)
+
+    @property
+    def slice(self) -> Index:
+        return self.lane.slice
+
+    def own_row(self, number: Index) -> Index:
+        return self.lane.row(number)
+
+    def own_vector(self, number: Index) -> Index:
+        return self.lane.vector(number)
+
+    def column_of(self, line: Index) -> Index:
+        """An instruction gives a lane two neighbouring columns of eight. Lines are dealt out so that the lane's
+        columns of successive instructions are neighbours too, and make one wide vector."""
+        pairs = self.config.width // 2
+        if pairs == 1:
+            return line
+        span, pair, across, place = index.unravel(line, (self.config.columns // (8 * pairs), pairs, COLUMN_LANES, 2))
+        return self.code.in_range(((span * COLUMN_LANES + across) * pairs + pair) * 2 + place, self.config.columns)
+
+    @property
+    def right_read(self) -> Read:
+        """Packed weights are `[groups, panels, columns, depth]`."""
+        right, columns = self.dot.right, self.dot.columns
+        if not isinstance(right, Panels):
+            return right
+        panel, column = columns.range.start // right.width - right.first, columns.position - columns.range.start
+        return Read(right.tensor, (*right.leading, panel, column, self.dot.depth.position))
+
+    def right_at(self, column: Index, piece: Index, width: int) -> tuple[Read, Expr | bool]:
+        """`width` steps of depth of one column, and whether they exist."""
+        is_packed = isinstance(self.dot.right, Panels)
+        position = self.columns.range.start + column if is_packed else self.clamped_column(column)
+        depth = self.depth.range.start + piece * width + lanes(width)
+        return self._right(depth, position), self.code.at_most(*self.within_depth(piece, width))
+
+    def right_across_at(self, step: Index, piece: Index, width: int) -> tuple[Read, Expr | bool]:
+        """`width` columns at one step of depth, and whether that exists."""
+        columns = self.columns_of(piece, width)
+        return self._right(self.depth.range.start + step, columns), self.code.at_most(*self.within_depth(step, 1))
+
+    def _right(self, depth: Index, column: Index) -> Read:
+        read = self.right_read
+        return Read(read.value, self.point.at(self.depth.variable, depth).at(self.columns.variable, column).subscripts(read.at))
+
+
+class Box:
+    """The elements of an operation's box that one lane holds: `m0` rows of `vectors` vectors, or of one element.
+
+    Those beyond the box or the tensor repeat the nearest within it, and are never stored. So reads need no test.
+    """
+
+    def __init__(self, team: Team, lane: Lane, point: Point, rows: Sequence[Axis], columns: Axis | None) -> None:
+        self.team, self.code, self.lane, self.point = team, team.code, lane, point
+        self.rows, self.columns = [point.axis(axis) for axis in rows], columns and point.axis(columns)
+        self.width = lane.config.width if columns else 1
+        self.vectors = lane.config.vectors_for(columns.range.most) if columns else 1
+
+    def at_row(self, number: Index) -> Point:
+        row, here = index.minimum(self.lane.row(number), row_count(self.rows) - 1), self.point
+        for axis, position in zip(self.rows, row_positions(self.team.function, self.rows, row), strict=True):
+            extent = axis.variable.extent
+            here = here.at(axis.variable, self.code.in_range(index.clamp(position, 0, extent - 1), extent, "row"))
+        return here
+
+    def at_vector(self, here: Point, number: Index) -> Point:
+        if self.columns is None:
+            return here
+        width, extent, own = self.width, self.columns.variable.extent, self.columns.range
+        if self._has_whole_vectors(number):
+            vector = index.minimum(self.lane.vector(number), index.ceiling_divide(own.most, width) - 1)
+            count = extent // width
+            first = self.code.in_range(index.clamp(own.start // width + vector, 0, count - 1), count, "vector")
+            return here.at(self.columns.variable, first * width + lanes(width))
+        column = index.minimum(self.lane.vector(number) * width + lanes(width), own.most - 1)
+        return here.at(self.columns.variable, index.clamp(own.start + column, 0, extent - 1))
+
+    def is_inside(self, number: Index) -> Expr | bool:
+        """Whether each lane of a vector is a column of the box."""
+        place = 0 if self._has_whole_vectors(number) else lanes(self.width)
+        return self.code.at_most(*self._column_tests(number, place))
+
+    def cells(self, tiles: Mapping[Tile, Registers], row: Index, vector: Index) -> dict[Tile, tuple[Registers, Index]]:
+        """A tile with one element for each row has the same for every vector."""
+        m0 = self.lane.config.m0
+        return {
+            target: (registers, row if registers.count == m0 else row * (registers.count // m0) + vector)
+            for target, registers in tiles.items()
+        }
+
+    def compute(
+        self,
+        operation: Map,
+        tiles: Mapping[Tile, Registers],
+        result: tuple[Tile, Registers] | None = None,
+        part: tuple[Index, int] | None = None,
+    ) -> None:
+        """Runs a map. `tiles` are those in registers, as is the `result` of the operation that it ends.
+
+        `part` is the first and the number of some vectors to keep to. The result then holds only those.
+        """
+        code, m0 = self.code, self.lane.config.m0
+        first, count = part or (0, self.vectors)
+        in_memory = [store for store in operation.stores if store.tile not in tiles]
+        together = max(size for size in range(1, count + 1) if count % size == 0 and self._fits(size))
+        kept = [
+            self.team.function.registers("result", store.value.dtype, m0 * together, self.width) for store in in_memory
+        ]
+        with code.loop("batch", count // together, unroll=True) as batch:
+            with self._each(together) as (row, here, number):
+                own = batch * together + number
+                here = self.at_vector(here, first + own).with_cells(self.cells(tiles, row, first + own))
+                if result:
+                    here = here.with_result(result[0], result[1][row * (result[1].count // m0) + own])
+                evaluate = self.team.evaluator(operation.formula, here)
+                for store, element in [(store, evaluate(store.value)) for store in operation.stores]:
+                    if store in in_memory:
+                        kept[in_memory.index(store)][row * together + number] = element
+                    else:
+                        self.team.store(store, here, element)
+            if in_memory:
+                with self._each(together) as (row, here, number):
+                    elements = [code.bind(registers[row * together + number]) for registers in kept]
+                    self._store(list(zip(in_memory, elements, strict=True)), here, row, first + batch * together + number)
+
+    def _fits(self, vectors: int) -> bool:
+        return vectors == 1 or vectors * self.lane.config.m0 * self.width <= RESULTS_IN_FLIGHT
+
+    @contextmanager
+    def _each(self, vectors: int) -> Iterator[tuple[Index, Point, Index]]:
+        with self.code.loop("row", self.lane.config.m0, unroll=True) as row:
+            here = self.at_row(row)
+            with self.code.loop("vector", vectors, unroll=True) as number:
+                yield row, here, number
+
+    def _store(self, stores: Sequence[tuple[Element, Expr]], here: Point, row: Index, number: Index) -> None:
+        code, team, own = self.code, self.team, self.lane.row(row)
+        tests: Tests = [(own + 1, row_count(self.rows))]
+        for axis, position in zip(self.rows, row_positions(team.function, self.rows, own), strict=True):
+            tests += [(0, position), (position + 1, axis.variable.extent)]
+        if self.columns is None or self._has_whole_vectors(number):
+            # The lanes of a row all have its one element, and the first stores it.
+            tests += self._column_tests(number, 0) if self.columns else [(self.lane.across, 0)]
+            here = self.at_vector(here, number)
+            with code.when(code.at_most(*tests)):
+                for store, element in stores:
+                    team.store(store, here, element)
+            return
+        for place in range(self.width):
+            with code.when(code.at_most(*tests, *self._column_tests(number, place))):
+                column = self.columns.range.start + self.lane.vector(number) * self.width + place
+                single = here.at(self.columns.variable, code.in_range(column, self.columns.variable.extent))
+                for store, element in stores:
+                    team.store(store, single, nvidia.picked(code, widen(element, self.width), place))
+
+    def _column_tests(self, number: Index, place: Index) -> Tests:
+        assert self.columns is not None
+        own, column = self.columns.range, self.lane.vector(number) * self.width + place
+        return [(column + 1, own.most), (0, own.start + column), (own.start + column + 1, self.columns.variable.extent)]
+
+    def _has_whole_vectors(self, number: Index) -> bool:
+        """Whether the vector is either all within the box or all beyond it."""
+        assert self.columns is not None
+        if dividing(self.width, self.columns.variable.extent) == self.width:
+            return True
+        return all(index.at_most(*test) for test in self._column_tests(number, self.width - 1))

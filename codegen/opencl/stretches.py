@@ -1,0 +1,102 @@
+"""Joins runs of brief kernels into *stretches*, each of which takes one launch.
+
+A variant has one kernel for all its stretches. Each launch that it replaces is a *step*, and each distinct function a
+*part*. `stretch.cl` has the protocol between work-groups, and the runtime's `opencl_stretches.c` writes the steps' table.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from hashlib import sha256
+from itertools import groupby
+from pathlib import Path
+from string import Template
+
+from sketchfuse.ir import index
+from sketchfuse.ir.graph import Value
+from sketchfuse.ir.index import Symbol
+
+from ..program import Kernel, OpenClLaunch, OpenClSource, Space
+from ..step import Step
+from ..target.device import DeviceProfile
+from ..view import View
+from .limits import INT_BYTES, POINTER_BYTES, SPARE_ARGUMENTS, STRETCH_LOCAL_BYTES, DeviceSchedule
+
+_CONSTANTS = (Space.WEIGHT, Space.PREPARED)
+"""The runtime keeps these in one buffer."""
+
+
+def stretches_of(steps: Sequence[Step], views: Mapping[Value, View]) -> list[tuple[Step, ...]]:
+    """There are none if one kernel could not reach all their memory."""
+    runs = (tuple(run) for joins, run in groupby(steps, _joins) if joins)
+    stretches = [run for run in runs if len(run) > 1]
+    if not stretches:
+        return []
+    device = steps[0].job.target
+    assert isinstance(device, DeviceProfile)
+    storages = {views[value].storage for stretch in stretches for step in stretch for value in step.tensors}
+    buffers = sum(storage.space in (Space.INPUT, Space.OUTPUT) for storage in storages)
+    room = min(device.max_parameter_bytes, STRETCH_LOCAL_BYTES) - 2 * SPARE_ARGUMENTS * INT_BYTES
+    constant_bytes = sum(storage.bytes for storage in storages if storage.space in _CONSTANTS)
+    return stretches if buffers * POINTER_BYTES <= room and constant_bytes <= device.max_allocation_bytes else []
+
+
+def _joins(step: Step) -> bool:
+    return isinstance(step.schedule, DeviceSchedule) and step.schedule.joins_stretch(step.job)
+
+
+def join_stretches(
+    stretches: Sequence[Sequence[Step]], kernels: Sequence[Kernel], sources: Sequence[OpenClSource], symbols: Sequence[Symbol]
+) -> tuple[list[Kernel], list[OpenClSource]]:
+    """The kernels with their launches redirected, and the sources that they then need."""
+    names = {step.name for stretch in stretches for step in stretch}
+    launches = [launch for kernel in kernels if kernel.name in names for launch in _launches(kernel)]
+    if not launches:
+        return list(kernels), list(sources)
+    by_function = {source.functions[0]: source for source in sources}
+    parts = {launch.function: launch for launch in launches}
+    buffers = {(each.space, each.number) for launch in launches for each in launch.arguments if each.space not in _CONSTANTS}
+    source = _source([(by_function[name], launch) for name, launch in parts.items()], 1 + len(buffers), symbols)
+    numbers = {name: number for number, name in enumerate(parts, 1)}
+
+    def redirected(kernel: Kernel) -> Kernel:
+        own = (replace(each, function=source.functions[0], part=numbers[each.function]) for each in _launches(kernel))
+        return replace(kernel, launches=tuple(own))
+
+    joined = [redirected(kernel) if kernel.name in names else kernel for kernel in kernels]
+    used = {launch.function for kernel in joined for launch in kernel.launches}
+    return joined, [source, *(each for each in sources if each.functions[0] in used)]
+
+
+def _launches(kernel: Kernel) -> list[OpenClLaunch]:
+    return [launch for launch in kernel.launches if isinstance(launch, OpenClLaunch)]
+
+
+def _source(parts: Sequence[tuple[OpenClSource, OpenClLaunch]], buffers: int, symbols: Sequence[Symbol]) -> OpenClSource:
+    sizes: dict[Symbol | index.Variable, str] = {symbol: f"size{number}" for number, symbol in enumerate(symbols)}
+    cases = []
+    for number, (_, launch) in enumerate(parts, 1):
+        groups = index.render(launch.groups[0], sizes.__getitem__, "sf_floor_divide", "min")
+        tensors = (f"SF_TENSOR({at})" for at in range(len(launch.arguments)))
+        arguments = ", ".join(("group", "(__local uchar *)memory", *tensors, *sizes.values(), "status", "step->first_lookup"))
+        settle = "barrier(CLK_LOCAL_MEM_FENCE);" if launch.local_bytes else ""
+        cases.append(f"    case {number}: SF_EACH_GROUP({groups}) {{ {launch.function}_part({arguments}); {settle} }} break;")
+    first_source, first_launch = parts[0]
+    text = "".join(source.as_part for source, _ in parts) + Template(
+        (Path(__file__).parent / "stretch.cl").read_text("utf-8")
+    ).safe_substitute(
+        items=first_launch.group_size[0],
+        cells=1 + max(launch.local_bytes for _, launch in parts) // 16,
+        buffer_count=buffers,
+        parameters=", ".join((*(f"int {size}" for size in sizes.values()), *(f"__global uchar *buffer{at}" for at in range(buffers)))),
+        keep_buffers=" ".join(f"buffers[{at}] = buffer{at};" for at in range(buffers)),
+        cases="\n".join(cases),
+    )
+    # Variants of one package may each have a program with such a kernel.
+    name = f"stretch_{sha256(text.encode()).hexdigest()[:12]}"
+    return OpenClSource(
+        text.replace("$name", name),
+        (name,),
+        first_source.options,
+        tuple(sorted({extension for source, _ in parts for extension in source.extensions})),
+        first_source.helpers,
+    )

@@ -1,0 +1,57 @@
+"""NVIDIA's matrix instructions, and which of them a job may use. `tir/opencl/twins.cl` spells out their fragments."""
+
+from dataclasses import dataclass
+
+from sketchfuse.ir.graph import Node
+from sketchfuse.ir.types import DType
+
+from ..schedule import Job
+from ..target.device import DeviceProfile
+
+WARP = 32
+CELL_BYTES = 16
+"""Operands move between memories in cells of this size."""
+FRAGMENT = 16
+"""A warp's rows and columns come in multiples of this: one instruction's rows, and two instructions' columns."""
+WARP_GROUP = 4
+"""The warps that take part in one `wgmma`."""
+
+TF32_ROUNDING = 1 + 0.72 * 2**-11
+"""Tensor cores cut the last 13 bits off a float32. This factor first adds half of the last bit that stays, on average,
+and never a whole one: so sums have no bias, and a number that already fits is not changed."""
+
+
+@dataclass(frozen=True)
+class MatrixInstruction:
+    """A warp adds the product of 16 rows and 8 columns, two cells deep, to float32 sums."""
+
+    name: str
+    operand: DType
+    """As it lies in memory."""
+
+    @property
+    def cell(self) -> int:
+        """In elements, as is the depth."""
+        return CELL_BYTES // self.operand.size
+
+    @property
+    def depth(self) -> int:
+        return 2 * self.cell
+
+    def __str__(self) -> str:
+        return self.name
+
+
+F16 = MatrixInstruction("f16", DType.F16)
+TF32 = MatrixInstruction("tf32", DType.F32)
+
+
+def instruction_for(job: Job, root: Node) -> MatrixInstruction | None:
+    device, dtype = job.target, root.output.dtype
+    assert isinstance(device, DeviceProfile)
+    if not device.compute_capability:
+        return None
+    if dtype == DType.F16 or (dtype == DType.F32 and job.precision == DType.F16):
+        return F16
+    # TF32 holds every bfloat16.
+    return TF32 if dtype == DType.BF16 or (dtype == DType.F32 and device.allows_tf32) else None

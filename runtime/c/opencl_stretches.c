@@ -1,0 +1,281 @@
+/* Stretches: neighbouring launches that one kernel runs, from a table of their arguments.
+ *
+ * The compiler's codegen/opencl/stretch.cl defines the table and the kernel's parameters. Those are a few of its own,
+ * the sizes, and then the buffers: that of the constants, and the others in the order in which launches name them. */
+#include "opencl.h"
+
+enum { OWN_PARAMETERS = 6, FIRST_PARAMETER = 1, END_PARAMETER = 2 };
+enum { LINE_BYTES = 128, TABLE_BYTES = 48 << 10, COUNTER_BYTES = 256 };
+/* More would push out of the cache what the present step needs. */
+#define MOST_PREFETCHED_BYTES (12 << 20)
+
+typedef struct {
+    int32_t first_share, shares, part, first_lookup, first_argument;
+    uint32_t ahead, ahead_lines;
+} StretchStep;
+
+typedef struct {
+    int32_t buffer;
+    uint32_t line;
+    int32_t offset;
+} StretchArgument;
+
+static bool is_constant(const Argument *argument) {
+    return argument->space == SPACE_WEIGHT || argument->space == SPACE_PREPARED;
+}
+
+static uint64_t constant_bytes(size_t variant, const Argument *argument) {
+    if (argument->space == SPACE_WEIGHT) return tables.weights[argument->number].bytes;
+    return tables.variants[variant].prepared_bytes[argument->number];
+}
+
+static Handle *constant_buffer(State *state, size_t variant, const Argument *argument) {
+    return (argument->space == SPACE_WEIGHT ? state->weights : state->variants[variant].prepared) + argument->number;
+}
+
+/* Where the constant starts in the pool, plus one; 0 if it is not there. */
+static uint64_t *pool_place(State *state, size_t variant, const Argument *argument) {
+    size_t before = 0;
+    if (argument->space == SPACE_PREPARED) {
+        before = tables.weight_count;
+        for (size_t at = 0; at < variant; at++) before += tables.variants[at].prepared_count;
+    }
+    return &state->pool_places[before + argument->number];
+}
+
+#define FOR_EACH_ARGUMENT(argument, variant, launch)                            \
+    for (const Argument *argument = (variant)->arguments + (launch)->first_argument; \
+         argument < (variant)->arguments + (launch)->first_argument + (launch)->argument_count; argument++)
+#define FOR_EACH_PART(launch, variant)                                                                        \
+    for (const Launch *launch = (variant)->launches; launch < (variant)->launches + (variant)->launch_count; launch++) \
+        if (launch->part)
+
+/* Gives other launches the constant as a buffer of its own, and uploads it if it is a weight. */
+static sketchfuse_status carve_constant(State *state, size_t variant, const Argument *argument,
+                                        sketchfuse_error *error) {
+    const OpenCl *cl = &state->cl;
+    Handle *buffer = constant_buffer(state, variant, argument);
+    if (*buffer) return SKETCHFUSE_OK;
+    size_t region[] = {*pool_place(state, variant, argument) - 1, constant_bytes(variant, argument)};
+    int32_t code;
+    *buffer = cl->CreateSubBuffer(state->pool, 0, CL_BUFFER_CREATE_TYPE_REGION, region, &code);
+    if (!code && argument->space == SPACE_WEIGHT)
+        code = cl->EnqueueWriteBuffer(cl->queue, state->pool, 0, region[0], region[1],
+                                      state->host_weights.start + tables.weights[argument->number].offset, 0, NULL, NULL);
+    return opencl_check(cl, code, "creating a buffer", "", error);
+}
+
+sketchfuse_status pool_constants(State *state, const package_instance *instance, sketchfuse_error *error) {
+    const OpenCl *cl = &state->cl;
+    size_t count = tables.weight_count;
+    for (size_t at = 0; at < tables.variant_count; at++) count += tables.variants[at].prepared_count;
+    if (!(state->pool_places = calloc(count + 1, sizeof(uint64_t)))) return out_of_memory(error);
+    uint64_t alignment = query_number(cl->GetDeviceInfo, cl->device, CL_DEVICE_MEM_BASE_ADDR_ALIGN) / 8, bytes = 0;
+    if (alignment < LINE_BYTES) alignment = LINE_BYTES;
+    for (size_t number = 0; number < tables.variant_count; number++) {
+        const Variant *variant = &tables.variants[number];
+        FOR_EACH_PART(launch, variant) FOR_EACH_ARGUMENT(argument, variant, launch) {
+            if (!instance->usable[number] || !is_constant(argument) || *pool_place(state, number, argument)) continue;
+            *pool_place(state, number, argument) = bytes + 1;
+            bytes += (constant_bytes(number, argument) + alignment - 1) / alignment * alignment;
+        }
+    }
+    if (!bytes) return SKETCHFUSE_OK;
+    TRY(need_buffer(cl, &state->pool, CL_MEM_READ_WRITE, bytes, NULL, error));
+    for (size_t number = 0; number < tables.variant_count; number++) {
+        const Variant *variant = &tables.variants[number];
+        FOR_EACH_PART(launch, variant) FOR_EACH_ARGUMENT(argument, variant, launch) {
+            if (instance->usable[number] && is_constant(argument)) TRY(carve_constant(state, number, argument, error));
+        }
+    }
+    return SKETCHFUSE_OK;
+}
+
+/* Which of the kernel's buffers an argument lies in. One that is new is added. */
+static int32_t buffer_number(Bound *bound, const Argument *argument) {
+    if (is_constant(argument)) return 0;
+    size_t at = 0;
+    while (at < bound->buffer_count &&
+           (bound->buffers[at]->space != argument->space || bound->buffers[at]->number != argument->number))
+        at++;
+    if (at == bound->buffer_count) bound->buffers[bound->buffer_count++] = argument;
+    return at + 1;
+}
+
+/* The span of the pool with the launch's constants, unless it picks a few rows from them. */
+static void plan_prefetch(State *state, size_t number, const Launch *launch, StretchStep *earlier) {
+    const Variant *variant = &tables.variants[number];
+    uint64_t start = UINT64_MAX, end = 0, total = 0;
+    FOR_EACH_ARGUMENT(argument, variant, launch) {
+        if (!is_constant(argument)) continue;
+        uint64_t place = *pool_place(state, number, argument) - 1, bytes = constant_bytes(number, argument);
+        /* One that an earlier launch has too lies far from the rest. */
+        if (bytes > total && (place > end + (1 << 16) || place + bytes + (1 << 16) < start)) start = end = place, total = 0;
+        if (place > end + (1 << 16) || place + bytes + (1 << 16) < start) continue;
+        start = place < start ? place : start, end = place + bytes > end ? place + bytes : end, total += bytes;
+    }
+    if (!total || launch->lookup_count || end - start > MOST_PREFETCHED_BYTES) return;
+    earlier->ahead = start / LINE_BYTES;
+    earlier->ahead_lines = (end - start + LINE_BYTES - 1) / LINE_BYTES;
+}
+
+static size_t table_bytes(size_t steps, size_t arguments) {
+    return (steps + 1) * sizeof(StretchStep) + arguments * sizeof(StretchArgument);
+}
+
+static sketchfuse_status write_table(State *state, size_t number, size_t first, const Selection *largest,
+                                     sketchfuse_error *error) {
+    const OpenCl *cl = &state->cl;
+    const Variant *variant = &tables.variants[number];
+    const Launch *launches = variant->launches + first;
+    Bound *bound = &state->variants[number];
+    Stretch *stretch = &bound->stretches[first];
+    size_t count = 0, arguments = 0;
+    while (first + count < variant->launch_count && launches[count].part &&
+           table_bytes(count + 1, arguments + launches[count].argument_count) <= TABLE_BYTES)
+        arguments += launches[count++].argument_count;
+    size_t bytes = table_bytes(count, arguments), progress_bytes = COUNTER_BYTES + (count + 1) * sizeof(uint64_t);
+    StretchStep *steps = calloc(1, bytes + progress_bytes);
+    if (!steps) return out_of_memory(error);
+    StretchArgument *next = (StretchArgument *)(steps + count + 1);
+    int64_t units = query_number(cl->GetDeviceInfo, cl->device, CL_DEVICE_MAX_COMPUTE_UNITS);
+    *stretch = (Stretch){.count = count, .groups = 1};
+    for (size_t at = 0; at < count; at++) {
+        const Launch *launch = &launches[at];
+        int64_t groups = largest->values[launch->counts[0]];
+        steps[at].shares = groups < 1 ? 1 : least(groups, units);
+        steps[at].part = launch->part;
+        steps[at].first_lookup = launch->first_lookup;
+        steps[at].first_argument = (int32_t *)next - (int32_t *)steps;
+        steps[at + 1].first_share = steps[at].first_share + steps[at].shares;
+        if (at) plan_prefetch(state, number, launch, &steps[at - 1]);
+        FOR_EACH_ARGUMENT(argument, variant, launch) {
+            uint32_t line = is_constant(argument) ? (*pool_place(state, number, argument) - 1) / LINE_BYTES : 0;
+            *next++ = (StretchArgument){buffer_number(bound, argument), line, (int32_t)argument->offset};
+        }
+        stretch->has_lookups |= launch->lookup_count > 0;
+    }
+    stretch->groups = least(steps[count].first_share, units);
+    int32_t code, other_code;
+    stretch->table = cl->CreateBuffer(cl->context, CL_MEM_READ_ONLY | CL_MEM_COPY_HOST_PTR, bytes, steps, &code);
+    stretch->progress = cl->CreateBuffer(cl->context, CL_MEM_READ_WRITE | CL_MEM_COPY_HOST_PTR, progress_bytes,
+                                         (char *)steps + bytes, &other_code);
+    free(steps);
+    return opencl_check(cl, code ? code : other_code, "creating a buffer", "", error);
+}
+
+static sketchfuse_status set_range(State *state, size_t number, size_t first, int32_t from, int32_t end,
+                                   sketchfuse_error *error) {
+    const Launch *launch = &tables.variants[number].launches[first];
+    Handle kernel = state->variants[number].kernels[first];
+    TRY(set_argument(&state->cl, launch, kernel, FIRST_PARAMETER, sizeof from, &from, error));
+    return set_argument(&state->cl, launch, kernel, END_PARAMETER, sizeof end, &end, error);
+}
+
+sketchfuse_status bind_stretches(State *state, size_t number, sketchfuse_error *error) {
+    const OpenCl *cl = &state->cl;
+    const Variant *variant = &tables.variants[number];
+    Bound *bound = &state->variants[number];
+    if (!(bound->stretches = calloc(variant->launch_count + 1, sizeof(Stretch))) ||
+        !(bound->buffers = calloc(variant->argument_count + 1, sizeof *bound->buffers)))
+        return out_of_memory(error);
+    SELECTION(largest);
+    select_largest(number, &largest);
+    for (size_t at = 0; at < variant->launch_count; at += bound->stretches[at].count ? bound->stretches[at].count : 1)
+        if (variant->launches[at].part) TRY(write_table(state, number, at, &largest, error));
+    for (size_t at = 0; at < variant->launch_count; at++) {
+        const Launch *launch = &variant->launches[at];
+        const Stretch *stretch = &bound->stretches[at];
+        if (!stretch->count) continue;
+        int32_t code, failure = tables.lookup_count;
+        Handle kernel = bound->kernels[at] = cl->CreateKernel(state->programs[launch->source], launch->name, &code);
+        TRY(opencl_check(cl, code, "creating the kernel", launch->name, error));
+        TRY(set_argument(cl, launch, kernel, 0, sizeof(Handle), &stretch->table, error));
+        TRY(set_range(state, number, at, 0, stretch->count, error));
+        TRY(set_argument(cl, launch, kernel, 3, sizeof(Handle), &stretch->progress, error));
+        TRY(set_argument(cl, launch, kernel, 4, sizeof(Handle), &state->status, error));
+        TRY(set_argument(cl, launch, kernel, 5, sizeof failure, &failure, error));
+        uint32_t position = OWN_PARAMETERS + variant->symbol_count;
+        TRY(set_argument(cl, launch, kernel, position++, sizeof(Handle), state->pool ? &state->pool : &state->status, error));
+        for (size_t each = 0; each < bound->buffer_count; each++) {
+            Handle *memory;
+            TRY(locate(state, number, bound->buffers[each], &memory, error));
+            TRY(set_argument(cl, launch, kernel, position++, sizeof *memory, memory, error));
+        }
+    }
+    return SKETCHFUSE_OK;
+}
+
+sketchfuse_status rebind_stretch(State *state, const Call *call, size_t first, const void *const *inputs,
+                                 void *const *outputs, sketchfuse_error *error) {
+    const Variant *variant = &tables.variants[call->selection.variant];
+    const Bound *bound = &state->variants[call->selection.variant];
+    const Launch *launch = &variant->launches[first];
+    uint32_t position = OWN_PARAMETERS;
+    for (size_t symbol = 0; symbol < variant->symbol_count; symbol++) {
+        int32_t size = (int32_t)call->selection.sizes[symbol];
+        TRY(set_argument(&state->cl, launch, bound->kernels[first], position++, sizeof size, &size, error));
+    }
+    for (size_t at = 0; at < bound->buffer_count; at++) {
+        const Argument *argument = bound->buffers[at];
+        if (argument->space == SPACE_ARENA) continue;
+        const void *memory = argument->space == SPACE_INPUT ? inputs[argument->number] : outputs[argument->number];
+        TRY(set_argument(&state->cl, launch, bound->kernels[first], position + 1 + at, sizeof memory, &memory, error));
+    }
+    return SKETCHFUSE_OK;
+}
+
+/* NVIDIA's kernels read a clock, and stop the device if they give up. Their twins can do neither. */
+static bool holds_ptx(const Launch *launch) { return strstr(tables.sources[launch->source].extensions, "sm_"); }
+
+sketchfuse_status enqueue_stretch(State *state, Handle queue, const Call *call, size_t first, sketchfuse_error *error) {
+    const OpenCl *cl = &state->cl;
+    size_t number = call->selection.variant;
+    const Launch *launch = &tables.variants[number].launches[first];
+    const Stretch *stretch = &state->variants[number].stretches[first];
+    size_t group = launch->group_size[0], items = group * stretch->groups;
+    state->must_read_status |= stretch->has_lookups || !holds_ptx(launch);
+    bool is_stepped = call->timed && !holds_ptx(launch);
+    sketchfuse_status status = SKETCHFUSE_OK;
+    for (size_t at = 0; at < (is_stepped ? stretch->count : 1) && status == SKETCHFUSE_OK; at++) {
+        if (is_stepped) TRY(set_range(state, number, first, at, at + 1, error));
+        int32_t code = cl->EnqueueNDRangeKernel(queue, state->variants[number].kernels[first], 1, NULL, &items, &group, 0,
+                                                NULL, is_stepped ? &state->events[first + at] : NULL);
+        if (is_stepped) TRY(set_range(state, number, first, 0, stretch->count, error));
+        status = opencl_check(cl, code, "launching", launch->name, error);
+    }
+    return status;
+}
+
+size_t report_stretch_times(State *state, const Call *call, size_t first) {
+    const Launch *launches = &tables.variants[call->selection.variant].launches[first];
+    const Stretch *stretch = &state->variants[call->selection.variant].stretches[first];
+    if (!stretch->count || !holds_ptx(launches)) return 0;
+    uint64_t starts[stretch->count + 1];
+    bool is_read = !state->cl.EnqueueReadBuffer(state->timed_queue, stretch->progress, 1, COUNTER_BYTES, sizeof starts,
+                                                starts, 0, NULL, NULL);
+    for (size_t at = 0; at < stretch->count; at++)
+        report_time(call, &launches[at], is_read ? (int64_t)(starts[at + 1] - starts[at]) : 0);
+    return stretch->count;
+}
+
+sketchfuse_status recover_stretches(State *state, Handle queue, sketchfuse_error *error) {
+    static const char zeros[COUNTER_BYTES];
+    for (size_t number = 0; number < tables.variant_count; number++) {
+        const Stretch *stretches = state->variants[number].stretches;
+        for (size_t at = 0; stretches && at < tables.variants[number].launch_count; at++)
+            if (stretches[at].count)
+                state->cl.EnqueueWriteBuffer(queue, stretches[at].progress, 1, 0, sizeof zeros, zeros, 0, NULL, NULL);
+    }
+    return fail(error, SKETCHFUSE_OPENCL_ERROR,
+                "on %s, work-groups that share a launch gave up waiting for one another; compile with --disable stretches",
+                state->cl.device_name);
+}
+
+void release_stretches(State *state, size_t number) {
+    Stretch *stretches = state->variants[number].stretches;
+    for (size_t at = 0; stretches && at < tables.variants[number].launch_count; at++) {
+        if (stretches[at].table) state->cl.ReleaseMemObject(stretches[at].table);
+        if (stretches[at].progress) state->cl.ReleaseMemObject(stretches[at].progress);
+    }
+}
