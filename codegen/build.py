@@ -9,6 +9,7 @@ from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.graph import Value
 
 from .emission import backend_of, emit
+from .opencl.stretches import join_stretches, stretches_of
 from .plan.planner import Plan
 from .program import Argument, CpuLaunch, Kernel, OpenClLaunch, OpenClSource, Space, Variant
 from .step import Step
@@ -49,9 +50,9 @@ def step_digest(plan: Plan, step: Step) -> str:
     ).hexdigest()
 
 
-def _alignment(offset: int) -> bool:
-    """Whether four elements at a time can be moved as aligned vectors, which OpenCL kernels ask."""
-    return offset % 4 == 0
+def _alignment(offset: int) -> tuple[bool, bool]:
+    """Whether four and eight elements at a time can be moved as aligned vectors, which OpenCL kernels ask."""
+    return offset % 4 == 0, offset % 8 == 0
 
 
 def build_code(plan: Plan, step: Step, name: str) -> Code:
@@ -77,6 +78,8 @@ def assemble(plan: Plan, codes: Mapping[str, Code]) -> Variant:
     numbers = {storage: number for storages in (weights, prepared) for number, storage in enumerate(storages)}
     kernels = [_kernel(plan, step, code, numbers) for step, code in steps]
     products = dict.fromkeys(function.product for _, function in functions)
+    sources = [product for product in products if isinstance(product, OpenClSource)]
+    kernels, sources = join_stretches(stretches_of(plan.steps, plan.views), kernels, sources, plan.graph.symbols)
     return Variant(
         target=plan.target,
         symbols=plan.graph.symbols,
@@ -88,7 +91,7 @@ def assemble(plan: Plan, codes: Mapping[str, Code]) -> Variant:
         prepare=tuple(kernels[: len(plan.prepare)]),
         kernels=tuple(kernels[len(plan.prepare) :]),
         objects=tuple(product for product in products if isinstance(product, bytes)),
-        sources=_programs([product for product in products if isinstance(product, OpenClSource)]),
+        sources=_programs(sources),
     )
 
 
@@ -99,7 +102,7 @@ def _programs(sources: list[OpenClSource]) -> tuple[OpenClSource, ...]:
         alike.setdefault(source.options, []).append(source)
     return tuple(
         OpenClSource(
-            "".join(each.text for each in parts),
+            "".join(dict.fromkeys(text for each in parts for text in (*each.helpers, each.text))),
             tuple(name for each in parts for name in each.functions),
             options,
             tuple(sorted({name for each in parts for name in each.extensions})),

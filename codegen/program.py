@@ -80,6 +80,8 @@ class OpenClLaunch:
     group_size: tuple[int, ...]
     local_bytes: int = 0
     images: tuple[Image, ...] = ()
+    part: int = 0
+    """If not 0, `function` is the kernel that runs stretches, and this is which of its parts does the work."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,10 @@ class OpenClSource:
     options: str = ""
     extensions: tuple[str, ...] = ()
     """What the device must have, such as `cl_khr_fp64`."""
+    helpers: tuple[str, ...] = ()
+    """Definitions that must come before the text, once in a program."""
+    as_part: str = ""
+    """The kernel as a function that a stretch can call, if it may join one."""
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from .fusion.kinds import MERGES, forbid
 from .fusion.policies import POLICIES, Policy
 from .passes.copies import add_copies
 
-KINDS = (*MERGES, "index-maps", "concat", *passes.OPTIONAL, "winograd")
+KINDS = (*MERGES, "index-maps", "concat", *passes.OPTIONAL, "winograd", "stretches")
 """What `--disable` takes: kinds of fusion, passes, and the templates that are algorithms of their own."""
 
 Observer = Callable[[str, Graph], None]
@@ -79,6 +79,8 @@ def make_scheduler(target: Target, settings: Settings) -> Scheduler:
         raise UserError(
             f"--precision {settings.precision} is not built for this target; use bf16 on a CPU, f16 on OpenCL"
         )
+    if "stretches" in settings.disable and not isinstance(target, CpuTarget):
+        target = replace(target, stretch_items=0)
     templates = (*settings.templates, *built_in_templates(target))
     enabled = tuple(template for template in templates if template.name not in settings.disable)
     return Scheduler(target, enabled, settings.precision, settings.fast_math, settings.cost_model)

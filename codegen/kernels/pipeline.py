@@ -41,6 +41,8 @@ class Style:
     reuses_overlap: bool = False
     """Whether a team keeps what its last point computed, where the next one needs it too."""
     carries_in_registers: bool = False
+    place: Place = Place.SCRATCH
+    """Of the tiles that pass from stage to stage."""
 
 
 @dataclass(frozen=True)
@@ -293,7 +295,7 @@ def held_tile(
             stride *= box[axis].most if padded else style.pitch(box[axis].most, is_read_by_rows and has_rows)
             padded = padded or stride
     extents, origin = tuple(own.most for own in box), tuple(own.start for own in box)
-    return Tile(name, dtype.arithmetic, extents, Place.SCRATCH, tuple(strides), origin, padded=padded)
+    return Tile(name, dtype.arithmetic, extents, style.place, tuple(strides), origin, padded=padded)
 
 
 def _keep_operands(body: Sequence[Statement]) -> tuple[Statement, ...]:

@@ -114,7 +114,7 @@ class _Tables:
         return (
             f".name = {c_string(launch.function)}, .source = {_number(self.sources, source)}, "
             f".rank = {len(launch.groups)}, .group_size = {_braces(*launch.group_size)}, "
-            f".local_bytes = {launch.local_bytes}"
+            f".local_bytes = {launch.local_bytes}, .part = {launch.part}"
         )
 
     def _arguments(self, launch: CpuLaunch | OpenClLaunch, variant: int, weight_numbers: Sequence[int]) -> list[str]:

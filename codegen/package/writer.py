@@ -26,7 +26,7 @@ from .weights import WeightsFile, write_weights
 _COMMON_FILES = ("model", "system", "pool", "weights")
 _RUNTIME_FILES = {
     "cpu": (*_COMMON_FILES, "cpu"),
-    "opencl": (*_COMMON_FILES, "opencl", "opencl_driver", "opencl_limits", "opencl_programs"),
+    "opencl": (*_COMMON_FILES, "opencl", "opencl_driver", "opencl_limits", "opencl_programs", "opencl_stretches"),
 }
 _PUBLIC = "package_"
 # With these, NAME_create, NAME_destroy or libNAME would displace a part of the C library.

@@ -75,6 +75,8 @@ def explain(
         say(tile_listing(plan))
     if not html and (profile or not plan_path):
         _say_tables(report, profile)
+    for stretch in report["stretches"]:
+        say(f"The {len(stretch)} kernels from {stretch[0]} to {stretch[-1]} share one launch.")
     kernels, estimate = counted(len(report["sketches"]), "kernel"), duration(report["estimated_seconds"])
     workspace = size(report["workspace_bytes"])
     say(f"{kernels} for {report['target']}, estimated at {estimate}, with a workspace of {workspace}.")

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from sketchfuse.codegen.cpu.architectures import cpu_target
-from sketchfuse.codegen.opencl.profiles import device_profile
+from sketchfuse.codegen.opencl.profiles import device_profile, with_tf32
 from sketchfuse.codegen.target import Target
 from sketchfuse.ir import index
 from sketchfuse.ir.errors import UserError
@@ -32,7 +32,7 @@ Sizes: TypeAlias = int | Sequence[int] | range | str
 """One size, a list of sizes, or a range; or any of them as `--dim` spells it."""
 
 TARGETS = ("cpu", "opencl")
-PRECISIONS = ("f32", "bf16", "f16")
+PRECISIONS = ("f32", "bf16", "f16", "tf32")
 MOST_VARIANTS = 64
 MOST_CORES = 1024
 LARGEST_EXTENT = (1 << 31) - 1
@@ -69,6 +69,8 @@ class Options:
                 raise UserError(f"--{option}: {given!r} is not one of {', '.join(choices)}")
         if self.device_profile is not None and self.target != "opencl":
             raise UserError("--device-profile describes an OpenCL device; add --target opencl")
+        if self.precision == "tf32" and self.target != "opencl":
+            raise UserError("--precision tf32 is for NVIDIA's tensor cores; add --target opencl")
         if self.cores is not None and not (isinstance(self.cores, Integral) and 1 <= self.cores <= MOST_CORES):
             raise UserError(f"--cores: {self.cores!r} is not a whole number from 1 to {MOST_CORES}")
         if self.cores is not None and self.target != "cpu":
@@ -77,7 +79,8 @@ class Options:
     @cached_property
     def targets(self) -> tuple[Target, ...]:
         if self.target == "opencl":
-            return (device_profile(self.device_profile),)
+            profile = device_profile(self.device_profile)
+            return (with_tf32(profile) if self.precision == "tf32" else profile,)
         cores = None if self.cores is None else int(self.cores)
         return tuple(dict.fromkeys(replace(cpu_target(arch), cores=cores) for arch in _words(self.arch) or ["native"]))
 
@@ -119,7 +122,7 @@ class Options:
         plugins = self.loaded_plugins
         settings = Settings(
             disable=frozenset(_words(self.disable)),
-            precision=DType(self.precision),
+            precision=DType.F32 if self.precision == "tf32" else DType(self.precision),
             fast_math=self.fast_math,
             pack_at_load=self.pack_at_load,
             rules=plugins.rules,

@@ -31,6 +31,7 @@ def site_of(kind: str, job: Job) -> Site:
 
 def target_text(job: Job) -> str:
     precision = "" if job.precision == DType.F32 else f" {job.precision}"
+    precision += " tf32" if not isinstance(job.target, CpuTarget) and job.target.allows_tf32 else ""
     cores = f" {job.target.cores} cores" if isinstance(job.target, CpuTarget) and job.target.cores else ""
     return f"{job.target.name}{precision}{' fast-math' if job.fast_math else ''}{cores}"
 

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from sketchfuse.codegen.emission import kernel_source, scheduled_loops, tile_text
+from sketchfuse.codegen.opencl.stretches import stretches_of
 from sketchfuse.codegen.plan.planner import Plan
 from sketchfuse.codegen.step import Step
 from sketchfuse.codegen.target.cpu import CpuTarget
@@ -30,6 +31,7 @@ def describe(plan: Plan, measured: Mapping[str, float] | None = None) -> dict[st
         "workspace_bytes": plan.workspace_bytes,
         "estimated_seconds": sum(step.estimate.seconds for step in plan.steps),
         "sketches": sketches,
+        "stretches": [[step.name for step in stretch] for stretch in stretches_of(plan.steps, plan.views)],
         "concatenations": [_component(plan, Sketch((node,), node.outputs), node) for node in concatenations],
         "unfused": [
             {

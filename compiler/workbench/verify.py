@@ -44,7 +44,8 @@ def default_tolerance(dtypes: Iterable[DType]) -> float:
 
 
 def tolerance_for(graph: Graph, options: Options) -> float:
-    return default_tolerance((DType(options.precision), *(value.dtype for value in graph.producers)))
+    narrowest = DType.F16 if options.precision == "tf32" else DType(options.precision)  # Both keep 11 bits.
+    return default_tolerance((narrowest, *(value.dtype for value in graph.producers)))
 
 
 def largest_difference(actual: Mapping[str, Array], expected: Mapping[str, Array]) -> float:

@@ -32,6 +32,7 @@ typedef struct {
     /* OpenCL */
     const char *name;
     uint32_t source, rank, group_size[3], local_bytes;
+    uint32_t part; /* not 0 if it shares a launch with its neighbours: see opencl_stretches.c */
 } Launch;
 
 typedef struct {
