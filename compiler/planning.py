@@ -23,7 +23,7 @@ from .passes.blocks import block_rules, cut_into_blocks, in_each_block
 from .fusion.reasons import decisions
 from .passes.copies import add_copies
 
-KINDS = (*MERGES, "index-maps", "concat", *passes.OPTIONAL, "winograd", "thin", "masks", "splits", "layouts")
+KINDS = (*MERGES, "index-maps", "concat", *passes.OPTIONAL, "winograd", "thin", "masks", "splits", "layouts", "stretches")
 """What `--disable` takes: kinds of fusion, passes, and the templates that are algorithms of their own."""
 
 Observer = Callable[[str, Graph], None]
@@ -81,6 +81,8 @@ def make_scheduler(target: Target, settings: Settings) -> Scheduler:
         raise UserError(
             f"--precision {settings.precision} is not built for this target; use bf16 on a CPU, f16 on OpenCL"
         )
+    if "stretches" in settings.disable and not isinstance(target, CpuTarget):
+        target = replace(target, stretch_items=0)
     templates = (*settings.templates, *built_in_templates(target))
     enabled = tuple(template for template in templates if template.name not in settings.disable)
     return Scheduler(target, enabled, settings.precision, settings.fast_math, settings.cost_model, settings.disable)

@@ -51,4 +51,4 @@ def dense_element(value: Value, axes: Sequence[Axis], place: Place) -> Element:
 
 
 def lowest(dtype: DType) -> float:
-    return float(np.finfo(dtype.numpy).min)
+    return float(np.finfo(dtype.numpy).min) if dtype.is_float else dtype.limits[0]

@@ -17,6 +17,7 @@ from sketchfuse.ir.interpreter import interpret
 from sketchfuse.ir.types import Array, DType, TensorType
 
 from .. import cost
+from ..opencl.stretches import stretches_of
 from ..program import Space, Weight
 from ..schedule import Job, stored_precision
 from ..step import Step
@@ -58,6 +59,11 @@ class Plan:
     blocks: tuple[range, ...] = ()
     """For a `HostedGraph`: the steps of each block, and where each of its buffers lies."""
     buffers: Mapping[Buffer, Storage] = field(default_factory=dict)
+
+    @property
+    def stretches(self) -> list[tuple[Step, ...]]:
+        """The runs of steps that share a launch. A host program must be able to stop between any two blocks."""
+        return [] if self.blocks else stretches_of(self.steps, self.views)
 
 
 def make_plan(

@@ -55,6 +55,7 @@ def describe(plan: Plan, measured: Mapping[str, float] | None = None) -> dict[st
             _component(plan, Sketch((node,), node.outputs), node) | links(node.inputs, node.outputs)
             for node in concatenations
         ],
+        "stretches": [[step.name for step in stretch] for stretch in plan.stretches],
         "products": describe_products(plan),
         "unfused": [
             {

@@ -51,7 +51,8 @@ def tolerance_for(graph: Graph, options: Options) -> float:
     components = decompose(graph)
     # Activations that are rounded to 8 bits keep about as many digits as bfloat16 has.
     coarse = [DType.BF16 for node in components.nodes if getattr(node.operator, "activation_bits", None) == 8]
-    tolerance = default_tolerance((DType(options.precision), *coarse, *(value.dtype for value in graph.producers)))
+    narrowest = DType.F16 if options.precision == "tf32" else DType(options.precision)  # Both keep 11 bits.
+    tolerance = default_tolerance((narrowest, *coarse, *(value.dtype for value in graph.producers)))
     is_rounded = any(may_round_activations(node, components.producers.get) for node in components.nodes)
     return max(tolerance, ROUNDED_TOLERANCE) if is_rounded else tolerance
 
