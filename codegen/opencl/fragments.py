@@ -28,7 +28,7 @@ from sketchfuse.ir.types import DType
 from ..kernels import tilings
 from ..kernels.accesses import reads, writes
 from ..kernels.panels import is_packed
-from ..kernels.pipeline import Packed, Style, pipeline_grid
+from ..kernels.pipeline import Packed, Style, pipeline_grids
 from ..schedule import Job, Tensors, within
 from ..tile import operations as tile
 from ..tile.operations import Axis, Formula, Place, TileProgram
@@ -171,7 +171,8 @@ class _Layout:
             region.root: Packed(tensor, self.products[region].columns)
             for region, tensor in zip(weighted, tensors, strict=True)
         }
-        return pipeline_grid(self.tiling, STYLE, panels)
+        (grid,) = pipeline_grids(self.tiling, STYLE, panels)
+        return grid
 
     def seconds(self, costs: Costs) -> float:
         job, first, turns = self.job, self.first, self.tiling.likely_chunks

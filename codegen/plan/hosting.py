@@ -45,7 +45,7 @@ def storages(graph: HostedGraph) -> dict[Buffer, Storage]:
 
 
 def lay_out_block(
-    block: Block, sketches: Sequence[Sketch], buffers: Mapping[Buffer, Storage], precision: DType
+    block: Block, jobs: Sequence[Job], buffers: Mapping[Buffer, Storage], precision: DType
 ) -> dict[Value, View]:
     """As for a model of its own, whose inputs and outputs are then moved to their places."""
     places = {Space.INPUT: block.sources, Space.OUTPUT: block.destinations}
@@ -56,7 +56,7 @@ def lay_out_block(
         place = places[view.storage.space][view.storage.number]
         return replace(view, storage=buffers[place.buffer], offset=view.offset + place.offset)
 
-    return {value: moved(view) for value, view in lay_out(block.graph, sketches, stored_precision(precision)).items()}
+    return {value: moved(view) for value, view in lay_out(block.graph, jobs, stored_precision(precision)).items()}
 
 
 def uses(program: Sequence[host.Statement], blocks: Sequence[Uses], buffers: Mapping[Buffer, Storage]) -> Uses:

@@ -92,7 +92,7 @@ def _make_hosted_plan(
     by_block, buffers = hosting.kernels_by_block(graph, chosen, scheduler), hosting.storages(graph)
     views: dict[Value, View] = {}
     for block, kernels in zip(graph.blocks, by_block, strict=True):
-        views |= hosting.lay_out_block(block, [job.sketch for job, _ in kernels], buffers, scheduler.precision)
+        views |= hosting.lay_out_block(block, [job for job, _ in kernels], buffers, scheduler.precision)
     planner, blocks = _Planner(graph, scheduler, pack_at_load, views), []
     for kernels in by_block:
         first = len(planner.steps)
