@@ -54,7 +54,8 @@ def _fold(rewriter: Rewriter, node: Node) -> Value | None:
     product = rewriter.producer(earlier[0])
     if product is None or not isinstance(product.operator, Contraction):
         return None
-    if min(constant.size, earlier[1].size) == 1 or not _is_small(constant, earlier[1]):
+    is_rounding = min(constant.size, earlier[1].size) == 1 and earlier[1].any()
+    if is_rounding or not _is_small(constant, earlier[1]):
         return None
     return _redo(rewriter, producer, earlier[0], rewriter.constant(earlier[1] + constant, name="shift"))
 

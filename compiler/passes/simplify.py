@@ -68,6 +68,19 @@ def _simplify(rewriter: Rewriter, node: Node) -> Value | None:
             return _absorb_padding(rewriter, convolve, *node.inputs)
         case ops.Gather(axis), _:
             return _gather_as_slice(rewriter, node, axis)
+        case ops.Add() | ops.Mul(), _:
+            return _without_broadcast(rewriter, node)
+    return None
+
+
+def _without_broadcast(rewriter: Rewriter, node: Node) -> Value | None:
+    """Operands broadcast anyway. PyTorch gives a convolution with no bias a broadcast zero, which would hide it."""
+    for position, operand in enumerate(node.inputs):
+        spread = rewriter.producer(operand)
+        if spread is None or not isinstance(spread.operator, ops.Broadcast) or not spread.inputs[0].is_constant:
+            continue
+        if node.inputs[1 - position].shape == node.output.shape:
+            return rewriter.add(node.operator, *node.inputs[:position], *spread.inputs, *node.inputs[position + 1 :])
     return None
 
 
