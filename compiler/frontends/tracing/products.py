@@ -18,10 +18,19 @@ from .views import moveaxis
 
 def _matmul(left: Term, right: Term) -> Term:
     require(left.rank and right.rank, "a matrix product takes no scalars; use *")
-    rows = left.reshape((1, *left.shape)) if left.rank == 1 else left
-    columns = right.reshape((*right.shape, 1)) if right.rank == 1 else right
-    product = as_numbers(rows).apply(ops.MatMul(), as_numbers(columns)).cast(left.dtype)
-    return product.squeeze(axis for axis, side in ((-2, left), (-1, right)) if side.rank == 1)
+    if left.rank == 1 or right.rank == 1:
+        return _with_vector(left, right)
+    return as_numbers(left).apply(ops.MatMul(), as_numbers(right)).cast(left.dtype)
+
+
+def _with_vector(left: Term, right: Term) -> Term:
+    """Each element of the matrix is used once, so it is read as it lies, unless it is a constant that can be packed."""
+    vector, matrix, axis = (right, left, -1) if right.rank == 1 else (left, right, -2)
+    require(vector.shape[0] == matrix.shape[axis], f"{shape_text(left.shape)} and {shape_text(right.shape)} do not fit")
+    if matrix.value.is_constant and matrix.rank == 2:
+        return flat(_matmul(vector.reshape((1, -1)), matrix.transpose((1, 0)) if axis == -1 else matrix))
+    factors = as_numbers(matrix).widened(), as_numbers(vector if axis == -1 else vector.reshape((-1, 1))).widened()
+    return (factors[0] * factors[1]).reduce("sum", [axis]).squeeze([axis]).cast(left.dtype)
 
 
 def _vecdot(left: Term, right: Term) -> Term:
@@ -79,8 +88,9 @@ def tensordot(trace: Trace, a: Any, b: Any, axes: Any = 2) -> Term:
     left_rest = [axis for axis in range(left.rank) if axis not in left_axes]
     right_rest = [axis for axis in range(right.rank) if axis not in right_axes]
     rows, columns = [left.shape[axis] for axis in left_rest], [right.shape[axis] for axis in right_rest]
-    left = left.transpose((*left_rest, *left_axes)).reshape(map(index.product, (rows, summed)))
-    right = right.transpose((*right_axes, *right_rest)).reshape(map(index.product, (summed, columns)))
+    depth = index.product(summed)
+    left = left.transpose((*left_rest, *left_axes)).reshape([index.product(rows), depth] if rows else [depth])
+    right = right.transpose((*right_axes, *right_rest)).reshape([depth, index.product(columns)] if columns else [depth])
     return _matmul(left, right).reshape((*rows, *columns))
 
 
