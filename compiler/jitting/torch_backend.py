@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 import threading
 import warnings
 import weakref
@@ -155,10 +156,10 @@ class _CompiledGraph:
         *,
         is_dynamic: bool,
     ) -> _Package:
-        if not self._graph.computes:
-            return _Package(None, numbers, [range(1 << 62)] * len(sizes), (), ())
         key = numbers, None if is_dynamic else tuple(sizes)
         exported = self._exports.get(key) or self._graph.export(arguments, is_dynamic=is_dynamic)
+        if exported is None:
+            return _Package(None, numbers, [range(sys.maxsize)] * len(sizes), (), ())
         self._exports = {key: exported}
         names = dict(zip(self._graph.tensors, (declared.name for declared in exported.model.graph.input), strict=True))
         extents = {

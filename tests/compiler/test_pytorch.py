@@ -141,6 +141,16 @@ def test_views_changes_and_numbers_behave_as_in_eager():
     same(*outcomes)
 
 
+def test_inference_mode():
+    with torch.inference_mode():
+        module, x = nn.Linear(4, 3), torch.randn(2, 4)
+        compiled = torch.compile(module, backend="sketchfuse")
+        for _ in range(2):
+            same(compiled(x), module(x))
+            module.weight.mul_(2)
+        assert torch.compile(lambda x: x.T[1:], backend="sketchfuse")(x).data_ptr() == x.T[1:].data_ptr()
+
+
 def test_refusals_say_why():
     with torch.enable_grad(), pytest.raises(Exception, match="needs gradients"):
         torch.compile(nn.Linear(2, 2), backend="sketchfuse")(torch.ones(2))

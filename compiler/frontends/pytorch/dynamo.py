@@ -107,8 +107,6 @@ class DynamoGraph:
         (returned,) = module.graph.output_node().args
         self._results = [self._result(node, returned) for node in returned]
         self._refuse_gradients()
-        self.computes = bool(self._computed) or any(map(_may_have_changed, (self._examples[at] for at in self.tensors)))
-        """False for a graph of nothing but views."""
 
     def shape(self, position: int) -> list[Any]:
         """Each extent is an int, or one of `dimensions`."""
@@ -123,7 +121,8 @@ class DynamoGraph:
         position, axis = self.dimensions[dimension]
         return max(int(self._examples[position].shape[axis].node.shape_env.bound_sympy(dimension).lower), 1)
 
-    def export(self, arguments: Sequence[Any], *, is_dynamic: bool) -> Exported:
+    def export(self, arguments: Sequence[Any], *, is_dynamic: bool) -> Exported | None:
+        """None for a graph of nothing but views."""
         changed: list[int] = []
         outer, numbers = self, dict(zip(self.numbers, self.numbers_in(arguments), strict=True))
 
@@ -149,7 +148,7 @@ class DynamoGraph:
                 program = torch.export.export(
                     Functional(), examples, dynamic_shapes=(open_axes,) if is_dynamic else None, strict=False
                 )
-            return Exported(*translated(program), tuple(changed))
+            return Exported(*translated(program), tuple(changed)) if self._computed or changed else None
 
     def results(self, arguments: Sequence[Any], outputs: Sequence[Array]) -> tuple[Any, ...]:
         computed = [result.restored(outputs) for result in self._computed.values()]
@@ -242,10 +241,6 @@ def _is_parameter(node: Any) -> bool:
     example = node.meta["example_value"]
     is_held = isinstance(example, torch.nn.Parameter) or "_dynamo_static_input_type" in node.meta.get("tensor_dict", ())
     return is_held and all(_expression(extent).is_number for extent in example.shape) and example.numel() > 0
-
-
-def _may_have_changed(example: Any) -> bool:
-    return bool(example.is_inference() or example._version)
 
 
 def _shares_memory(node: Any, tensor: Any) -> bool:
