@@ -25,7 +25,9 @@ class Staging(StrEnum):
     PLANES = "planes"
     """The same, one channel after another."""
     PIXELS = "pixels"
-    """A band of so few channels that it is filled a vector of pixels at a time."""
+    """A band with four bytes for each pixel, which is filled several pixels at a time."""
+    PIXELS_OF_PLANES = "pixels_of_planes"
+    """The same, from a source that has one channel after another."""
 
 
 @dataclass(frozen=True)

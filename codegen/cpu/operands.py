@@ -13,8 +13,6 @@ from ..tile.microkernel import MicroKernel
 from ..tile.operations import Dot, Formula, Read
 from .configs import RegisterTiling, Staging
 
-MOST_THIN_CHANNELS = 4
-
 
 def is_padded(product: Product) -> bool:
     return product.sliding is not None and any((*product.sliding.before, *product.sliding.after))
@@ -31,7 +29,7 @@ def with_operands(dot: Dot, config: RegisterTiling, views: Views) -> Dot:
     is_uneven = not isinstance(dot.columns.variable.extent, int) and len(dot.epilogues) == 1
     overruns = is_uneven and may_overrun(dot.epilogues[0], dot.epilogues[0].axes[-1], config.columns, views)
     if isinstance(dot.right, Read) and kernel.depth > 1:
-        config = replace(config, right_along_depth=stride_of(dot.formula, dot.right, dot.depth.position, views) == 1)
+        config = replace(config, right_along_depth=_stride(dot.formula, dot.right, dot.depth.position, views) == 1)
     return replace(dot, config=replace(config, left=left, right_in_place=_is_panel(dot, config), overruns=overruns))
 
 
@@ -41,19 +39,21 @@ def left_staging(dot: Dot, kernel: MicroKernel, views: Views) -> Staging:
     dtype = source and (formula.held[source.value] if source.value in formula.held else views[source.value]).dtype
     can_stay = dtype == kernel.operand and dot.channels % kernel.depth == 0
     if product is None:
-        steps = [stride_of(formula, dot.left, axis.position, views) for axis in (dot.depth, *dot.rows)]
+        steps = [_stride(formula, dot.left, axis.position, views) for axis in (dot.depth, *dot.rows)]
         # A scalar at a time, any even step will do. But rows must lie side by side if a step of depth leaves the line.
         is_even = steps[0] in (0, 1) or (kernel.depth == 1 and steps[0] is not None and steps[1] == 1)
         return Staging.IN_PLACE if can_stay and is_even else Staging.ROWS
     anywhere = Read(value, placement.variables(value.shape))
-    is_contiguous = stride_of(formula, anywhere, anywhere.at[1], views) in (0, 1)
+    is_contiguous = _stride(formula, anywhere, anywhere.at[1], views) in (0, 1)
     if can_stay and is_contiguous and not is_padded(product):
         return Staging.IN_PLACE
-    if kernel.depth == 1 and not is_contiguous and stride_of(formula, anywhere, anywhere.at[-1], views) is not None:
+    if kernel.depth == 1 and not is_contiguous and _stride(formula, anywhere, anywhere.at[-1], views) is not None:
         return Staging.PLANES
-    is_thin = kernel.depth > 1 and len(product.window) > 1 and index.largest(product.channels) <= MOST_THIN_CHANNELS
-    if is_thin and stride_of(formula, anywhere, anywhere.at[-1], views) == (product.channels if is_contiguous else 1):
-        return Staging.PIXELS
+    room = index.ceiling_divide(product.channels, kernel.depth) * kernel.depth
+    if value.dtype == DType.U8 and kernel.depth > 1 and room == 4 and len(product.window) > 1:
+        across, along = (_stride(formula, anywhere, anywhere.at[axis], views) for axis in (1, -1))
+        if along == 1 or (across, along) == (1, product.channels):
+            return Staging.PIXELS_OF_PLANES if along == 1 else Staging.PIXELS
     return Staging.BAND if product.taps > 1 or is_padded(product) else Staging.ROWS
 
 
@@ -68,7 +68,7 @@ def _is_panel(dot: Dot, config: RegisterTiling) -> bool:
     return along == 1 and down is not None and all(factor % held.padded == 0 for _, factor in index.terms(start))
 
 
-def stride_of(formula: Formula, read: Read, along: Index, views: Views) -> Index | None:
+def _stride(formula: Formula, read: Read, along: Index, views: Views) -> Index | None:
     """In the largest tensor that goes into the operand."""
     touched = addresses(reads(formula, [(read.value, read.at)], views))
     return index.stride(touched[0], along) if touched and along != 0 else 0

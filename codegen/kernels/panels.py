@@ -92,7 +92,7 @@ def _with_headers(builder: Builder, panels: Value, roots: Sequence[Node], column
             sums = weights.sum((1, 2), np.int32)[:, None] * np.int32(kernel.left_shift)
             return _in_panels(sums, columns).view(np.int8)
         is_large = np.abs(weights[:, :, 0::2].astype(np.int16) + weights[:, :, 1::2]) > LARGEST_SMALL_PAIR
-        flags = _in_panels(is_large.any(2), columns).any(-1).astype(np.int8)
+        flags = _in_panels(np.asarray(is_large.any(2)), columns).any(-1).astype(np.int8)
         padded = np.pad(flags, ((0, 0), (0, 0), (0, room * kernel.depth * columns - steps)))
         return padded.reshape(*flags.shape[:2], room, -1)
 

@@ -65,14 +65,17 @@ class Cases:
         operands = self.given(left, shape), right if is_constant else self.given(right)
         self.add(name, ops.MatMulInteger(), *operands, *zeros, expected=expected.astype(np.int32))
 
-    def conv(self, name, x, weights, zeros=(131, 0), **settings):
+    def conv(self, name, x, weights, zeros=(131, 0), order=None, **settings):
         zeros = [np.array(zero, side.dtype) for zero, side in zip(zeros, (x, weights), strict=True)]
         builder = Builder()
         centred = (
             builder.constant(side.astype(np.int64) - zero) for side, zero in zip((x, weights), zeros, strict=True)
         )
         (expected,) = interpret(builder.finish({"y": builder.add(ops.Conv(**settings), *centred)}), {}).values()
-        self.add(name, ops.ConvInteger(**settings), self.given(x), weights, *zeros, expected=expected.astype(np.int32))
+        source = self.given(x if order is None else np.ascontiguousarray(x.transpose(order)))
+        if order is not None:
+            source = self.builder.add(ops.Transpose(tuple(map(order.index, range(x.ndim)))), source)
+        self.add(name, ops.ConvInteger(**settings), source, weights, *zeros, expected=expected.astype(np.int32))
 
     def requantised(self, name, left, right, dtype):
         """With ties, and with results far outside both 8 and 32 bits."""
@@ -128,6 +131,7 @@ def rarer_cases():
     cases.conv("multiplied", codes(U8, 1, 3, 6, 7), codes(U8, 6, 1, 5, 2), (9, 77), pad=(3, 0, 1, 2), groups=3)
     cases.conv("tall", codes(U8, 1, 16, 20, 2), codes(I8, 16, 1, 19, 2), pad=(9, 1), stride=(2, 1), groups=16)
     cases.requantised("signed", codes(U8, 5, 8), codes(I8, 8, 48), I8)
+    cases.conv("channels_last", codes(U8, 1, 3, 5, 21), codes(I8, 16, 3, 2, 2), order=(0, 2, 3, 1), stride=2, pad=1)
     cases.blocks("rounded_bytes", 9, U8, (136, 33), 64, has_zeros=True, activation_bits=8)
     cases.blocks("finely_rounded", 7, I8, (128, 130), 128)
     cases.blocks("odd_blocks", 2, I4, (30, 8), 6, has_zeros=True)

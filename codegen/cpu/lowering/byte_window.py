@@ -113,7 +113,7 @@ class ByteWindow:
         users: defaultdict[Index, list[tuple[Registers, Expr]]] = defaultdict(list)
         for step in steps:
             parts = [code.select(line.is_inside, self._weight(line, step, outputs[0][1]), zero) for line in lines]
-            weights = words.words_of(code, parts, kernel)
+            weights = words.words_of(code, parts, kernel.depth)
             for total, output in zip(totals, outputs, strict=True):
                 users[0 if axis is None else self.stencil.position(axis, output[axis], step)].append((total, weights))
         for position, using in users.items():
@@ -121,7 +121,7 @@ class ByteWindow:
             is_blank = not is_inside and self.elements.inside(self.stencil.operand, sources[0]) is False
             if is_blank and self.fill == kernel.left_shift:
                 continue
-            word = words.words_of(code, [self._element(source, is_inside) for source in sources], kernel)
+            word = words.words_of(code, [self._element(source, is_inside) for source in sources], kernel.depth)
             for total, weights in using:
                 if kernel.instruction:
                     total[0] = self.function.multiply_words(kernel, word, weights, total[0])

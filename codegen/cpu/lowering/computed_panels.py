@@ -52,7 +52,7 @@ def computed_panel(left: LeftOperand, right: Read, panel: Index) -> StridedArray
                     word = left.elements.read(right.value, at(step * depth + lanes(depth), first + own))
                     staged.store((step, own * depth + lanes(depth)), word)
                 return
-            vector = words.interleaved(code, [read(part, first + column) for part in range(depth)], count)
+            vector = words.interleaved(code, [read(part, first + column) for part in range(depth)], count, kernel.right)
             staged.store((step, (column - lanes(count)) * depth + lanes(count * depth)), vector)
 
         if count != size:

@@ -4,23 +4,26 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from sketchfuse.ir import index, ops
-from sketchfuse.ir.fusion import placement
 from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.index import Index
 from sketchfuse.ir.ops.components.index_maps import Subscripts
+from sketchfuse.ir.types import DType
 
 from ...kernels.accesses import in_memory
 from ...tile.operations import Dot, Read
 from ...tir.code import Expr, widen
+from ...tir.cpu import words
 from ...tir.lowering import Point
 from ...tir.memory import StridedArray
 from ...tir.vectors import lanes
 from ...view import strides_in_order
 from ..configs import RegisterTiling, Staging
 from ..loops import span, vectors
-from ..operands import stride_of
 from .accumulators import Location
 from .task import Task
+
+SHUFFLED_PIXELS = 4
+"""They fill 128 bits. LLVM 22 can loop for ever on a longer shuffle of bytes that is not a power of two long."""
 
 Locate = Callable[[Index, Subscripts, Index], Location]
 """Given a row, a tap, and a channel counted from the first of the operation's depth."""
@@ -134,6 +137,18 @@ class LeftOperand:
 
         return locate
 
+    def _words_of_pixels(self, at: Subscripts) -> Expr:
+        """Four bytes for each of a vector of pixels, which is the last subscript."""
+        image, first, *places, pixels = at
+        code, count, channels = self.code, self.code.width(pixels), index.largest(self.channels)
+        if self.config.left is Staging.PIXELS_OF_PLANES:
+            planes = [widen(self._read((image, first + plane, *places, pixels)), count) for plane in range(channels)]
+            return words.bytes_of(code, words.words_of(code, planes, 4), DType.U8)
+        pixel, channel = index.unravel(lanes(count * channels), (count, channels))
+        run = widen(self._read((image, first + channel, *places, pixels - lanes(count) + pixel)), count * channels)
+        picks = [number * channels + min(byte, channels - 1) for number in range(count) for byte in range(4)]
+        return code.shuffle([code.bind(run)], picks)
+
     def _fill_line(self, product: Product, band: StridedArray, origin: tuple[Index, Index], line: Index) -> None:
         code, sliding, extents = self.code, product.sliding, self.value.shape[2:]
         assert sliding is not None
@@ -143,23 +158,10 @@ class LeftOperand:
             band.store((channel, *places), self._read(at) if is_inside else self.fill)
 
         def fill_pixels(places: Subscripts, pixels: Index, is_inside: bool) -> None:
-            count, channels = code.width(pixels), index.largest(self.channels)
-            first, vector = pixels - lanes(count), self.fill
-            if is_inside:
-                picks = [(pixel, min(channel, channels - 1)) for pixel in range(count) for channel in range(self.room)]
-                anywhere = Read(self.value, placement.variables(self.value.shape))
-                if stride_of(self.dot.formula, anywhere, anywhere.at[1], self.task.function.views) == 1:
-                    pixel, channel = index.unravel(lanes(count * channels), (count, channels))
-                    parts = [
-                        widen(self._read((origin[0], origin[1] + channel, *places, first + pixel)), count * channels)
-                    ]
-                    order = [pixel * channels + channel for pixel, channel in picks]
-                else:
-                    planes = ((origin[0], origin[1] + channel, *places, pixels) for channel in range(channels))
-                    parts = [widen(self._read(at), count) for at in planes]
-                    order = [channel * count + pixel for pixel, channel in picks]
-                vector = code.shuffle(list(map(code.bind, parts)), order)
-            band.flat().store((band.address((0, *places, first)) - band.offset + lanes(count * self.room),), vector)
+            count = code.width(pixels)
+            start = band.address((0, *places, pixels - lanes(count))) - band.offset
+            vector = self._words_of_pixels((*origin, *places, pixels)) if is_inside else self.fill
+            band.flat().store((start + lanes(count * self.room),), vector)
 
         def fill_piece(places: Subscripts, offset: Index, length: Index, is_inside: bool) -> None:
             if self.config.left is Staging.PLANES and len(places) == len(extents) - 1:
@@ -167,8 +169,8 @@ class LeftOperand:
                     vectors(
                         code, length, self.width, lambda place: store(channel, (*places, offset + place), is_inside)
                     )
-            elif self.config.left is Staging.PIXELS and len(places) == len(extents) - 1:
-                width = self.task.function.target.lanes()
+            elif self.config.left in (Staging.PIXELS, Staging.PIXELS_OF_PLANES) and len(places) == len(extents) - 1:
+                width = SHUFFLED_PIXELS if self.config.left is Staging.PIXELS else self.task.function.target.lanes()
                 vectors(code, length, width, lambda place: fill_pixels(places, offset + place, is_inside))
             else:
                 with code.loop("place", length) as place:

@@ -32,9 +32,9 @@ def load_as(array: StridedArray, address: Index, element: str, size: int, count:
     return Vector.of(array.code, tirx.reinterpret(vector_type(element, count), loaded)).opaque()
 
 
-def words_of(code: Code, parts: Sequence[Expr], kernel: MicroKernel) -> Expr:
-    """Words that hold these integers, the first in the low bits, and zeros after the last."""
-    count, bits = max(map(lanes_of, parts)), WORD_BITS // kernel.depth
+def words_of(code: Code, parts: Sequence[Expr], depth: int) -> Expr:
+    """Words of `depth` fields that hold these integers, the first in the low bits, and zeros after the last."""
+    count, bits = max(map(lanes_of, parts)), WORD_BITS // depth
     fields = []
     for number, part in enumerate(parts):
         given = Vector.of(code, part, count).opaque()
@@ -46,10 +46,18 @@ def words_of(code: Code, parts: Sequence[Expr], kernel: MicroKernel) -> Expr:
     return total.unsigned().expr
 
 
-def interleaved(code: Code, parts: Sequence[Expr], count: int) -> Expr:
+def bytes_of(code: Code, words: Expr, dtype: DType) -> Expr:
+    return code.bind(tirx.reinterpret(vector_type(register_type(dtype), 4 * lanes_of(words)), code.bind(words)))
+
+
+def interleaved(code: Code, parts: Sequence[Expr], count: int, dtype: DType) -> Expr:
     """The first lane of each vector, then the second of each, and so on."""
-    picks = [part * count + lane for lane in range(count) for part in range(len(parts))]
-    return code.bind(code.shuffle([code.bind(widen(part, count)) for part in parts], picks))
+    vectors = [code.bind(widen(part, count)) for part in parts]
+    if (len(parts), dtype.size) == (4, 1):
+        return bytes_of(code, words_of(code, vectors, 4), dtype)
+    return code.bind(
+        code.shuffle(vectors, [part * count + lane for lane in range(count) for part in range(len(parts))])
+    )
 
 
 def multiply_words(code: Code, kernel: MicroKernel, left: Expr, right: Expr, total: Expr) -> Expr:
