@@ -82,7 +82,6 @@ EXTRA = {
     "odd_resnet_qdq": ("odd_resnet", partial(_calibrated, "QDQ", "QUInt8")),
     "odd_mobilenet_qdq": ("odd_mobilenet", partial(_calibrated, "QDQ", "QUInt8")),
     "odd_vit_qdq": ("odd_vit", partial(_calibrated, "QDQ", "QUInt8")),
-    "squeezenet_qop": ("squeezenet", partial(_calibrated, "QOperator", "QUInt8")),
 }
 
 

@@ -7,12 +7,14 @@ import pytest
 from command_line import refusal, sketchfuse, written
 from kernels import model
 
-from sketchfuse.compiler import compile
+from sketchfuse.compiler import Context, compile
 from sketchfuse.compiler.frontends.sf import parse_sf
-from sketchfuse.compiler.passes.quantised.weights import in_blocks
+from sketchfuse.compiler.passes.quantised.weights import in_blocks, quantize_weights
+from sketchfuse.compiler.planning import Settings, run_passes
 from sketchfuse.compiler.workbench.reference import Reference
-from sketchfuse.ir import DType
+from sketchfuse.ir import DType, ops
 from sketchfuse.ir.interpreter import interpret
+from sketchfuse.ir.printer import external_constants, to_text
 from sketchfuse.runtime import load
 from sketchfuse.runtime.observing import difference
 
@@ -102,3 +104,26 @@ def test_a_scheme_that_is_unknown_or_idle():
     small = written(Path("small.sf"), TIES)
     assert "has no effect" in sketchfuse("explain", small, "--quantize-weights", "int8").err
     assert "int4" in refusal("explain", written(Path("m.sf"), LAYERS), "--quantize-weights", "int3")
+
+
+def test_the_graph_after_the_passes_parses_back():
+    for text in (TIES, LAYERS):
+        graph = run_passes(quantize_weights(parse_sf(text), "int4") if text is LAYERS else parse_sf(text), Settings())
+        assert to_text(parse_sf(to_text(graph), weights=external_constants(graph))) == to_text(graph)
+
+
+def test_a_quantised_layer_is_one_sketch():
+    generator, context = np.random.default_rng(0), Context(target="cpu")
+    codes, weights = generator.integers(0, 256, (5, 20), np.uint8), generator.integers(-128, 128, (20, 7), np.int8)
+    step, zero = context.constant("step", np.float32(0.125)), context.constant("zero", np.uint8(100))
+    sketch = context.sketch()
+    left = sketch.add(ops.DequantizeLinear(), context.tensor("x", "u8", codes.shape), step, zero)
+    right = sketch.add(ops.DequantizeLinear(), context.constant("w", weights), step)
+    sketch.output("y", sketch.add(ops.QuantizeLinear(), sketch.add(ops.MatMul(), left, right), 8.0, zero))
+    expected = np.clip(np.rint((codes - 100.0) @ weights / 512) + 100, 0, 255)
+    np.testing.assert_array_equal(sketch.configure().run({"x": codes})["y"], expected)
+    # Weights with zero points need the sums of the rows too.
+    other = context.sketch()
+    operands = context.tensor("a", "u8", codes.shape), context.constant("b", codes.T), zero, zero
+    other.output("sums", other.add(ops.MatMulInteger(), *operands))
+    np.testing.assert_array_equal(other.configure().run({"a": codes})["sums"], (codes - 100.0) @ (codes.T - 100.0))

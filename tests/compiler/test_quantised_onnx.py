@@ -259,6 +259,16 @@ def test_a_qdq_network_runs_on_unsigned_bytes(dtype):
     assert_near(interpret(plan.graph, net.inputs), onnx_models.expected(net.model(), net.inputs))
 
 
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_transposed_convolution_runs_on_integers(size):
+    net = Net()
+    x, weights = net.through(net.given(net.reals(1, 6, 4, 5)), U8), net.dequantised(I8, 6, 5, size, size, axis=1)
+    net.node("ConvTranspose", x, weights, strides=[2, 2])
+    graph = run_passes(read_onnx(net.model()), Settings())
+    assert "byte_convolve" in [node.operator.name for node in graph.nodes]
+    assert_near(interpret(graph, net.inputs), onnx_models.expected(net.model(), net.inputs))
+
+
 def test_compiled_networks(target):
     """In bytes; and in 16 bits, where the products stay in float and their weights stay small all the same."""
     for dtype in (I8, U16):

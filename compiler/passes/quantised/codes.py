@@ -88,11 +88,14 @@ def _moved(parameter: Term, operator: IndexMap, old: Shape, new: Shape) -> Term 
     if isinstance(operator, ops.Slice):
         return full if full.shape[operator.axis] == 1 else full.apply(operator)
     varying = [axis for axis, extent in enumerate(full.shape) if extent != 1]
-    if isinstance(operator, ops.Reshape) and len(varying) == 1:
+    if isinstance(operator, ops.Reshape) and len(varying) == 1 and 0 not in new:
         extent, before = old[varying[0]], index.product(old[: varying[0]])
-        for axis in range(len(new)):
-            if (new[axis], index.product(new[:axis])) == (extent, before):
-                return full.reshape((extent, *(1,) * (len(new) - axis - 1)))
+        # The axis may have become a part of a longer one, along which its entries then repeat.
+        for axis, length in enumerate(new):
+            outer = before // index.product(new[:axis])
+            if outer * index.product(new[:axis]) == before and outer != 0 and length % (outer * extent) == 0:
+                repeated = full.reshape((1, extent, 1)).broadcast((outer, extent, length // (outer * extent)))
+                return repeated.reshape((length, *(1,) * (len(new) - axis - 1)))
     return None
 
 
