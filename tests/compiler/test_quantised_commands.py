@@ -7,6 +7,7 @@ import pytest
 from command_line import refusal, sketchfuse, written
 from kernels import model
 
+from sketchfuse.codegen.tir.scalar import codes as scalar_codes
 from sketchfuse.compiler import Context, compile
 from sketchfuse.compiler.frontends.sf import parse_sf
 from sketchfuse.compiler.passes.quantised.weights import in_blocks, quantize_weights
@@ -46,6 +47,25 @@ def here(tmp_path, monkeypatch):
 def test_flipped_roundings_are_no_mismatch():
     said = sketchfuse("verify", written(Path("m.sf"), TIES)).out
     assert "from flipped roundings" in said and "MISMATCH" not in said
+
+
+def test_a_kernel_that_rounds_wrongly_is_still_found(monkeypatch):
+    """It is off by a fiftieth of a step, so that one code in fifty moves."""
+    right = scalar_codes.quantise
+    monkeypatch.setattr(
+        scalar_codes, "quantise", lambda dtype, x, scale, *rest: right(dtype, x + scale * 0.02, scale, *rest)
+    )
+    body = """
+    w = weight f32[64, 64] seeded
+    step = constant f32[] 0.03
+    zero = constant u8[] 128
+    weights = dequantize_linear(quantize_linear(w, step, to=i8), step)
+    inner = matmul(dequantize_linear(x, step, zero), weights) * 0.37
+    y = matmul(dequantize_linear(quantize_linear(inner, step, zero), step, zero), weights)
+    """
+    path = written(Path("m.sf"), model("x: u8[40, 64]", body))
+    said = sketchfuse("verify", path, "--no-cache", "--fusion", "most", "--reproducer", "bug.sf", status=1).out
+    assert "The first kernel that differs" in said and "flipped" not in said
 
 
 def test_a_code_that_is_near_no_tie_may_not_move():
