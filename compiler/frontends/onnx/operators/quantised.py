@@ -20,7 +20,7 @@ from sketchfuse.ir.ops.composites.quantised import (
     requantised,
 )
 from sketchfuse.ir.ops.composites.terms import Term
-from sketchfuse.ir.types import DType, normalise_axis, shape_text
+from sketchfuse.ir.types import DType, normalise_axis, shape_text, static
 
 from ..call import Call, Translation
 from ..refusals import Unsupported
@@ -96,9 +96,15 @@ def _qlinear_matmul(call: Call) -> Term:
 
 def _window_settings(call: Call) -> tuple[Any, ...]:
     """These operators call their weights `w`, and Conv calls them `W`."""
-    named = replace(call, positions={"W": call.positions["w"]})
-    window = layers._window(named)
-    return (*map(layers._brief, (window.stride, layers._padding(named, window), window.dilation)), call["group"])
+    window = layers._window(replace(call, positions={"W": call.positions["w"]}))
+    pads = window.before + window.after
+    if call["auto_pad"].startswith("SAME"):
+        # The padding holds the zero point, so it has to be the operator's own, and its widths fixed.
+        axes = zip(static(call.x.shape[2:], "the source's spatial shape"), window.span, window.stride, strict=True)
+        totals = [max(span - ((extent - 1) % step + 1), 0) for extent, span, step in axes]
+        before = [(total + (call["auto_pad"] == "SAME_LOWER")) // 2 for total in totals]
+        pads = (*before, *(total - start for total, start in zip(totals, before, strict=True)))
+    return window.stride, pads, window.dilation, call["group"]
 
 
 def _conv_integer(call: Call) -> Term:
