@@ -13,6 +13,7 @@ from sketchfuse.ir.fusion.sketch import Sketch, is_root
 from sketchfuse.ir.fusion.verdict import ACCEPTED, Refusal, Verdict
 from sketchfuse.ir.graph import Graph, Node, Value
 from sketchfuse.ir.operator import Operator
+from sketchfuse.ir.ops import Dequantize, DequantizeLinear
 
 from ..fusion.grouping import Grouping
 from ..fusion.kinds import forbid
@@ -85,7 +86,9 @@ class Draft:
         if not (verdict := judge(Sketch(self.nodes, tuple(self.outputs.values())), rules)):
             raise Refusal(verdict.rule, verdict.reason)
         read = {value for node in self.nodes for value in node.inputs}.union(self.outputs.values())
-        loose = [value for node in self.nodes for value in node.outputs if value not in read]
+        # A dequantiser is only a way to read its codes, so both operands of a product may wait for it.
+        working = (node for node in self.nodes if not isinstance(node.operator, DequantizeLinear | Dequantize))
+        loose = [value for node in working for value in node.outputs if value not in read]
         graph = self.graph(loose)
         try:
             graph = self._without_prologues(run_passes(graph, settings))

@@ -164,7 +164,9 @@ def test_any_names_parse_back(names):
 
 @given(st.sampled_from(DType), st.sampled_from([(), (0,), (3,), (2, 2), (17,)]), st.integers(0, 1000))
 def test_any_constant_parses_back_exactly(dtype, shape, seed):
-    bits = np.random.default_rng(seed).integers(0, 2 if dtype == DType.BOOL else 256, (*shape, dtype.size), np.uint8)
+    bits = np.random.default_rng(seed).integers(
+        0, {"bool": 2, "i4": 16, "u4": 16}.get(dtype, 256), (*shape, dtype.size), np.uint8
+    )
     data = bits.view(dtype.numpy).reshape(shape)
     if dtype.is_float:
         data[np.isnan(data)] = np.nan

@@ -119,7 +119,9 @@ def _conv_transpose(call: Call) -> Term:
     stride, pad, dilation, output_pad = map(_brief, (window.stride, pads, window.dilation, extra))
     # The operator has a faster form for weights that it can see to be finite.
     x, weights, *bias = call.operands
-    return x.apply(ops.ConvTranspose(stride, pad, dilation, output_pad, call["group"]), call.folded(weights), *bias)
+    makers = (node.operator for node in call.builder.nodes if weights.value in node.outputs)
+    weights = weights if isinstance(next(makers, None), ops.DequantizeLinear) else call.folded(weights)
+    return x.apply(ops.ConvTranspose(stride, pad, dilation, output_pad, call["group"]), weights, *bias)
 
 
 def _pool(kind: Literal["max", "average"], call: Call) -> list[Term]:
