@@ -34,6 +34,8 @@ def awkward_values(dtype):
         return random.integers(0, 2, 7).astype(bool)
     if dtype.is_float:
         return np.concatenate([FLOATS, 3 * random.standard_normal(12)]).astype(dtype.numpy)
+    if dtype.is_nibble:
+        return np.arange(16).astype(dtype.numpy)
     limits = np.iinfo(dtype.numpy)
     small = np.array([0, 1, 2, 3, 7, 8, 15, 16, 31, 32, 63, 64, 65, -1, -2, -3]).astype(dtype.numpy)
     ends = np.array([limits.min, limits.min + 1, limits.max - 1, limits.max], dtype.numpy)
@@ -73,9 +75,9 @@ def cases_on_constants(dtype):
 def agreement(operator, operand, got, wanted):
     dtype = DType.of(wanted.dtype)
     if not dtype.is_float:
-        if isinstance(operator, ops.Cast) and dtype.is_integer and DType.of(operand.dtype).is_float:
-            limits, number = np.iinfo(dtype.numpy), operand.astype(np.float64)
-            return (got == wanted) | ~((number > limits.min - 1) & (number < limits.max + 1))
+        if isinstance(operator, ops.Cast) and dtype != DType.BOOL and DType.of(operand.dtype).is_float:
+            (low, high), number = dtype.limits, operand.astype(np.float64)
+            return (got == wanted) | ~((number > low - 1) & (number < high + 1))
         return got == wanted
     limits = ml_dtypes.finfo(dtype.numpy)
     got, wanted = got.astype(np.float64), wanted.astype(np.float64)
