@@ -100,7 +100,8 @@ def _resized_resnet(path):
 
     model = FirstOutput(hf.ResNetForImageClassification.from_pretrained("microsoft/resnet-50"))
     _trace(model, images((1, 3, 224, 224), seed=0), {}, ["logits"], path)
-    head = """head (float[1, 3, height, width] picture) => (float[1, 3, 224, 224] x) <int64[4] size = {1, 3, 224, 224}> {
+    head = """head (float[1, 3, height, width] picture) => (float[1, 3, 224, 224] x)
+        <int64[4] size = {1, 3, 224, 224}> {
         x = Resize <mode = "linear", antialias = 1> (picture, , , size)
     }"""
     network, front = onnx.load(path), _parsed(head)

@@ -14,9 +14,7 @@ from functools import partial
 from sketchfuse.ir import host, index, ops
 from sketchfuse.ir.builder import Builder
 from sketchfuse.ir.errors import UserError
-from sketchfuse.ir.fusion.rules import Rule
-from sketchfuse.ir.fusion.sketch import Sketch, is_floating
-from sketchfuse.ir.fusion.verdict import ACCEPTED, Verdict
+from sketchfuse.ir.fusion.sketch import is_floating
 from sketchfuse.ir.graph import Graph, Node, Value
 from sketchfuse.ir.host import Block, Buffer, HostedGraph, Place, Statement
 from sketchfuse.ir.index import Dimension, Symbol
@@ -41,17 +39,6 @@ def in_each_block(graph: Graph, run: Callable[[Graph], Graph]) -> Graph:
         return run(graph)
     blocks = [block if block.serial else replace(block, graph=run(block.graph)) for block in graph.blocks]
     return _with_blocks(graph, blocks)
-
-
-def block_rules(graph: Graph) -> tuple[Rule, ...]:
-    """What fusion must respect in this graph."""
-    return (partial(_within_one_block, graph.block_numbers),) if isinstance(graph, HostedGraph) else ()
-
-
-def _within_one_block(numbers: Mapping[Value, int], sketch: Sketch) -> Verdict:
-    if len({numbers[value] for value in sketch.outputs}) > 1:
-        return Verdict("host", "a branch, a loop or a size that comes from data stands between the two")
-    return ACCEPTED
 
 
 def _with_blocks(graph: HostedGraph, blocks: Sequence[Block]) -> HostedGraph:

@@ -152,6 +152,13 @@ def defined_by(node: Node) -> list[Symbol]:
     return node.operator.defines(*(value.type for value in node.inputs))
 
 
+def computed_symbols(graph: Graph) -> set[Symbol]:
+    """All that control operators give values, in bodies too."""
+    nodes = [node for part in graph.with_bodies() for node in part.nodes]
+    turns = (node.operator.turn or 0 for node in nodes if isinstance(node.operator, Loop))
+    return {*index.symbols(*turns), *(symbol for node in nodes for symbol in defined_by(node))}
+
+
 def needed_nodes(nodes: Sequence[Node], results: Iterable[Value]) -> tuple[Node, ...]:
     """Those that the results depend on, through values or through symbols."""
     values, symbols, kept = set(results), set[Symbol](), []

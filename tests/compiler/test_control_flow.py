@@ -21,6 +21,7 @@ from onnx_models import (
 from sketchfuse.codegen.cpu.architectures import cpu_target
 from sketchfuse.compiler.driver.options import Options
 from sketchfuse.compiler.frontends.onnx import read_onnx
+from sketchfuse.compiler.frontends.sf import read_sf, write_sf
 from sketchfuse.compiler.planning import plan_graph
 from sketchfuse.ir import UserError, host
 from sketchfuse.ir.interpreter import interpret
@@ -63,7 +64,8 @@ GRAPHS = {
         y = Loop (three, yes, x) <{BODY} => (go, next) {{
             inner = Loop (i, yes, h) <body = c (int64 j, bool on, float[?, ?] k) => (on, m) {{ m = MatMul(k, w) }}>
             s = ReduceSum <keepdims = 0> (inner)  d = Less(s, nought)
-            next = If (d) <then_branch = t () => (p) {{ p = Add(inner, x) }}, else_branch = e () => (q) {{ q = Neg(h) }}>
+            next = If (d) <
+                then_branch = t () => (p) {{ p = Add(inner, x) }}, else_branch = e () => (q) {{ q = Neg(h) }}>
         }}> }}""",
     "scan": """(float[5] h, float[N, 5] x, float[5, N] z) => (last, y) {
         last, y = Scan (h, x, z) <num_scan_inputs = 2, scan_input_axes = [0, 1], scan_input_directions = [0, 1],
@@ -95,6 +97,14 @@ def test_the_interpreter(name):
     graph = read_onnx(MODELS[name], *Options(**OPTIONS).bindings)
     for inputs in runs(MODELS[name]):
         assert_same(*map(flattened_if_empty, (interpret(graph, inputs), expected(MODELS[name], inputs))))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_text_reads_back(name, tmp_path):
+    graph = read_onnx(MODELS[name], *Options(**OPTIONS).bindings)
+    write_sf(graph, tmp_path / "model.sf")
+    inputs = inputs_for(MODELS[name], N=2)
+    assert_same(interpret(read_sf(tmp_path / "model.sf"), inputs), interpret(graph, inputs), 0)
 
 
 def test_compiled(target):

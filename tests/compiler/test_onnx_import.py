@@ -57,6 +57,7 @@ def test_shape_arithmetic_leaves_nothing_behind():
         "y = Attention <is_causal = 1, q_num_heads = 2, kv_num_heads = 2> (x, x, x)",
         "y = CumSum <exclusive = 1, reverse = 1> (x, one)",
         "s = Shape <start = 1, end = 2> (x)  from = Sub(s, third)  y = Slice(x, from, s, second)",
+        "s = Shape(x)  m = Equal(s, one)  t = Where(m, third, s)  y = ConstantOfShape(t)",
     ],
 )
 def test_one_graph_serves_a_range_of_sizes(body):
@@ -69,12 +70,9 @@ def test_one_graph_serves_a_range_of_sizes(body):
         assert_same(interpret(graph, inputs), expected(model, inputs))
 
 
-@pytest.mark.parametrize(
-    "body", ["y = Squeeze(x)", "s = Shape(x)  m = Equal(s, one)  t = Where(m, third, s)  y = ConstantOfShape(t)"]
-)
-def test_what_a_range_leaves_undecided_is_refused_with_the_remedy(body):
+def test_what_a_range_leaves_undecided_is_refused_with_the_remedy():
     with pytest.raises(UserError, match="give --dim a list of sizes"):
-        read_onnx(parse(f"g (float[B, S, 6] x) => (y) {{ {body} }}", **SMALL), RANGES)
+        read_onnx(parse("g (float[B, S, 6] x) => (y) { y = Squeeze(x) }"), RANGES)
 
 
 BRANCHING = """g (float[N, 3] x) => (y) {
@@ -82,7 +80,7 @@ BRANCHING = """g (float[N, 3] x) => (y) {
     single = Equal(n, second)
     y = If (single) <
         then_branch = a () => (t) { t = Squeeze(x, first) },
-        else_branch = b () => (e) { m = NonZero(x)  e = Cast <to = 1> (m) }
+        else_branch = b () => (e) { m = my.Odd(x)  e = Cast <to = 1> (m) }
     >
 }"""
 
@@ -90,30 +88,30 @@ BRANCHING = """g (float[N, 3] x) => (y) {
 def test_only_the_branch_that_is_taken_must_be_supported():
     model = parse(BRANCHING, **SMALL)
     assert_same(interpreted(model, {"x": random(1, 3)}), {"y": random(1, 3)[0]})
-    with pytest.raises(UserError, match="NonZero"):
+    with pytest.raises(UserError, match="my.Odd"):
         read_onnx(model, Bindings({"x": (2, 3)}))
 
 
 @pytest.mark.parametrize(
     "body",
     [
-        "y = Neg(x)  found = NonZero(x)  words = Identity(text)",
+        "y = Neg(x)  found = my.Odd(x)  words = Identity(text)",
         "y, found = local.Both(x)",
-        """found = NonZero(x)
+        """found = my.Odd(x)
         y = If (yes) <then_branch = a () => (t) { t = Neg(x) }, else_branch = b () => (e) { e = Cast <to = 1> (found) }>
         """,
     ],
     ids=["dead nodes", "a function's unused result", "a branch that is not taken"],
 )
 def test_what_no_output_needs_may_be_unsupported(body):
-    both = '<domain: "local", opset_import: ["" : 18]> Both (a) => (b, c) { b = Neg(a)  c = NonZero(a) }'
+    both = '<domain: "local", opset_import: ["" : 18]> Both (a) => (b, c) { b = Neg(a)  c = my.Odd(a) }'
     model = parse(f'g (float[3] x) => (y) <string[1] text = {{"a"}}> {{ {body} }} {both}', yes=True)
     assert_same(interpreted(model, {"x": random(3)}), {"y": -random(3)})
 
 
 def test_a_dead_node_hides_no_other_fault():
     with pytest.raises(UserError, match="axis 0 is unbound"):
-        read_onnx(parse("g (float[N] x) => (y) { y = Neg(x)  found = NonZero(x) }"))
+        read_onnx(parse("g (float[N] x) => (y) { y = Neg(x)  found = my.Odd(x) }"))
 
 
 def test_local_functions_take_attributes_defaults_and_omitted_inputs():

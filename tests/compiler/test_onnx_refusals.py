@@ -24,31 +24,39 @@ def message(model):
 
 
 def test_one_message_lists_every_unsupported_operator():
-    model = parse("""g (float[4] x, int64[1] n, string[2] words) => (a, b, c, d, e, f, h) {
-        [finder] a = NonZero(x)
-        b = NonZero(a)
-        [fused] c = com.microsoft.FastGelu(x)
-        d = QuantizeLinear(c, c)
-        e = Reshape(x, n)
-        f = Loop (n, ) <body = inner (int64 i, bool go) => (go, u) { [inside] u = Unique(x) }>
+    model = parse(
+        """g (float[4] x, int64[1] n, string[2] words) => (a, b, c, d, e, f, h, k) {
+        [finder] a = my.Odd(x)
+        b = my.Odd(a)
+        [forest] c = ai.onnx.ml.Binarizer(x)
+        d = StringSplit(c)
+        e = ConstantOfShape(n)
+        f = Loop (n, ) <body = inner (int64 i, bool go) => (go, u) { [inside] u = ImageDecoder(x) }>
         h = Cast <to = 17> (x)
-    }""")
+        [misfit] k = Add(x, three)
+    }""",
+        20,
+        three=random(3),
+    )
     lines = message(model).splitlines()
     assert [line.split(":")[0].strip() for line in lines[1:]] == [
         "Input (1, at input 'words')",
-        "NonZero (2, first at node 'finder')",
-        "com.microsoft.FastGelu (1, at node 'fused')",
-        "QuantizeLinear (1, at node 'QuantizeLinear_3')",
-        "Reshape (1, at node 'Reshape_4')",
-        "Unique (1, at node 'Loop_5/inside')",
-        "Loop (1, at node 'Loop_5')",
+        "my.Odd (2, first at node 'finder')",
+        "ai.onnx.ml.Binarizer (1, at node 'forest')",
+        "StringSplit (1, at node 'StringSplit_3')",
+        "ConstantOfShape (1, at node 'ConstantOfShape_4')",
+        "ImageDecoder (1, at node 'Loop_5/inside')",
         "Cast (1, at node 'Cast_6')",
+        "also, node 'misfit' (Add)",
+        "an input that is the same in every run can be fixed",
     ]
     assert "depends on the data in input 'n'" in lines[5]
 
 
 def test_unsupported_operators_are_reported_before_an_open_dimension():
-    assert "NonZero" in message(parse("g (float[N] x) => (y) { y = NonZero(x) }"))
+    _, refusal, dimension = message(parse("g (float[N] x) => (y) { y = my.Odd(x) }")).splitlines()
+    assert "my.Odd" in refusal
+    assert "axis 0 is unbound" in dimension
 
 
 @pytest.mark.parametrize(
@@ -60,7 +68,7 @@ def test_unsupported_operators_are_reported_before_an_open_dimension():
         (one_node("Squeeze", X, opset=13, axes=[0]), "has no attribute 'axes' in opset 13"),
         (one_node("Softmax", X, axis=1.5), "attribute 'axis' must be INT"),
         (one_node("MaxPool", X), "attribute 'kernel_shape' is missing"),
-        (one_node("Add", X, X, opset=6), "too old; convert the model with onnx.version_converter"),
+        (one_node("Tile", X, 2, 0, opset=1), "too old, and onnx.version_converter cannot bring this model to opset 7"),
         (one_node("Relu", X, opset=999), "opset 999 is newer"),
         (one_node("Gelu", X, opset=17), "opset 17 has no such operator"),
         (one_node("Dropout", X, np.float32(0.5), True), "training is not supported"),
@@ -81,7 +89,7 @@ def test_a_bad_node_is_named(case, cause):
         ("y = Relu(ghost)", "reads 'ghost', which nothing defines"),
         ("t = Relu(x)", "output 'y' is computed by no node"),
         ("y = Add(x, t)  t = Relu(y)", "depends on its own result"),
-        ("t = Expand(one, big)  s = ReduceMax(t)  y = Reshape(x, s)", "computed through a tensor of over"),
+        ("t = Expand(one, big)  s = ReduceProd(t)  y = Squeeze(x, s)", "computed through a tensor of over"),
     ],
 )
 def test_a_broken_graph_is_named(body, cause):

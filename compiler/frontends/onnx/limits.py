@@ -13,7 +13,7 @@ LONGEST_WINDOW = 2**20
 """For a window's size, stride, dilation or padding."""
 LONGEST_SEQUENCE = 4096
 """Of tensors, and the turns of a loop that is unrolled because it carries one."""
-LARGEST_INFERRED_BOUND = 2**24
+LARGEST_INFERRED_BOUND = 2**20
 """Arithmetic that bounds a computed size no better than this is taken not to bound it."""
 MOST_COUNTED_TURNS = 2**31 - 2
 """Exporters write a larger count for a loop that only its condition ends."""

@@ -24,6 +24,7 @@ Schema: TypeAlias = Any
 TRANSLATED = frozenset({*TRANSLATIONS, *control.TRANSLATIONS, *sequences.TRANSLATIONS})
 """Any other operator is expanded from its function body."""
 
+_CANNOT_UPGRADE = f"onnx.version_converter cannot bring this model to opset {OLDEST_OPSET}"
 _CONVERT = "convert the model with onnx.version_converter"
 
 
@@ -60,9 +61,7 @@ def find_schema(node: NodeProto, opsets: Mapping[str, int]) -> Schema:
     elif schema.since_version > NEWEST_OPSET:
         raise Unsupported(f"its meaning in opset {opset} is newer than sketchfuse; {_CONVERT} to opset {NEWEST_OPSET}")
     elif opset < OLDEST_OPSET and onnx.defs.get_schema(name, OLDEST_OPSET).since_version > opset:
-        raise Unsupported(
-            f"its meaning in opset {opset} is too old, and onnx.version_converter cannot bring this model to opset {OLDEST_OPSET}"
-        )
+        raise Unsupported(f"its meaning in opset {opset} is too old, and {_CANNOT_UPGRADE}")
     return schema
 
 
@@ -75,8 +74,11 @@ def check_node(
     require(1 <= len(node.output) <= schema.max_output, f"cannot have {len(node.output)} outputs")
     for position, formal in enumerate(schema.inputs):
         is_given = position < len(given) and given[position]
+        options = onnx.defs.OpSchema.FormalParameterOption
         require(
-            is_given or formal.option == onnx.defs.OpSchema.FormalParameterOption.Optional,
+            is_given
+            or formal.option == options.Optional
+            or (formal.option == options.Variadic and not formal.min_arity),
             f"input {formal.name!r} is missing",
         )
     formals = schema.attributes

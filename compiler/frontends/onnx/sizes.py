@@ -1,4 +1,4 @@
-"""Gives each size that a model computes a dimension: a formula where there is one, or else a symbol that is measured."""
+"""Gives each size that a model computes a dimension: a formula where there is one, or else a measured symbol."""
 
 import math
 from collections import ChainMap
@@ -50,8 +50,7 @@ class Sizes:
 
     def bound(self, inferred: float, what: str, deciding: Sequence[Value]) -> int:
         """For a size that no shape bounds. The limits of the arithmetic behind it may, as `inferred` says."""
-        is_data = not deciding or any(map(self.builder.depends_on_data, deciding))
-        if inferred <= LARGEST_INFERRED_BOUND and (self.data_bound is None or not is_data):
+        if inferred <= LARGEST_INFERRED_BOUND:
             return math.floor(inferred)
         if self.data_bound is None:
             inputs = sorted({name for value in deciding for name in self.builder.inputs_behind(value)})

@@ -224,7 +224,8 @@ VENDOR_OPERATORS = (
     _operator(
         "EmbedLayerNormalization",
         _embed_norm,
-        "input_ids [segment_ids] word_embedding position_embedding [segment_embedding] gamma beta [mask] [position_ids]",
+        "input_ids [segment_ids] word_embedding position_embedding [segment_embedding] gamma beta [mask] "
+        "[position_ids]",
         epsilon=1e-12,
         mask_index_type=0,
     ),

@@ -1,4 +1,4 @@
-"""Operators that pick elements by their values. How many they pick is measured in each run, or folded if it is known."""
+"""Operators that pick elements by their values. How many is measured in each run, or folded if it is known."""
 
 import math
 from collections.abc import Sequence

@@ -165,6 +165,14 @@ def _expand(call: Call) -> Term:
     return x.broadcast(old if is_kept else new for old, new, is_kept in zip(own, wanted, keeps, strict=True))
 
 
+def _space_to_depth(call: Call) -> Term:
+    block = call["blocksize"]
+    whole = (*call.x.shape[:2], *(extent - extent % max(block, 1) for extent in call.x.shape[2:]))
+    return Term(call.builder, call.builder.refit(call.x.value, whole)).apply(
+        ops.SpaceToDepth(block, call["mode"] or "DCR")
+    )
+
+
 def _eye(call: Call) -> Term:
     require(call.x.rank == 2, "takes a matrix")
     rows, columns = call.x.shape
@@ -183,7 +191,7 @@ TRANSLATIONS: dict[str, Translation] = {
     "Reshape": _reshape,
     "Shape": _shape,
     "Size": lambda call: call.term(call.x.value.type.elements, DType.I64),
-    "SpaceToDepth": direct(lambda block, mode: ops.SpaceToDepth(block, mode or "DCR"), "blocksize", "mode"),
+    "SpaceToDepth": _space_to_depth,
     "Squeeze": _squeeze,
     "Tile": _tile,
     "Transpose": _transpose,
