@@ -12,22 +12,30 @@ import click
 import ml_dtypes
 import numpy as np
 import onnx
+import onnxruntime
 from onnx.backend.test.loader import load_model_tests
 from onnx.reference import ReferenceEvaluator
 
 from sketchfuse.compiler import onnx_backend
 from sketchfuse.compiler.frontends.bindings import Bindings
 from sketchfuse.compiler.frontends.onnx import read_onnx
+from sketchfuse.compiler.frontends.onnx.operators import randomness
 from sketchfuse.compiler.frontends.onnx.schemas import TRANSLATED
 from sketchfuse.compiler.frontends.onnx.specialising import specialise
 from sketchfuse.compiler.frontends.onnx.tensors import ELEMENT_TYPES
 from sketchfuse.ir import UserError
 from sketchfuse.ir.interpreter import interpret
 
+from .engines import reference
+
 PAGE = Path(__file__).parent.parent / "docs/onnx.md"
 OPERATORS = sorted({*TRANSLATED, "RotaryEmbedding"})
 """Those that are promised. Others may work too, through their function bodies."""
+RANDOM = frozenset(randomness.TRANSLATIONS)
+"""Their cases expect the numbers of NumPy's generator."""
 LEAST_TOLERANCE = {np.dtype(np.float16): 2**-9, np.dtype(ml_dtypes.bfloat16): 2**-6}
+NOISY = ("test_dft_inverse", "test_dft_inverse_opset19")
+"""Where the true result is 0, these expect the rounding errors of one FFT, to within 1e-7."""
 VERDICTS = ("passed", "refused", "wrong", "crashed", "left out")
 
 
@@ -57,7 +65,9 @@ def _is_in_scope(test, operators):
     graph = test.model.graph
     types = {each.type.tensor_type.elem_type for each in (*graph.input, *graph.output)}
     is_known = operators is None or all(node.op_type in operators and not node.domain for node in graph.node)
-    return is_known and types <= ELEMENT_TYPES.keys() and "training" not in test.name
+    is_random = any(node.op_type in RANDOM for node in graph.node)
+    is_fair = not is_random and test.name not in NOISY
+    return is_known and is_fair and types <= ELEMENT_TYPES.keys() and "training" not in test.name
 
 
 def _case(test):
@@ -90,12 +100,21 @@ def check(case, outputs):
             np.testing.assert_allclose(output.astype(np.float64), expected.astype(np.float64), rtol, case.atol)
 
 
-def judge(engine, case):
-    """A verdict and its reason. A case that ONNX's reference fails is left out."""
+def _by_reference(case):
+    return ReferenceEvaluator(case.model).run(None, case.inputs)
+
+
+def _by_onnx_runtime(case):
+    onnxruntime.set_default_logger_severity(4)  # Its refusals are expected here.
+    return list(reference(case.model.SerializeToString(), case.inputs).values())
+
+
+def judge(engine, case, peer=_by_reference):
+    """A verdict and its reason. A case that the peer fails is left out."""
     try:
         with np.errstate(all="ignore"), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            check(case, ReferenceEvaluator(case.model).run(None, case.inputs))
+            check(case, peer(case))
     except Exception:
         return "left out", ""
     try:
@@ -140,14 +159,16 @@ def write_table(cases, verdicts):
 @click.option("--match", default="", help="Run only the cases whose names hold this regular expression.")
 @click.option("--jobs", default=2, type=click.IntRange(1), show_default=True)
 @click.option("--write-docs", is_flag=True, help="Write the table of operators.")
-def main(engines, match, jobs, write_docs):
-    if write_docs and match:
-        raise click.UsageError("--write-docs needs every case")
-    cases = [case for case in load_cases() if re.search(match, case.name)]
+@click.option("--all", "of_all", is_flag=True, help="Take every case that ONNX Runtime passes, whatever its operators.")
+def main(engines, match, jobs, write_docs, of_all):
+    if write_docs and (match or of_all):
+        raise click.UsageError("--write-docs needs just the cases of our operators")
+    peer = _by_onnx_runtime if of_all else _by_reference
+    cases = [case for case in load_cases(None if of_all else OPERATORS) if re.search(match, case.name)]
     verdicts = {engine: [] for engine in engines or ["cpu"]}
     for engine, found in verdicts.items():
         with ProcessPoolExecutor(jobs) as pool:
-            for case, (verdict, reason) in zip(cases, pool.map(partial(judge, engine), cases), strict=True):
+            for case, (verdict, reason) in zip(cases, pool.map(partial(judge, engine, peer=peer), cases), strict=True):
                 found.append(verdict)
                 if verdict != "passed":
                     click.echo(f"{engine}: {case.name}: {verdict} {reason[:300]}")

@@ -38,8 +38,8 @@ class Bindings:
         _refuse_strangers("--dim", "named dimension", self.dimensions.keys() - self.own_names, names)
         self.check_constants(inputs)
         known, given = dict(self.dimensions), dict(self.shapes)
-        for name, shape in given.items():
-            _match("--shape", name, inputs[name], shape, known)
+        for name, extents in given.items():
+            _match("--shape", name, inputs[name], extents, known)
         for name, array in self.constants.items():
             if name not in given and (array.ndim or inputs[name] is None):
                 _match("--constant", name, inputs[name], given.setdefault(name, array.shape), known)

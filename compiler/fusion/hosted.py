@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
 
+from sketchfuse.codegen.cost import root_operations
 from sketchfuse.ir import host
 from sketchfuse.ir.fusion.rules import Rule
 from sketchfuse.ir.fusion.sketch import Sketch
@@ -12,6 +13,13 @@ from sketchfuse.ir.graph import Graph, Value
 
 from .grouping import Group, Grouping
 from .policies import Policy
+
+TOLERATED_LOSS = 0.25
+"""Prices take weights to come from memory. In a loop they stay in the cache, so launches count for more."""
+
+CACHED_BYTES = 1 << 20
+MOST_OPERATIONS_OF_A_SMALL_STEP = 1 << 19
+"""Sharing less among threads gains little over the barriers that it takes."""
 
 
 def block_rules(graph: Graph) -> tuple[Rule, ...]:
@@ -25,7 +33,7 @@ def _within_one_block(numbers: Mapping[Value, int], sketch: Sketch) -> Verdict:
 
 
 def merge_loop_bodies(grouping: Grouping, policy: Policy) -> None:
-    """Try each block of a loop as one kernel. The gates of a recurrent step pay together, though no pair of them does."""
+    """Try each block of a loop as one kernel. A recurrent step's gates pay together, though no pair does."""
     graph = grouping.graph
     if not isinstance(graph, host.HostedGraph) or policy.name not in ("cost", "most"):
         return
@@ -36,5 +44,18 @@ def merge_loop_bodies(grouping: Grouping, policy: Policy) -> None:
     for block in sorted(
         {run.block for loop in loops for run in host.every_statement(loop.body) if isinstance(run, host.Run)}
     ):
-        if len(by_block[block]) > 1 and (proposal := grouping.propose(*by_block[block])) and proposal.saving > 0:
-            grouping.merge(proposal)
+        parts = by_block[block]
+        proposal = grouping.propose(*parts) if len(parts) > 1 else None
+        if proposal and proposal.merged:
+            loss = -proposal.saving / sum(part.seconds for part in parts)
+            if loss < TOLERATED_LOSS or _is_small_step(proposal.merged.sketch):
+                grouping.merge(proposal)
+
+
+def _is_small_step(sketch: Sketch) -> bool:
+    """Whether its weights fit one core's cache, and no root reads another's results, so nothing is recomputed."""
+    later = sketch.downstream(root.output for root in sketch.roots)
+    is_flat = all(later.isdisjoint(root.inputs) for root in sketch.roots)
+    weights = sum(value.type.largest_bytes for value in sketch.inputs if value.is_constant)
+    work = sum(map(root_operations, sketch.roots))
+    return is_flat and weights <= CACHED_BYTES and work <= MOST_OPERATIONS_OF_A_SMALL_STEP

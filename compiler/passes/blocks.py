@@ -197,7 +197,7 @@ class _Cutter:
         places = [wanted.get(value) or _new_place(value.name, value.type) for value in node.outputs]
         match operator:
             case ops.Measure(size):
-                then.append(host.Read(*defined_by(node), _place_of(operands[0], scope), _origin(node)))
+                then.append(host.Read(defined_by(node)[0], _place_of(operands[0], scope), _origin(node)))
                 return self._work(replace(node, operator=ops.Extent(size), inputs=()), (), scope, level + 1)
             case ops.Branch():
                 then.append(self._branch(node, operator, operands, scope, places))

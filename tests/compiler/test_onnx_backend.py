@@ -66,5 +66,5 @@ def test_what_cannot_be_compiled_is_refused_when_prepared():
     model = parse("g (float[6] x) => (y) { y = my.Odd(x) }")
     assert not onnx_backend.is_compatible(model)
     assert not onnx_backend.supports_device("CUDA")
-    with pytest.raises(UserError, match="my.Odd"):
+    with pytest.raises(UserError, match="Odd"):
         onnx_backend.prepare(model)

@@ -88,7 +88,7 @@ BRANCHING = """g (float[N, 3] x) => (y) {
 def test_only_the_branch_that_is_taken_must_be_supported():
     model = parse(BRANCHING, **SMALL)
     assert_same(interpreted(model, {"x": random(1, 3)}), {"y": random(1, 3)[0]})
-    with pytest.raises(UserError, match="my.Odd"):
+    with pytest.raises(UserError, match="Odd"):
         read_onnx(model, Bindings({"x": (2, 3)}))
 
 

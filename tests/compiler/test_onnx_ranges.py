@@ -20,7 +20,8 @@ SPACE = "s = Shape <start = 2> (x)  f = Cast <to = 1> (s)"
 RESIZED = 'i = Cast <to = 7> (r)  size = Concat <axis = 0> (head, i)  y = Resize <mode = "linear"> (x, , , size)'
 COMPILED = {
     "same padding": 'y = Conv <auto_pad = "SAME_UPPER", strides = [2, 2]> (x, w)',
-    "padded average": "y = AveragePool <kernel_shape = [3, 3], strides = [2, 3], pads = [1, 1, 1, 1], ceil_mode = 1> (x)",
+    "padded average": "y = AveragePool <kernel_shape = [3, 3], strides = [2, 3], pads = [1, 1, 1, 1],"
+    " ceil_mode = 1> (x)",
     "antialias": 'y = Resize <mode = "linear", antialias = 1> (x, , , fixed)',
     "to a multiple": """s = Shape <start = 2> (x)  r = Mod(s, eight)  t = Sub(eight, r)  more = Mod(t, eight)
         pads = Concat <axis = 0> (zeros, more)  y = Pad <mode = "edge"> (x, pads)""",

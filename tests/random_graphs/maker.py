@@ -21,11 +21,13 @@ from sketchfuse.compiler.frontends.bindings import Bindings
 from sketchfuse.compiler.frontends.onnx import read_onnx
 from sketchfuse.ir import UserError, index
 
-from .steps import EXTENTS, STEPS, WIDE, Unsuitable
+from . import hosted, steps
+from .steps import EXTENTS, WIDE, Unsuitable
 
 onnxruntime.set_default_logger_severity(4)  # Its refusals are expected here.
 
 OPSET = 20
+STEPS = steps.STEPS + hosted.STEPS
 RANGES = {"A": range(1, 6), "B": range(2, 41), "C": range(1, 301)}
 RUNS = ({"A": 1, "B": 2, "C": 1}, {"A": 3, "B": 17, "C": 131}, {"A": 5, "B": 40, "C": 300})
 SYMBOLS = {name: index.symbol(name, sizes[0], sizes[-1]) for name, sizes in RANGES.items()}
@@ -121,14 +123,14 @@ class Maker:
         sizes = [tuple(extent if isinstance(extent, int) else run[str(extent)] for extent in shape) for run in RUNS]
         numbers = {size: (self.generator().integers(-16, 17, size) / 8 + mean) * scale for size in dict.fromkeys(sizes)}
         arrays = {size: np.asarray(array, np.float32) for size, array in numbers.items()}
-        self.inputs.append(Tensor(self._name(), tuple(shape), tuple(arrays[size] for size in sizes), scale == 1))
+        self.inputs.append(Tensor(self.name(), tuple(shape), tuple(arrays[size] for size in sizes), scale == 1))
         return self.inputs[-1]
 
     def given(self, array, as_input=False, exact=True):
         """The same array in every run."""
         array = np.asarray(array)
         tensors = self.inputs if as_input else self.constants
-        tensors.append(Tensor(self._name(), array.shape, (array,) * len(RUNS), exact))
+        tensors.append(Tensor(self.name(), array.shape, (array,) * len(RUNS), exact))
         return tensors[-1]
 
     def integers(self, *numbers):
@@ -144,11 +146,11 @@ class Maker:
     def add(self, operator, *operands, exact=False, multiplications=0, **attributes):
         return self.add_all(operator, *operands, exact=exact, multiplications=multiplications, **attributes)[0]
 
-    def add_all(self, operator, *operands, results=1, exact=False, multiplications=0, **attributes):
-        """An operand that is None is left out."""
+    def add_all(self, operator, *operands, results=1, exact=False, multiplications=0, captured=(), **attributes):
+        """An operand that is None is left out. `captured` are the tensors that a body reads."""
         if multiplications > MOST_MULTIPLICATIONS:
             raise Unsuitable("too slow")
-        names, given = [self._name() for _ in range(results)], [tensor for tensor in operands if tensor]
+        names, given = [self.name() for _ in range(results)], [tensor for tensor in (*operands, *captured) if tensor]
         node = helper.make_node(operator, [tensor.name if tensor else "" for tensor in operands], names, **attributes)
         runs = _run(node, dict.fromkeys(given))
         for array in (run[name] for run in runs for name in names):
@@ -179,7 +181,7 @@ class Maker:
     def _case(self, outputs):
         return Case(self.seed, tuple(self.nodes), tuple(self.constants), tuple(self.inputs), tuple(outputs))
 
-    def _name(self):
+    def name(self):
         self._names += 1
         return f"s{self.seed}_{self._names}"
 

@@ -14,11 +14,11 @@ import onnx
 from sketchfuse.compiler import compile
 from sketchfuse.compiler.frontends.bindings import Bindings
 from sketchfuse.compiler.frontends.onnx import read_onnx
-from sketchfuse.compiler.passes.decompose import decompose
 from sketchfuse.ir import ops
-from sketchfuse.ir.fusion.sketch import is_root
+from sketchfuse.ir.interpreter import interpret
 from sketchfuse.ir.ops.components.contractions import Contraction
 from sketchfuse.ir.ops.components.elementwise import Elementwise
+from sketchfuse.ir.ops.components.reductions import Combining
 from sketchfuse.runtime import load
 
 from .maker import RANGES, RUNS, dimensions_in, model_of
@@ -58,7 +58,7 @@ def _compile_and_run(cases, options):
 
 def _judge(case, run, results, options):
     sizes = {name: RUNS[run][name] for name in dimensions_in([case])}
-    graph = decompose(read_onnx(model_of([case]), Bindings({}, sizes)))
+    graph = read_onnx(model_of([case]), Bindings({}, sizes))
     inputs = {tensor.name: tensor.arrays[run] for tensor in case.inputs}
     truth = _in_float64(graph, inputs)
     noisy = [_in_float64(graph, inputs, np.random.default_rng(seed)) for seed in range(5)]
@@ -78,29 +78,31 @@ def _in_float64(graph, inputs, noise=None):
     def widened(array):
         return np.asarray(array, np.float64 if np.asarray(array).dtype.kind == "f" else None)
 
-    arrays = {value: widened(inputs[value.name]) for value in graph.inputs}
-    arrays |= {value: widened(value.data) for value in graph.constants}
-    for node in graph.nodes:
-        operands = [arrays[value] for value in node.inputs]
-        result = np.asarray(node.operator.evaluate(*operands))
-        if isinstance(node.operator, ops.Cast) or not node.output.dtype.is_float:
-            result = result.astype(node.output.dtype.numpy)
+    def arithmetic(component, types, given):
+        operands, dtype = list(map(widened, given)), component.result_types(*types)[0].dtype
+        result = np.asarray(component.evaluate(*operands))
+        if isinstance(component, ops.Cast) or not dtype.is_float:
+            result = result.astype(dtype.numpy)
         result = widened(result)
-        if noise is not None and node.output.dtype.is_float:
+        if noise is not None and dtype.is_float:
             # Errors of one size would often cancel exactly.
             factors = noise.choice([-1.0, 1.0], result.shape) * noise.uniform(0.5, 2, result.shape)
-            result = result + _rounding(node, operands, result) * factors
-        arrays[node.output] = result
-    return {name: arrays[value] for name, value in graph.outputs.items()}
+            result = result + _rounding(component, operands, result) * factors
+        return np.asarray(result)
+
+    return {name: widened(array) for name, array in interpret(graph, inputs, arithmetic).items()}
 
 
-def _rounding(node, operands, result):
+def _rounding(component, operands, result):
     """The size of the error that a component may add to each element."""
-    if is_root(node) and getattr(node.operator, "kind", "sum") == "sum":
-        magnitudes = node.operator.evaluate(*map(np.abs, operands))
-        if isinstance(node.operator, Contraction):
+    if (
+        isinstance(component, Contraction | Combining | ops.CumulativeSum | ops.Scatter)
+        and getattr(component, "kind", "sum") == "sum"
+    ):
+        magnitudes = component.evaluate(*map(np.abs, operands))
+        if isinstance(component, Contraction):
             return ROUNDINGS_IN_A_PRODUCT * ROUNDING * magnitudes.max(initial=0)
         return ROUNDING * magnitudes
-    if isinstance(node.operator, Elementwise):
+    if isinstance(component, Elementwise):
         return ROUNDING * np.abs(result) * (result.astype(np.float32) != result)
     return 0

@@ -5,11 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import toy_programs as toy
 from c_tools import LIBRARIES, need, qemu_aarch64, run
 from command_line import written
 from kernels import model
+from onnx_models import parse
 
 from sketchfuse.codegen.package import write_package
 from sketchfuse.codegen.program import Program
@@ -38,6 +40,22 @@ def test_the_c_api(tmp_path, sanitizer):
         assert all(check.encode() in (tmp_path / "libmodel.a").read_bytes() for check in checks)
     # Sanitizers can fail to start among the randomised addresses of recent kernels.
     assert run("setarch", platform.machine(), "-R", "./a.out", cwd=tmp_path) == ""
+
+
+def test_a_host_program_under_the_sanitizers(tmp_path):
+    """The first loop never ends if `floor` is negative, and the second passes its bound if `x` is large."""
+    text = """g (float[N] x, float floor) => (places, halves) {
+        stays = Less(floor, zero)
+        same = Loop (, stays, x) <body = a (int64 i, bool go, float[?] h) => (go, n) { n = Abs(h) }>
+        places = NonZero(same)
+        last, halves = Loop (, , same) <body = b (int64 i, bool go, float[?] h) => (more, n, n) {
+            n = Mul(h, half)  top = ReduceMax <keepdims = 0> (n)  more = Greater(top, floor) }> }"""
+    onnx.save(parse(text, zero=np.float32(0), half=np.float32(0.5)), tmp_path / "m.onnx")
+    flags = ("-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+    cc = " ".join(("gcc", *STRICT[:1], *flags))
+    package = compile(tmp_path / "m.onnx", tmp_path / "package", dims={"N": "1..40"}, data_bound=8, cc=cc)
+    run("gcc", *STRICT, *flags, "-I.", CALLERS / "hosted.c", "libmodel.a", *LIBRARIES, cwd=package)
+    assert run("setarch", platform.machine(), "-R", "./a.out", cwd=package) == ""
 
 
 @pytest.mark.parametrize("arch", ["native", "aarch64"])

@@ -18,19 +18,23 @@ int main(void) {
         shapes[i] = description->inputs[i].example_shape;
         inputs[i] = calloc(description->inputs[i].largest_bytes, 1);
     }
-    for (size_t i = 0; i < description->output_count; i++) outputs[i] = malloc(description->outputs[i].largest_bytes);
+    int64_t extents[PACKAGE_OUTPUT_COUNT + 1][16], *output_shapes[PACKAGE_OUTPUT_COUNT + 1] = {0};
+    for (size_t i = 0; i < description->output_count; i++) {
+        outputs[i] = malloc(description->outputs[i].largest_bytes);
+        output_shapes[i] = extents[i];
+    }
 
     /* In place of NULL, a sketchfuse_options sets the weights' path, the threads or the device. */
     package_instance *instance;
     sketchfuse_error error;
     sketchfuse_status status = package_create(NULL, &instance, &error);
-    if (status == SKETCHFUSE_OK) status = package_run(instance, shapes, inputs, outputs, &error);
+    if (status == SKETCHFUSE_OK) status = package_run_shaped(instance, shapes, inputs, outputs, output_shapes, &error);
     if (status != SKETCHFUSE_OK) fprintf(stderr, "%s\n", error.message);
 
     for (size_t i = 0; status == SKETCHFUSE_OK && i < description->output_count; i++) {
         const sketchfuse_tensor *tensor = &description->outputs[i];
         size_t elements = 1;
-        for (size_t axis = 0; axis < tensor->rank; axis++) elements *= (size_t)tensor->example_shape[axis];
+        for (size_t axis = 0; axis < tensor->rank; axis++) elements *= (size_t)extents[i][axis];
         printf("%s: %zu elements", tensor->name, elements);
         for (size_t at = 0; tensor->type == SKETCHFUSE_F32 && at < elements && at < 4; at++)
             printf("%s %g", at ? "" : ", starting", ((const float *)outputs[i])[at]);

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from sketchfuse.ir import fitting
+from sketchfuse.ir import fitting, index
 from sketchfuse.ir.errors import ValidationError, require
 from sketchfuse.ir.graph import Value
 from sketchfuse.ir.index import Dimension
@@ -13,6 +13,7 @@ from sketchfuse.ir.types import Array, DType, shape_text
 
 from .elements import Element, Unknown, is_number
 from .known import NEEDS_FIXED_SIZES, Evaluator, RunTimeValue
+from .limits import LARGEST_FOLD
 from .recording import Recorder
 from .refusals import Unsupported
 from .sizes import Sizes
@@ -119,7 +120,9 @@ class Call:
         elements = self.elements(name)
         if not all(map(is_number, elements)):
             self.fixed(name, decides_shape=decides_shape)
-            raise Unsupported(f"its {name!r} {NEEDS_FIXED_SIZES}")
+            is_ranged = any(index.symbols(*value.shape) for value in self.builder.inputs)
+            too_large = f"is computed through a tensor of over {LARGEST_FOLD} elements"
+            raise Unsupported(f"its {name!r} {NEEDS_FIXED_SIZES if is_ranged else too_large}")
         return elements
 
     def item(self, name: str, position: int) -> Term:

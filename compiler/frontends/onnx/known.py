@@ -143,7 +143,7 @@ class Evaluator:
 
     def _element(self, operator: Operator, dtypes: tuple[DType, ...], *operands: Element) -> Element:
         """The same arithmetic on the same unknowns gives the same unknown, which is then measured once."""
-        key = (type(operator), operator, dtypes, operands)
+        key = (operator.name, operator, dtypes, operands)
         if key not in self._known:
             self._known[key] = elements.apply(operator, dtypes, *operands)
         return self._known[key]

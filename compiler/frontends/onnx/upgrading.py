@@ -35,7 +35,7 @@ def upgraded(model: onnx.ModelProto, shapes: Mapping[str, Shape]) -> onnx.ModelP
     for output in shaped.graph.output:
         output.type.tensor_type.ClearField("shape")
     try:
-        return onnx.version_converter.convert_version(shaped, OLDEST_OPSET)
+        return onnx.version_converter.convert_version(_aligned_to_the_end(shaped), OLDEST_OPSET)
     except (
         RuntimeError,
         ValueError,
@@ -44,3 +44,22 @@ def upgraded(model: onnx.ModelProto, shapes: Mapping[str, Shape]) -> onnx.ModelP
         onnx.shape_inference.InferenceError,
     ):
         return model
+
+
+def _aligned_to_the_end(model: onnx.ModelProto) -> onnx.ModelProto:
+    """An operand could once broadcast from any `axis`. The converter takes that only where NumPy's rule holds too."""
+    graph = onnx.shape_inference.infer_shapes(model).graph
+    shaped = (
+        each for each in (*graph.input, *graph.value_info, *graph.output) if each.type.tensor_type.HasField("shape")
+    )
+    ranks = {each.name: len(each.type.tensor_type.shape.dim) for each in shaped}
+    for position, node in reversed(list(enumerate(model.graph.node))):
+        settings = {attribute.name: attribute for attribute in node.attribute}
+        if not {"broadcast", "axis"} <= settings.keys() or len(node.input) != 2 or not set(node.input) <= ranks.keys():
+            continue
+        whole, part = (ranks[name] for name in node.input)
+        if axes := list(range(part, whole - settings["axis"].i % max(whole, 1))):
+            operand, node.input[1] = node.input[1], f"{node.output[0]}/aligned"
+            node.attribute.remove(settings["axis"])
+            model.graph.node.insert(position, onnx.helper.make_node("Unsqueeze", [operand], [node.input[1]], axes=axes))
+    return model

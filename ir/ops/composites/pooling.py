@@ -83,8 +83,8 @@ class Pool(Composite):
         if not self.ceil_mode or min(stride) < 1 or min(after) < 0:
             return sliding
         # The padding that lets the last window in. Over a range it is the most that any size needs.
-        axes = zip(self._rounded_up(sliding, space), space, sliding.span, stride, before, strict=True)
-        needed = ((count - 1) * step + span - start - extent for count, extent, span, step, start in axes)
+        along = zip(self._rounded_up(sliding, space), space, sliding.span, stride, before, strict=True)
+        needed = ((count - 1) * step + span - start - extent for count, extent, span, step, start in along)
         ends = (
             max(each if isinstance(each, int) else end + step - 1, 0)
             for each, end, step in zip(needed, after, stride, strict=True)

@@ -65,7 +65,7 @@ class Resize(Composite):
         if self.mode != "nearest":
             require(x.dtype != DType.BOOL, f"mode {self.mode} takes numbers; cast bool first")
             result = result.widened() if x.dtype.is_float else result.cast(DType.F32 if x.dtype.size < 4 else DType.F64)
-        samplings = self._samplings(x, scales and Term(builder, scales))
+        samplings = self._samplings(x, Term(builder, scales) if scales else None)
         # Shrink first, and among equals take the last axis first, since its reads are the scattered ones.
         for sampling in sorted(samplings, key=lambda each: (each.likely_scale, -each.axis)):
             if sampling.size == 0:
@@ -75,14 +75,13 @@ class Resize(Composite):
             else:
                 result = (self._pick_in_run if self.mode == "nearest" else self._blend_in_run)(result, sampling)
         for sampling in samplings if self.coordinates == "tf_crop_and_resize" else ():
-            is_fixed = isinstance(sampling, Sampling)
             places = (
                 self._places(sampling, np.float64)
                 if isinstance(sampling, Sampling)
                 else self._places_in_run(builder, sampling)
             )
             outside = (places < 0) | (places > sampling.extent - 1)
-            if not is_fixed or outside.any():
+            if isinstance(outside, Term) or outside.any():
                 flags = Term.of(builder, outside, DType.BOOL)
                 result = flags.reshape(_along(result, sampling.axis, flags)).select(self.fill, result)
         if result.dtype != x.dtype and x.dtype.is_integer:

@@ -44,14 +44,15 @@ def _uniform(call: Call, shape: Sequence[Dimension], dtype: DType, stream: int =
 
 
 def _between(call: Call, shape: Sequence[Dimension], dtype: DType) -> Term:
-    return _uniform(call, shape, dtype) * (call["high"] - call["low"]) + call["low"]
+    low, high = float(call["low"]), float(call["high"])
+    return _uniform(call, shape, dtype) * (high - low) + low
 
 
 def _normal(call: Call, shape: Sequence[Dimension], dtype: DType) -> Term:
     """By Box and Muller's transform."""
     first, second = (_uniform(call, shape, dtype, stream) for stream in range(2))
     radius = ((first.like(1) - first).apply(ops.Log()) * -2).apply(ops.Sqrt())
-    return radius * ((second - 0.5) * (2 * math.pi)).apply(ops.Cos()) * call["scale"] + call["mean"]
+    return radius * ((second - 0.5) * (2 * math.pi)).apply(ops.Cos()) * float(call["scale"]) + float(call["mean"])
 
 
 def _result_type(call: Call) -> DType:

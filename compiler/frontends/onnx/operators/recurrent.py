@@ -136,8 +136,8 @@ def _layer(
         direction = _Direction(
             call,
             by_gate(recurrent.transpose((1, 0))),
-            bias and by_gate(bias, 2 * gates)[gates:],
-            peepholes and by_gate(peepholes, 3),
+            by_gate(bias, 2 * gates)[gates:] if bias else None,
+            by_gate(peepholes, 3) if peepholes else None,
             [next(functions) for _ in activations],
         )
         scanned = [inputs.reshape((steps, batch, gates * size))]
