@@ -1,7 +1,7 @@
 """sketchfuse behind ONNX's backend interface, through compiled kernels.
 
-A model is compiled when it first runs, for the shapes of its inputs and for the values of those that decide a shape
-or an axis. Other keyword arguments are options of `compile`.
+A model is compiled when it first runs, for the shapes of its inputs and for the values of those that decide an axis,
+or a size that nothing bounds. Other keyword arguments are options of `compile`.
 """
 
 import tempfile
@@ -18,6 +18,7 @@ from sketchfuse.ir.types import Array, DType
 from sketchfuse.runtime import load
 
 from .driver.api import compile
+from .frontends.bindings import Bindings
 from .frontends.onnx import read_onnx
 from .frontends.onnx.limits import NEWEST_OPSET
 from .frontends.onnx.reader import model_inputs
@@ -62,7 +63,7 @@ class PreparedModel(BackendRep):
         return dict(zip(names, map(np.asarray, arrays), strict=True))
 
     def _compile(self, arrays: Mapping[str, Array]) -> None:
-        model, remaining = specialise(self._model, arrays)
+        model, remaining = specialise(self._model, arrays, self._options.get("data_bound"))
         with tempfile.TemporaryDirectory() as folder:
             source, package = Path(folder, "model.onnx"), Path(folder, "package")
             onnx.save(model, source)
@@ -82,13 +83,13 @@ class SketchfuseBackend(Backend):
     @classmethod
     def is_compatible(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
         """False if the model is refused whatever its inputs are."""
-        return cls.supports_device(device) and _refusal_of(model) is None
+        return cls.supports_device(device) and _refusal_of(model, kwargs.get("data_bound")) is None
 
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> PreparedModel:
         if not cls.supports_device(device):
             raise UserError(f"there is no device {device!r}; use {' or '.join(_TARGETS)}")
-        if refusal := _refusal_of(model):
+        if refusal := _refusal_of(model, kwargs.get("data_bound")):
             raise refusal
         return PreparedModel(model, {"target": _target_of(device), **kwargs})
 
@@ -116,10 +117,10 @@ def _target_of(device: str) -> str | None:
     return _TARGETS.get(device.upper().removesuffix(":0"))
 
 
-def _refusal_of(model: onnx.ModelProto) -> UnsupportedModel | None:
+def _refusal_of(model: onnx.ModelProto, data_bound: int | None) -> UnsupportedModel | None:
     """What is refused for a reason that the shapes and values of a run cannot remove."""
     try:
-        read_onnx(model)
+        read_onnx(model, Bindings(data_bound=data_bound))
     except UnsupportedModel as error:
         lasting = [refusal for refusal in error.refusals if not refusal.deciding_inputs]
         return UnsupportedModel(lasting) if lasting else None

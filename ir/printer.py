@@ -95,8 +95,8 @@ def _program(graph: host.HostedGraph) -> list[str]:
                     yield from (f"if {places(condition)}:", *_indented(lines(then)))
                     yield from ("else:", *_indented(lines(otherwise)))
                 case host.Repeat(count, condition, turn, turns, body, node):
-                    settings = {"count": count, "turn": turn and _atom(turn), "turns": turns and _atom(turns)}
-                    given = "".join(f" {key}={each!a}" for key, each in settings.items() if each is not None)
+                    settings = {"count": count, "turn": turn and turn.dimension, "turns": turns and turns.dimension}
+                    given = "".join(f" {key}={_attribute(each)}" for key, each in settings.items() if each is not None)
                     yield f"repeat{given}{f' while {places(condition)}' if condition else ''} for {name_text(node)}:"
                     yield from _indented(lines(body))
 

@@ -1,7 +1,9 @@
 """Branches, loops and recurrent layers, against ONNX Runtime."""
 
 import itertools
+import re
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,12 +23,14 @@ from onnx_models import (
 from sketchfuse.codegen.cpu.architectures import cpu_target
 from sketchfuse.compiler.driver.options import Options
 from sketchfuse.compiler.frontends.onnx import read_onnx
-from sketchfuse.compiler.frontends.sf import read_sf, write_sf
-from sketchfuse.compiler.planning import plan_graph
+from sketchfuse.compiler.frontends.sf import parse_sf, read_sf, write_sf
+from sketchfuse.compiler.planning import Settings, plan_graph, run_passes
 from sketchfuse.ir import UserError, host
 from sketchfuse.ir.interpreter import interpret
+from sketchfuse.ir.printer import to_text
 from sketchfuse.runtime import PackageError
 
+PAGE = Path(__file__).parents[2] / "docs/host.md"
 NUMBERS = {"zero": 0, "one": 1, "three": 3, "first": [0], "second": [1], "yes": True, "half": np.float32(0.5)}
 NUMBERS |= {"nought": np.float32(0), "ten": np.float32(10), "w": random(5, 5) / 3}
 BODY = "body = b (int64 i, bool go, float[?, ?] h)"
@@ -115,6 +119,13 @@ def test_compiled(target):
         times = package.profile(inputs)
         assert any(each.seconds > 0 for each in times)
         assert any(each.seconds == 0 for each in times), "a branch that was not taken"
+
+
+def test_the_manuals_example():
+    source, program = re.findall(r"^```text\n(.*?)^```", PAGE.read_text("utf-8"), re.M | re.S)
+    graph = parse_sf(source)
+    assert interpret(graph, {"x": np.full(8, 5, np.float32)})["rows"][:, 0].tolist() == [2.5, 1.25, 0.625]
+    assert program in to_text(run_passes(graph, Settings()))
 
 
 def test_a_loop_that_passes_its_bound_is_an_error():

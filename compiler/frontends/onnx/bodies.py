@@ -12,6 +12,7 @@ from sketchfuse.ir.ops.composites.terms import Term
 from sketchfuse.ir.ops.control import CONDITION, needed_nodes
 from sketchfuse.ir.types import DType, Shape, TensorType, shape_text
 
+from ...system.limits import checked_type
 from .elements import is_number, limits
 from .limits import LARGEST_INFERRED_BOUND
 from .refusals import Unsupported
@@ -157,6 +158,8 @@ def conditional_loop(
         tuple(term.shape for term in (*tested, *carried)) if shapes != [term.shape for term in initial] else (),
     )
     values = builder.add_all(operator, *(term.value for term in (*operands, *scanned)), *body.captured)
+    for value in values:
+        checked_type(value.type)
     terms = [Term(builder, value) for value in values]
     return terms[is_conditional:][: len(initial)], terms[len(operands) :]
 

@@ -12,12 +12,14 @@ from .refusals import UnsupportedModel
 from .tensors import write_tensor
 
 
-def specialise(model: onnx.ModelProto, inputs: Mapping[str, Array]) -> tuple[onnx.ModelProto, dict[str, Array]]:
+def specialise(
+    model: onnx.ModelProto, inputs: Mapping[str, Array], data_bound: int | None = None
+) -> tuple[onnx.ModelProto, dict[str, Array]]:
     """A model that can be compiled for these inputs' shapes, and the inputs that it still takes."""
     remaining = dict(inputs)
     while True:
         try:
-            read_onnx(model, Bindings({name: array.shape for name, array in remaining.items()}))
+            read_onnx(model, Bindings({name: array.shape for name, array in remaining.items()}, data_bound=data_bound))
         except UnsupportedModel as error:
             deciding = sorted({name for refusal in error.refusals for name in refusal.deciding_inputs})
             if not deciding:
