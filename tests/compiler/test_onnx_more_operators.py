@@ -112,7 +112,7 @@ def test_fourier_transforms(length):
 
 
 def test_an_old_opset_is_converted():
-    x = random(2, 3, 4)
-    nodes = [make_node("Add", ["x", "bias"], ["t"], broadcast=1, axis=1), make_node("Relu", ["t"], ["y"])]
-    model = assemble(nodes, {"x": x}, ["y"], {"bias": random(3)}, opset=6)
-    assert_same(interpreted(model, {"x": x}), {"y": np.maximum(x + random(3)[:, None], 0)})
+    x, bias, slopes = random(2, 3, 3), random(3), random(3, seed=1)
+    nodes = [make_node("Add", ["x", "bias"], ["t"], broadcast=1, axis=1), make_node("PRelu", ["t", "slopes"], ["y"])]
+    model, shifted = assemble(nodes, {"x": x}, ["y"], {"bias": bias, "slopes": slopes}, opset=6), x + bias[:, None]
+    assert_same(interpreted(model, {"x": x}), {"y": np.where(shifted < 0, shifted * slopes[:, None], shifted)})

@@ -138,6 +138,10 @@ class Call:
             for position, element in enumerate(self._whole(name, self.elements(name)))
         )
 
+    def extents(self, name: str) -> tuple[Dimension, ...]:
+        """As `dimensions`, for a shape. A formula may be negative, but only at sizes that the model cannot take."""
+        return tuple(each if isinstance(each, int) else index.maximum(each, 0) for each in self.dimensions(name))
+
     def integers(self, name: str) -> tuple[int, ...]:
         return self._whole(name, self.numbers(name))
 

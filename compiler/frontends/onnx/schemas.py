@@ -37,6 +37,12 @@ def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {domain_of(each.domain): each.version for each in imports}
 
 
+def is_too_old(name: str, opset: int) -> bool:
+    """Whether the operator's meaning changed between that opset and the oldest that we read."""
+    has_both = opset < OLDEST_OPSET and onnx.defs.has(name, OLDEST_OPSET)
+    return has_both and onnx.defs.get_schema(name, OLDEST_OPSET).since_version > opset
+
+
 def find_schema(node: NodeProto, opsets: Mapping[str, int]) -> Schema:
     """The schema of an operator that can be compiled."""
     name, opset = text(node.op_type), opsets.get("")
@@ -60,7 +66,7 @@ def find_schema(node: NodeProto, opsets: Mapping[str, int]) -> Schema:
             raise Unsupported("this operator is not supported; docs/onnx.md lists those that are")
     elif schema.since_version > NEWEST_OPSET:
         raise Unsupported(f"its meaning in opset {opset} is newer than sketchfuse; {_CONVERT} to opset {NEWEST_OPSET}")
-    elif opset < OLDEST_OPSET and onnx.defs.get_schema(name, OLDEST_OPSET).since_version > opset:
+    elif is_too_old(name, opset):
         raise Unsupported(f"its meaning in opset {opset} is too old, and {_CANNOT_UPGRADE}")
     return schema
 

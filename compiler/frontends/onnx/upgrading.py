@@ -10,7 +10,7 @@ from sketchfuse.ir.types import Shape
 
 from .files import text
 from .limits import OLDEST_OPSET
-from .schemas import opsets_of
+from .schemas import is_too_old, opsets_of
 
 
 def upgraded(model: onnx.ModelProto, shapes: Mapping[str, Shape]) -> onnx.ModelProto:
@@ -18,7 +18,8 @@ def upgraded(model: onnx.ModelProto, shapes: Mapping[str, Shape]) -> onnx.ModelP
 
     Broadcasting had other rules then, so the converter needs to be told the inputs' shapes.
     """
-    if not 1 <= opsets_of(model.opset_import).get("", OLDEST_OPSET) < OLDEST_OPSET:
+    opset = opsets_of(model.opset_import).get("", OLDEST_OPSET)
+    if opset < 1 or not any(is_too_old(text(node.op_type), opset) for node in model.graph.node):
         return model
     shaped = onnx.ModelProto()
     shaped.CopyFrom(model)
@@ -47,7 +48,10 @@ def upgraded(model: onnx.ModelProto, shapes: Mapping[str, Shape]) -> onnx.ModelP
 
 
 def _aligned_to_the_end(model: onnx.ModelProto) -> onnx.ModelProto:
-    """An operand could once broadcast from any `axis`. The converter takes that only where NumPy's rule holds too."""
+    """An operand could once broadcast from any `axis`, and PRelu's slopes went with the channels.
+
+    The converter takes the first only where NumPy's rule holds too, and does not know the second.
+    """
     graph = onnx.shape_inference.infer_shapes(model).graph
     shaped = (
         each for each in (*graph.input, *graph.value_info, *graph.output) if each.type.tensor_type.HasField("shape")
@@ -55,11 +59,14 @@ def _aligned_to_the_end(model: onnx.ModelProto) -> onnx.ModelProto:
     ranks = {each.name: len(each.type.tensor_type.shape.dim) for each in shaped}
     for position, node in reversed(list(enumerate(model.graph.node))):
         settings = {attribute.name: attribute for attribute in node.attribute}
-        if not {"broadcast", "axis"} <= settings.keys() or len(node.input) != 2 or not set(node.input) <= ranks.keys():
+        has_axis = {"broadcast", "axis"} <= settings.keys()
+        if not (has_axis or node.op_type == "PRelu") or len(node.input) != 2 or not set(node.input) <= ranks.keys():
             continue
         whole, part = (ranks[name] for name in node.input)
-        if axes := list(range(part, whole - settings["axis"].i % max(whole, 1))):
+        first = settings["axis"].i % max(whole, 1) if has_axis else 1 if part == 1 else whole - part
+        if axes := list(range(part, whole - first)):
             operand, node.input[1] = node.input[1], f"{node.output[0]}/aligned"
-            node.attribute.remove(settings["axis"])
+            if has_axis:
+                node.attribute.remove(settings["axis"])
             model.graph.node.insert(position, onnx.helper.make_node("Unsqueeze", [operand], [node.input[1]], axes=axes))
     return model

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from sketchfuse.ir import fitting, index, ops
-from sketchfuse.ir.errors import require
+from sketchfuse.ir.errors import ValidationError, require
 from sketchfuse.ir.index import Dimension
 from sketchfuse.ir.ops.components.index_maps import PadMode, replace_at
 from sketchfuse.ir.ops.composites.terms import Term
@@ -36,7 +36,11 @@ def _slice(call: Call) -> Term:
         distance = index.minimum(end, high) - index.maximum(start, 0) if step > 0 else first - index.maximum(end, low)
         count = index.maximum(index.ceiling_divide(distance, min(abs(step), _BEYOND_ANY_AXIS)), 0)
         first, count = fitting.simplified(first), fitting.simplified(count)
-        result = result.slice(axis, 0 if count == 0 else first, count, 1 if count in (0, 1) else step)
+        try:
+            result = result.slice(axis, 0 if count == 0 else first, count, 1 if count in (0, 1) else step)
+        except ValidationError:
+            # It lies within the axis, but over several wide ranges the proof may give up. A lookup needs none.
+            result = result.apply(ops.Gather(axis), Term.positions(call.builder, count) * step + first)
     return result
 
 

@@ -31,7 +31,7 @@ def _constant(call: Call) -> Term:
 def _constant_of_shape(call: Call) -> Term:
     fill = np.float32(0) if call["value"] is None else call["value"]
     require(fill.size == 1, "the value must be one element")
-    return Term(call.builder, call.builder.constant(fill.reshape(()))).broadcast(call.dimensions("input"))
+    return Term(call.builder, call.builder.constant(fill.reshape(()))).broadcast(call.extents("input"))
 
 
 def _shape(call: Call) -> Term:
@@ -145,7 +145,7 @@ def _transpose(call: Call) -> Term:
 
 
 def _tile(call: Call) -> Term:
-    result, repeats = call.x, call.dimensions("repeats")
+    result, repeats = call.x, call.extents("repeats")
     require(len(repeats) == result.rank, f"needs {result.rank} repeats, not {len(repeats)}")
     for axis, times in enumerate(repeats):
         result = result.repeat(axis, times, whole=True)
@@ -153,7 +153,7 @@ def _tile(call: Call) -> Term:
 
 
 def _expand(call: Call) -> Term:
-    x, wanted = call.x, call.dimensions("shape")
+    x, wanted = call.x, call.extents("shape")
     own = (1,) * (len(wanted) - x.rank) + x.shape
     wanted = (1,) * (x.rank - len(wanted)) + wanted
     broadcast_shapes(*(tuple(each if isinstance(each, int) else 1 for each in shape) for shape in (own, wanted)))
