@@ -17,10 +17,11 @@ from sketchfuse.ir.verifier import verify
 
 from . import passes
 from .fusion.grouping import Group, Grouping
+from .fusion.hosted import block_rules, merge_loop_bodies
 from .fusion.kinds import MERGES, forbid
 from .fusion.policies import POLICIES, Policy
-from .passes.blocks import block_rules, cut_into_blocks, in_each_block
 from .fusion.reasons import decisions
+from .passes.blocks import cut_into_blocks, in_each_block
 from .passes.copies import add_copies
 
 KINDS = (*MERGES, "index-maps", "concat", *passes.OPTIONAL, "winograd", "thin", "masks", "splits", "layouts", "stretches")
@@ -71,6 +72,7 @@ def fuse(graph: Graph, scheduler: Scheduler, settings: Settings, *watchers: Rule
     first = (*block_rules(graph), *first)
     grouping = Grouping(graph, scheduler, (forbid(settings.disable), *watchers, *later, *settings.rules), first)
     policy.choose(grouping)
+    merge_loop_bodies(grouping, policy)
     return grouping
 
 

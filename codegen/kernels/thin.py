@@ -13,6 +13,7 @@ from sketchfuse.ir.fusion.thin import is_thin, with_sums
 from sketchfuse.ir.index import Index
 
 from ..schedule import Job
+from .panels import is_packed
 
 MOST_SHARERS = 16
 """The rows of one tile. Beyond this, reading an operand once more costs little beside the arithmetic."""
@@ -22,6 +23,8 @@ def has_thin_products(job: Job) -> bool:
     """Whether its roots are those and reductions."""
     products = [root for root in job.sketch.roots if not isinstance(root.operator, ops.Reduce)]
     is_suited = job.form in (Form.PRODUCT, Form.COMPOUND) and job.may_pack
+    # A CPU packs weights in blocks as it does constants.
+    is_suited = is_suited and not any(is_thin(root) and is_packed(job, root) for root in products)
     return is_suited and bool(products) and all(map(is_thin, products)) and isinstance(summed(job).regions, Regions)
 
 

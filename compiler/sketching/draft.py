@@ -12,6 +12,7 @@ from sketchfuse.ir.fusion.rules import Rule, judge
 from sketchfuse.ir.fusion.sketch import Sketch, is_root
 from sketchfuse.ir.fusion.verdict import ACCEPTED, Refusal, Verdict
 from sketchfuse.ir.graph import Graph, Node, Value
+from sketchfuse.ir.host import HostedGraph
 from sketchfuse.ir.operator import Operator
 
 from ..fusion.grouping import Grouping
@@ -99,7 +100,9 @@ class Draft:
     def _kernels(self, also: Sequence[Value], settings: Settings, scheduler: Scheduler) -> int:
         graph = self.graph(also)
         try:
-            graph = self._without_prologues(run_passes(graph, settings))
+            if isinstance(graph := run_passes(graph, settings), HostedGraph):
+                raise UserError("sorting, scattering and control need several kernels; write the model as a .sf file")
+            graph = self._without_prologues(graph)
             grouping = Grouping(graph, scheduler, (forbid(settings.disable), *settings.rules))
         except UserError as error:
             raise Refusal("unsupported", str(error)) from error

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from sketchfuse.ir import fitting
+from sketchfuse.ir import fitting, index
 from sketchfuse.ir.errors import ValidationError, require
 from sketchfuse.ir.graph import Value
 from sketchfuse.ir.index import Dimension
@@ -13,6 +13,7 @@ from sketchfuse.ir.types import Array, DType, shape_text
 
 from .elements import Element, Unknown, is_number
 from .known import NEEDS_FIXED_SIZES, Evaluator, RunTimeValue
+from .limits import LARGEST_FOLD
 from .recording import Recorder
 from .refusals import Unsupported
 from .sizes import Sizes
@@ -119,7 +120,9 @@ class Call:
         elements = self.elements(name)
         if not all(map(is_number, elements)):
             self.fixed(name, decides_shape=decides_shape)
-            raise Unsupported(f"its {name!r} {NEEDS_FIXED_SIZES}")
+            is_ranged = any(index.symbols(*value.shape) for value in self.builder.inputs)
+            too_large = f"is computed through a tensor of over {LARGEST_FOLD} elements"
+            raise Unsupported(f"its {name!r} {NEEDS_FIXED_SIZES if is_ranged else too_large}")
         return elements
 
     def item(self, name: str, position: int) -> Term:
@@ -134,6 +137,10 @@ class Call:
             else fitting.simplified(element)
             for position, element in enumerate(self._whole(name, self.elements(name)))
         )
+
+    def extents(self, name: str) -> tuple[Dimension, ...]:
+        """As `dimensions`, for a shape. A formula may be negative, but only at sizes that the model cannot take."""
+        return tuple(each if isinstance(each, int) else index.maximum(each, 0) for each in self.dimensions(name))
 
     def integers(self, name: str) -> tuple[int, ...]:
         return self._whole(name, self.numbers(name))
