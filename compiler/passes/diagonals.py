@@ -9,7 +9,7 @@ import numpy as np
 from sketchfuse.ir import ops
 from sketchfuse.ir.graph import Graph, Node, Value
 from sketchfuse.ir.ops.components.elementwise import Elementwise
-from sketchfuse.ir.types import Array
+from sketchfuse.ir.types import Array, Shape
 
 from .rewriting import Rewriter, rewrite
 
@@ -25,7 +25,7 @@ def fold_diagonals(graph: Graph) -> Graph:
             if value.data is not None and (diagonals := _diagonals(value.data)) is not None:
                 short = rewriter.constant(diagonals, name=f"{value.name}.diagonals")
                 with rewriter.origin(source=reader.source):  # It may have many readers, and does none of their work.
-                    folded[value] = rewriter.add(ops.Toeplitz(value.shape[-1]), short, name=f"{value.name}.matrix")
+                    folded[value] = rewriter.add(_along_diagonals(value.shape), short, name=f"{value.name}.matrix")
         return folded[value]
 
     def rule(rewriter: Rewriter, node: Node) -> Value | None:
@@ -35,6 +35,13 @@ def fold_diagonals(graph: Graph) -> Graph:
         return None if inputs == node.inputs else rewriter.add(node.operator, *inputs)
 
     return rewrite(graph, rule)
+
+
+def _along_diagonals(shape: Shape) -> ops.Affine:
+    """Spreads a list of diagonals, from the top right corner to the bottom left, over matrices of this shape."""
+    steps = np.eye(len(shape) - 1, len(shape), dtype=int)
+    steps[-1, -1] = -1
+    return ops.Affine(shape, (*(0 for _ in shape[2:]), shape[-1] - 1), tuple(map(tuple, steps.tolist())))
 
 
 def _diagonals(data: Array) -> Array | None:

@@ -2,7 +2,6 @@
 
 from .affine import *  # noqa: F403
 from .contractions import *  # noqa: F403
-from .diagonals import *  # noqa: F403
 from .elementwise import *  # noqa: F403
 from .index_maps import *  # noqa: F403
 from .quantised import *  # noqa: F403
