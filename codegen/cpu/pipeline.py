@@ -13,6 +13,7 @@ from sketchfuse.ir.fusion.placement import Form
 from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.fusion.regions import Phase, Region, Regions
 from sketchfuse.ir.fusion.stencil import Stencil, is_stencil
+from sketchfuse.ir.fusion.thin import SumOfProducts
 from sketchfuse.ir.fusion.tiling import Tiling, count_of
 from sketchfuse.ir.fusion.verdict import ACCEPTED, Verdict
 from sketchfuse.ir.graph import Value
@@ -232,7 +233,7 @@ class Pipeline(TileSchedule):
             return seconds + sizes.turns * sizes.elements / rates.operations
         if register_tile is None:
             seconds += gathering_seconds(job, tiling, region, sizes)
-            return seconds + 2 * sizes.turns * sizes.elements * sizes.combined / rates.operations
+            return seconds + _per_term(region) * sizes.turns * sizes.elements * sizes.combined / rates.operations
         if not is_product(region):
             return seconds + sizes.turns * sizes.elements * sizes.combined * tap_seconds(target, Stencil.of(root))
         rows, columns = rows_and_columns(region, sizes.box)[:: -1 if self.transposed else 1]
@@ -303,6 +304,11 @@ class Pipeline(TileSchedule):
             bodies = (with_turned_operands(grid.body, views, native_lanes(job), lanes) for grid in grids)
             grids = tuple(replace(grid, body=body) for grid, body in zip(grids, bodies, strict=True))
         return tuple(configured(grid, configure) for grid in grids)
+
+
+def _per_term(region: Region) -> float:
+    """A reduction's load and addition. A thin product's addition is part of its multiply-add, and rows share loads."""
+    return 0.5 if isinstance(region.root.operator, SumOfProducts) else 2
 
 
 def _is_planar(job: Job, views: Views) -> bool:

@@ -14,7 +14,7 @@ from sketchfuse.ir.index import Index
 
 from ..schedule import Job
 
-MOST_SHARERS = 16
+MOST_SHARERS = 64
 """The rows of one tile. Beyond this, reading an operand once more costs little beside the arithmetic."""
 
 
@@ -33,21 +33,25 @@ def summed(job: Job) -> Job:
 def thin_tiles(job: Job, regions: Regions, block: int) -> Iterator[tuple[int, ...]]:
     """Tiles whose rows all read the same part of the largest input, as heads that share their keys do.
 
-    The last axis is whole, or cut into blocks.
+    An axis that lies inside that input's longest is whole, so that a tile reads whole runs of memory. The last axis is
+    whole, or cut into blocks.
     """
     largest = max(job.sketch.inputs, key=lambda value: index.likely(value.type.elements), default=None)
-    subscripts = [
-        subscript
+    reads = [
+        at
         for region in regions.regions
         if region.stage.root
         for value, at in placement.pulls(region.stage.sketch, [(region.root.inputs[0], region.operand_at)])
         if value is largest
-        for subscript in at
     ]
+    subscripts = [subscript for at in reads for subscript in at]
+    lengths = [index.likely(extent) for extent in largest.shape] if largest else []
+    inner = {leaf for at in reads if at for own in at[lengths.index(max(lengths)) + 1 :] for leaf in index.leaves(own)}
     extents = list(map(index.largest, regions.regions[-1].stage.domain))
     sizes, room = [], MOST_SHARERS
     for axis, extent in zip(regions.axes[-2::-1], extents[-2::-1], strict=True):
-        run = 1 if index.leaves(axis) & regions.single else _shared_run(subscripts, axis, extent)
+        run = extent if index.leaves(axis) & inner else _shared_run(subscripts, axis, extent)
+        run = 1 if index.leaves(axis) & regions.single else run
         sizes.append(run if run <= room else math.gcd(run, room))
         room //= sizes[-1]
     for last in dict.fromkeys((extents[-1], min(block, extents[-1]))):

@@ -12,7 +12,13 @@ from ..builder import Builder
 from ..graph import Node
 from .sketch import Sketch
 
-MOST_ROWS = 8
+MOST_ROWS = 16
+
+
+class SumOfProducts(ops.Reduce):
+    """The sum that a matmul has become. Only prices tell it from any other."""
+
+    name = "reduce"
 
 
 def is_thin(root: Node) -> bool:
@@ -35,6 +41,6 @@ def _as_sum(root: Node) -> Iterator[Node]:
     rows = builder.add(ops.Reshape((*left.shape, 1)), left, name=f"{name}.left")
     columns = builder.add(ops.Reshape((*right.shape[:-2], 1, *right.shape[-2:])), right, name=f"{name}.right")
     terms = builder.add(ops.Mul(), rows, columns, name=f"{name}.terms")
-    total = builder.add(ops.Reduce("sum", (terms.rank - 2,)), terms, name=f"{name}.sum")
+    total = builder.add(SumOfProducts("sum", (terms.rank - 2,)), terms, name=f"{name}.sum")
     yield from builder.nodes
     yield Node(ops.Reshape(root.output.shape), (total,), root.outputs)
