@@ -67,7 +67,9 @@ def pipeline_grids(
     first = _Writer(tiling, style, packed, left)
     if not partials:
         body = first.body(regions, tiling.chunk, first.carried)
-        return (tile.Grid(counters, body, FOLLOWS if first.reuses else None),)
+        # A tile may lie wholly in one operand of a concatenation, and need nothing of the other's stages.
+        joins = any(isinstance(node.operator, ops.Concat) for own in regions for node in own.stage.sketch.nodes)
+        return (tile.Grid(counters, body, FOLLOWS if first.reuses else None, has_idle_operations=joins),)
     streaming = first.body(
         [region for region in regions if region.phase is not Phase.AFTER], tiling.chunk, first.carried
     )
@@ -75,7 +77,9 @@ def pipeline_grids(
     again = needed_afterwards(tiling.regions)
     later = [region for region in regions if region in again or region.phase >= Phase.CARRIED]
     combining = second.body(later, tiling.split, second.combined)
-    return tile.Grid((*counters, tiling.split), streaming), tile.Grid(counters, combining)
+    return tile.Grid((*counters, tiling.split), streaming, has_idle_operations=True), tile.Grid(
+        counters, combining, has_idle_operations=True
+    )
 
 
 def bookkeeping_bytes(tiling: Tiling, members: int, skips: bool) -> int:

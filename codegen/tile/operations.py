@@ -305,6 +305,8 @@ class Grid:
     follows: Variable | None = None
     """1 if the team's last point was the one before this along the last counter that moves, and otherwise 0."""
     config: object = None
+    has_idle_operations: bool = False
+    """Whether an operation may cover nothing at some points. A team then cannot count on what its last one staged."""
 
     @property
     def variables(self) -> list[Variable]:

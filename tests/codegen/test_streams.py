@@ -7,6 +7,7 @@ import pytest
 from kernels import ONE_KERNEL, assert_close, check, model, packaged, plan_of, random_inputs, templates
 
 from sketchfuse.codegen import cpu, opencl
+from sketchfuse.codegen.emission import tile_program
 from sketchfuse.compiler.driver.options import Options
 from sketchfuse.compiler.frontends.sf import parse_sf
 from sketchfuse.ir import ops
@@ -147,3 +148,11 @@ def test_one_query_over_a_long_cache_is_one_thin_kernel():
 def test_both_launches_of_a_split_stream_may_need_an_earlier_stage(target):
     body = SCORES + "n = reduce(q * q, kind=sum, axes=[2]); y = softmax(s / n) @ v * n"
     check(model(HEADS, body), device_of(target), fusion=ONE_KERNEL, schedules=streamed(splits=2))
+
+
+def test_a_task_after_an_empty_split_stages_its_own_queries():
+    text = model(
+        "q: f32[5, 7, 20], k: f32[5, T, 20], v: f32[5, T, 9]", SCORES + "y = softmax(s) @ v", "y", "dim T = 1..900"
+    )
+    plan = check(text, sizes=[{"T": size} for size in (1, 50, 900)], fusion=ONE_KERNEL, schedules=streamed(splits=4))
+    assert all(grid.has_idle_operations for grid in tile_program(plan, plan.steps[0]))

@@ -24,7 +24,7 @@ def lower_grid(grid: tile.Grid, function: CpuFunction) -> None:
         point = Point(dict(zip(counters, places, strict=True)))
         if grid.follows:
             point = point.at(grid.follows, function.follows_previous(places[-1]))
-        _lower(Task(function, counters), grid.body, point)
+        _lower(Task(function, counters, not grid.has_idle_operations), grid.body, point)
         return
     shares = shares_of(grid.points, grid.config.count)
     (share,) = function.task(shares)

@@ -23,10 +23,10 @@ from ..sharing import Together
 
 
 class Task(Lowering[CpuFunction]):
-    def __init__(self, function: CpuFunction, counters: Sequence[Variable]) -> None:
+    def __init__(self, function: CpuFunction, counters: Sequence[Variable], may_reuse: bool = True) -> None:
         """`counters` are the grid's if each point is a task, and otherwise none."""
         super().__init__(function)
-        self.grid_counters = list(counters)
+        self.grid_counters, self._may_reuse = list(counters), may_reuse
         self.loop_counters: list[Variable] = []
         self._turns_taken: Registers | None = None
         self._may_have_skipped = False
@@ -58,7 +58,7 @@ class Task(Lowering[CpuFunction]):
             return self._turns_taken[0] < self.code.index(1)
         run: Index = 1
         for counter in reversed(self.grid_counters):
-            if counter in moving:
+            if counter in moving or not self._may_reuse:
                 break
             run *= counter.extent
         is_first_turn = self.code.at_most(*((point.values[counter], 0) for counter in self.loop_counters))
