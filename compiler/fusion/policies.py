@@ -175,7 +175,7 @@ def _nearby_maps(grouping: Grouping) -> Finder:
 def _neighbours_and_triples(grouping: Grouping, group: Group) -> Iterator[tuple[Group, ...]]:
     """Three stages may pay where neither pair does."""
     yield from _neighbours(grouping, group)
-    if group.sketch.roots and len(consumers := grouping.consumers(group)) == 1:
+    if group.sketch.roots and len(consumers := grouping.consumers(group)) == 1 and consumers[0].choice:
         yield from ((producer, group, *consumers) for producer in grouping.producers(group) if producer.sketch.roots)
 
 

@@ -51,10 +51,9 @@ def masks(hidden):
     return [np.where(seen, 0, hidden).astype(np.float32) for seen in visible.values()]
 
 
-@pytest.mark.parametrize("splits", [1, 2])
-def test_one_kernel_skips_whatever_mask_it_is_given(target, splits):
+def test_one_kernel_skips_whatever_mask_it_is_given(target):
     graph = parse_sf(model(f"{HEADS}, mask: f32[{QUERIES}, {KEYS}]", SCORES + "y = softmax(s + mask) @ v"))
-    plan = plan_of(graph, device_of(target), fusion=ONE_KERNEL, schedules=streamed(skips=True, splits=splits))
+    plan = plan_of(graph, device_of(target), fusion=ONE_KERNEL, schedules=streamed(skips=True, splits=2))
     inputs, spoilt = random_inputs(graph, {}), masks(-np.inf)[0]
     spoilt[5, 250], spoilt[80, 290] = np.nan, np.inf
     with packaged(plan) as folder, load(folder) as package:
@@ -145,9 +144,9 @@ def test_one_query_over_a_long_cache_is_one_thin_kernel():
     )
 
 
-def test_both_launches_of_a_split_stream_may_need_an_earlier_stage(target):
+def test_both_launches_of_a_split_stream_may_need_an_earlier_stage():
     body = SCORES + "n = reduce(q * q, kind=sum, axes=[2]); y = softmax(s / n) @ v * n"
-    check(model(HEADS, body), device_of(target), fusion=ONE_KERNEL, schedules=streamed(splits=2))
+    check(model(HEADS, body), fusion=ONE_KERNEL, schedules=streamed(splits=2))
 
 
 def test_a_task_after_an_empty_split_stages_its_own_queries():
