@@ -51,7 +51,10 @@ def read_plan(path: Path) -> PlanFile | OldPlanFile:
             if seen.setdefault(name, number) != number:
                 raise UserError(f"{entry.place}: {name!r} is in sketch {seen[name]} too; a component runs once")
     plan = PlanFile(frozenset(document.get("disable", ())), tuple(entries))
-    return plan if document["format"] == FORMAT else OldPlanFile(path, plan)
+    if document["format"] == FORMAT:
+        return plan
+    # Format 1 knew nothing of this pass, which would take away components that the plan names.
+    return OldPlanFile(path, PlanFile(plan.disable | {"hoist-selections"}, plan.entries))
 
 
 def _entry(table: Any, place: str) -> PlanEntry:

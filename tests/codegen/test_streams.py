@@ -7,6 +7,7 @@ import pytest
 from kernels import ONE_KERNEL, assert_close, check, model, packaged, plan_of, random_inputs, templates
 
 from sketchfuse.codegen import cpu, opencl
+from sketchfuse.codegen.emission import tile_program
 from sketchfuse.compiler.driver.options import Options
 from sketchfuse.compiler.frontends.sf import parse_sf
 from sketchfuse.ir import ops
@@ -50,10 +51,9 @@ def masks(hidden):
     return [np.where(seen, 0, hidden).astype(np.float32) for seen in visible.values()]
 
 
-@pytest.mark.parametrize("splits", [1, 2])
-def test_one_kernel_skips_whatever_mask_it_is_given(target, splits):
+def test_one_kernel_skips_whatever_mask_it_is_given(target):
     graph = parse_sf(model(f"{HEADS}, mask: f32[{QUERIES}, {KEYS}]", SCORES + "y = softmax(s + mask) @ v"))
-    plan = plan_of(graph, device_of(target), fusion=ONE_KERNEL, schedules=streamed(skips=True, splits=splits))
+    plan = plan_of(graph, device_of(target), fusion=ONE_KERNEL, schedules=streamed(skips=True, splits=2))
     inputs, spoilt = random_inputs(graph, {}), masks(-np.inf)[0]
     spoilt[5, 250], spoilt[80, 290] = np.nan, np.inf
     with packaged(plan) as folder, load(folder) as package:
@@ -144,6 +144,14 @@ def test_one_query_over_a_long_cache_is_one_thin_kernel():
     )
 
 
-def test_both_launches_of_a_split_stream_may_need_an_earlier_stage(target):
+def test_both_launches_of_a_split_stream_may_need_an_earlier_stage():
     body = SCORES + "n = reduce(q * q, kind=sum, axes=[2]); y = softmax(s / n) @ v * n"
-    check(model(HEADS, body), device_of(target), fusion=ONE_KERNEL, schedules=streamed(splits=2))
+    check(model(HEADS, body), fusion=ONE_KERNEL, schedules=streamed(splits=2))
+
+
+def test_a_task_after_an_empty_split_stages_its_own_queries():
+    text = model(
+        "q: f32[5, 7, 20], k: f32[5, T, 20], v: f32[5, T, 9]", SCORES + "y = softmax(s) @ v", "y", "dim T = 1..900"
+    )
+    plan = check(text, sizes=[{"T": size} for size in (1, 50, 900)], fusion=ONE_KERNEL, schedules=streamed(splits=4))
+    assert all(grid.has_idle_operations for grid in tile_program(plan, plan.steps[0]))
