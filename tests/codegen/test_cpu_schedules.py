@@ -145,7 +145,7 @@ def test_matmul(data, target, dtype):
         f"y = matmul(a, {'transpose(b, order=[1, 0])' if is_turned else 'b'}) + c",
         dimensions="dim S = 1..50",
     )
-    assert templates(check(text, target, [{"S": 1}, {"S": 33}, {"S": 48}])) == ["direct"]
+    assert templates(check(text, target, [{"S": 1}, {"S": 33}, {"S": 48}], disable=frozenset({"thin"}))) == ["direct"]
 
 
 @scaled(10)
