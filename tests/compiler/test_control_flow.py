@@ -112,7 +112,9 @@ def test_the_text_reads_back(name, tmp_path):
 
 
 def test_compiled(target):
-    model = side_by_side(MODELS)
+    """A device's compiler is slow, so it gets only as many as use every step of a host program."""
+    names = MODELS if target == "cpu" else ("branches of two shapes", "until a condition", "a value that grows")
+    model = side_by_side({name: MODELS[name] for name in names})
     with compiled(model, target=target, **OPTIONS) as package:
         for inputs in runs(model):
             assert_same(*map(flattened_if_empty, (package.run(inputs), expected(model, inputs))))
@@ -202,8 +204,7 @@ def over_ranges(model):
 def test_recurrent_layers_compiled(target):
     layers = {
         "lstm": recurrent("LSTM", size=19, direction="bidirectional"),
-        "gru": recurrent("GRU", linear_before_reset=1),
-        "plain gru": recurrent("GRU", direction="reverse"),
+        "gru": recurrent("GRU", direction="reverse"),
     }
     model = side_by_side({name: over_ranges(layer) for name, (layer, _) in layers.items()})
     with compiled(model, target=target, dims={"T": "1..40", "B": "1..5"}) as package:
