@@ -34,7 +34,9 @@ def _roots(like: Term, rows: Dimension, columns: Dimension, length: Dimension, s
     # A table that is folded can afford doubles. One that a kernel makes may be on a device that has none.
     is_folded = isinstance(size := rows * columns * length, int) and size <= LARGEST_FOLD * index.largest(length)
     angles = steps.cast(DType.F64 if is_folded else like.dtype) / length * (sign * 2 * math.pi)
-    return angles.apply(ops.Cos()).cast(like.dtype), angles.apply(ops.Sin()).cast(like.dtype)
+    # The sine of a rounded pi is not 0. The last bin of a real signal would get a phase of either sign from that.
+    sines = (steps * 2).equals(length).select(0, angles.apply(ops.Sin()))
+    return angles.apply(ops.Cos()).cast(like.dtype), sines.cast(like.dtype)
 
 
 def _times(x: _Complex, cosines: Term, sines: Term, multiply: Callable[[Term, Term], Term]) -> _Complex:
