@@ -17,7 +17,7 @@ from sketchfuse.codegen.target import Target
 from sketchfuse.codegen.target.cpu import CpuTarget
 from sketchfuse.ir import index
 from sketchfuse.ir.graph import Graph, Value
-from sketchfuse.ir.interpreter import interpret
+from sketchfuse.ir.interpreter import interpret, sizes_of_symbols
 from sketchfuse.ir.ops.components.index_maps import IndexMap
 from sketchfuse.ir.types import Array, DType, TensorType
 from sketchfuse.runtime import load
@@ -34,6 +34,9 @@ from .reference import Reference
 WINOGRAD = "winograd"
 NO_SINGLE_FAULT = (
     "Each kernel and pass agrees with the interpreter on its own. The model may be amplifying rounding errors."
+)
+NOT_LOCATED = (
+    "The model has a host program, through which kernels are not checked one by one. Narrow it with --outputs."
 )
 TOLERANCES = {DType.F32: 1e-4, DType.F64: 1e-4, DType.F16: 1e-2, DType.BF16: 5e-2}
 """The relative L2 error that passes by default, by the narrowest float in use."""
@@ -75,6 +78,8 @@ def find_cause(
     """Why the compiled graph's `outputs` are not the interpreter's: a kernel, a sentence, or None if only rounding."""
     graph, inputs = reference.graph, reference.inputs
     for plan in _plans_here(graph, options):
+        if plan.blocks:
+            return None if reference.accepts(outputs, tolerance) else NOT_LOCATED
         stored = _stored_tensors(plan, options, inputs, placement)
         if culprit := _first_wrong_kernel(plan, reference, stored, tolerance):
             return culprit
@@ -156,13 +161,7 @@ def _stored_tensors(
             *results, arena = model.run(inputs).values()
 
     given = [np.ascontiguousarray(inputs[value.name]) for value in plan.graph.inputs]
-    sizes: dict[Any, index.Index] = {
-        leaf: actual
-        for value in plan.graph.inputs
-        for extent, actual in zip(value.shape, inputs[value.name].shape, strict=True)
-        for leaf in index.leaves(extent)
-        if extent == index.of(leaf)
-    }
+    sizes = sizes_of_symbols(plan.graph, inputs)
 
     def number(extent: index.Index) -> int:
         return index.largest(index.substitute(extent, sizes))

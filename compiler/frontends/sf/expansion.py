@@ -15,13 +15,14 @@ import numpy as np
 from sketchfuse.ir import index, ops
 from sketchfuse.ir.builder import Builder
 from sketchfuse.ir.errors import UserError, require
-from sketchfuse.ir.graph import Node, Value
+from sketchfuse.ir.graph import Graph, Node, Value
 from sketchfuse.ir.operator import Operator
 from sketchfuse.ir.types import Array, DType, TensorType, static
 
 from ...system.limits import checked_type
 from ..arguments import array_of, attribute_types, checked_attribute, literal_type, suggestion, takes_words
 from . import limits, terms
+from .bodies import with_bodies
 from .syntax import Fault, Tree, at, spelling
 from .terms import Term, Word, describe
 from .weights import fill_seeded, stored_weight
@@ -218,11 +219,24 @@ class Expansion:
             require(not keywords, f"{name} takes no attributes")
             return terms.FUNCTIONS[name](*arguments)
         kind = operators()[name]
-        attributes = self._attributes(name, keywords, attribute_types(kind), scope)
+        types = {key: str if each is Graph else each for key, each in attribute_types(kind).items()}
+        attributes = self._attributes(name, keywords, types, scope)
         for field in dataclasses.fields(kind):
             given = field.name in attributes or field.default is not dataclasses.MISSING
             require(given, f"{name} needs the attribute {field.name}, as in {name}(..., {field.name}=...)")
+        blocks = {key: attributes.pop(key) for key, each in attribute_types(kind).items() if each is Graph}
+        if blocks:
+            operator = with_bodies(kind, attributes, blocks, arguments, self.builder, partial(self._body, tree, scope))
+            return self._apply(operator, arguments, scope, names)
         return self._apply(kind(**attributes), arguments, scope, names)
+
+    def _body(self, call: Tree, scope: Scope, block: str, inputs: Sequence[Value]) -> Term:
+        """A body is expanded once, so its tensors and weights go by their own names."""
+        require(block in self._blocks, f"there is no block {block!r}{suggestion(block, self._blocks)}")
+        outer, self._weight_names = self._weight_names, set()
+        results = self._expand(call, block, inputs, {}, scope, [block], is_body=True)
+        self._weight_names = outer
+        return results
 
     def _attributes(
         self, owner: str, keywords: Mapping[str, Tree], types: Mapping[str, Any], scope: Scope
@@ -270,6 +284,7 @@ class Expansion:
         keywords: Mapping[str, Tree],
         scope: Scope,
         names: Sequence[str],
+        is_body: bool = False,
     ) -> Term:
         _, parameters, results, body = self._blocks[name].children
         defaults = {spelling(each.children[0]): each.children[1] for each in parameters.children}
@@ -284,7 +299,7 @@ class Expansion:
         for parameter, default in defaults.items():
             require(parameter in variables or default is not None, f"{name!r} needs the argument {parameter!r}")
         path = self._calls.unique(names[0] if names else f"{scope.statement}.{name}")
-        inner = Scope(variables, f"{path}.", statement=path)
+        inner = Scope(variables, scope.prefix if is_body else f"{path}.", statement=path)
         try:
             for parameter, default in defaults.items():
                 if parameter not in variables:

@@ -1,11 +1,13 @@
 """Reads a `.sf` file: its declarations, and its model's inputs and outputs."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from sketchfuse.ir import index
 from sketchfuse.ir.errors import UserError, require
 from sketchfuse.ir.graph import Graph, Value
+from sketchfuse.ir.ops.control import computed_symbols
 from sketchfuse.ir.types import Array, TensorType
 
 from ...system.limits import checked_type
@@ -61,7 +63,12 @@ def _graph(file: Tree, bindings: Bindings, weights: Mapping[str, Array] | None) 
     for fill in expansion.fills:
         fill()
     metadata = {key: spelling(each.children[1]) for key, each in _by_name(_items(file, "metadata")).items()}
-    return expansion.builder.finish(results, spelling(name), metadata)
+    graph = expansion.builder.finish(results, spelling(name), metadata)
+    symbols = {*graph.symbols, *computed_symbols(graph)}
+    for key, line in _by_name(_items(file, "dim")).items():
+        if not index.leaves(expansion.dimensions[key]) <= symbols:
+            raise Fault(line, f"{key!r} is in no input's shape, so it cannot have a range of sizes")
+    return graph
 
 
 def _items(file: Tree, kind: str) -> list[Tree]:
@@ -118,11 +125,7 @@ def _inputs(
     named = {extent for shape in open_shapes.values() for extent in shape}
     # Names that are neither in an input nor on a `dim` line go through, for `bind` to refuse.
     passed = {name: size for name, size in given.items() if name in named or name not in dims}
-    shapes = Bindings(bindings.shapes, passed | formulas).bind(open_shapes)
-    symbols = {leaf for shape in shapes.values() for extent in shape for leaf in index.leaves(extent)}
-    for name, line in dims.items():
-        if not index.leaves(given[name]) <= symbols:
-            raise Fault(line, f"{name!r} is in no input's shape, so it cannot have a range of sizes")
+    shapes = replace(bindings, dimensions=passed | formulas).bind(open_shapes)
     values = {}
     for name, each in inputs.items():
         with at(each.children[1]):
@@ -136,9 +139,10 @@ def _default(line: Tree, expansion: Expansion) -> index.Dimension:
     low, *rest = (expansion.extent(end, Scope({})) for end in ends if end is not None)
     if not rest:
         return low
-    if not (isinstance(low, int) and isinstance(rest[0], int) and low <= rest[0]):
+    high, step = (*rest, 1)[:2]
+    if not (isinstance(low, int) and isinstance(high, int) and isinstance(step, int) and low <= high and step):
         raise Fault(line, "a range of sizes runs from a fixed size to one at least as large, as in 1..512")
-    return index.symbol(spelling(name), low, rest[0])
+    return index.symbol(spelling(name), low, high, step)
 
 
 def _output(output: Tree, scope: Scope, expansion: Expansion) -> Value:
