@@ -21,7 +21,7 @@ from .program import (
     OpenClLaunch,
     OpenClSource,
     Space,
-    Stretch,
+    BlockKernels,
     Variant,
 )
 from .step import Step
@@ -109,7 +109,7 @@ def assemble(plan: Plan, codes: Mapping[str, Code]) -> Variant:
 
 
 def _host_program(plan: Plan) -> HostProgram | None:
-    def stretch(steps: range) -> Stretch:
+    def kernels_of(steps: range) -> BlockKernels:
         nodes = (node for number in steps for node in plan.steps[number].sketch.nodes)
         agreements = {
             (actual, assumed): Agreement(actual, assumed, (*node.origins, node.output.name)[0])
@@ -118,16 +118,16 @@ def _host_program(plan: Plan) -> HostProgram | None:
             for actual, assumed in zip(node.inputs[0].shape, node.output.shape, strict=True)
             if actual != assumed
         }
-        return Stretch(steps, tuple(reversed(agreements.values())))
+        return BlockKernels(steps, tuple(reversed(agreements.values())))
 
     if not isinstance(plan.graph, host.HostedGraph):
-        whole = stretch(range(len(plan.steps)))
+        whole = kernels_of(range(len(plan.steps)))
         return HostProgram((host.Run(0),), (whole,), {}) if whole.agreements else None
     buffers = {
         buffer: Argument(storage.space, storage.number, plan.arena.get(storage, 0), buffer.dtype.size)
         for buffer, storage in plan.buffers.items()
     }
-    return HostProgram(plan.graph.program, tuple(map(stretch, plan.blocks)), buffers)
+    return HostProgram(plan.graph.program, tuple(map(kernels_of, plan.blocks)), buffers)
 
 
 def _programs(sources: list[OpenClSource]) -> tuple[OpenClSource, ...]:

@@ -131,7 +131,7 @@ class Agreement:
 
 
 @dataclass(frozen=True)
-class Stretch:
+class BlockKernels:
     """The kernels of one block, and what must hold before they run."""
 
     kernels: range
@@ -141,7 +141,7 @@ class Stretch:
 @dataclass(frozen=True)
 class HostProgram:
     statements: tuple[Statement, ...]
-    blocks: tuple[Stretch, ...]
+    blocks: tuple[BlockKernels, ...]
     buffers: Mapping[Buffer, Argument]
     """Where those lie that the host itself reads."""
 

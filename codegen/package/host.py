@@ -9,7 +9,7 @@ from sketchfuse.ir import host, index
 from sketchfuse.ir.index import Dimension, Symbol
 from sketchfuse.ir.ops.control import SEED_BITS
 
-from ..program import CpuLaunch, HostProgram, Stretch, Variant
+from ..program import CpuLaunch, HostProgram, BlockKernels, Variant
 from .spelling import c_size, c_string
 
 
@@ -61,7 +61,7 @@ class _Writer:
         computed = filter(self.variant.is_computed, dict.fromkeys(sizes))
         return [f"values[{self.values[size]}] = {self._size(size)};" for size in computed]
 
-    def _run(self, block: Stretch) -> Iterator[str]:
+    def _run(self, block: BlockKernels) -> Iterator[str]:
         for each in block.agreements:
             sizes, formulas = (
                 f"{self._size(each.actual)}, {self._size(each.assumed)}",
