@@ -1,10 +1,11 @@
 """Fits the prices of kernels on tensor cores to synthetic layers, whose sizes are drawn at random.
 
-    python -m benchmarks.gpu_fit prepare layers
-    python -m benchmarks.gpu_layers layers times.json      # on the GPU
-    python -m benchmarks.gpu_fit fit times.json            # prints the fields of mma_timing.Costs; needs SciPy
+python -m benchmarks.gpu_fit prepare layers
+python -m benchmarks.gpu_layers layers times.json      # on the GPU
+python -m benchmarks.gpu_fit fit times.json            # prints the fields of mma_timing.Costs; needs SciPy
 """
 
+import ast
 import json
 import math
 import random
@@ -73,7 +74,12 @@ class Layer:
             pixels = min(max(work // (9 * channels * columns), 25), 12_000_000 // max(channels, columns))
             side = min(size(6, 70), math.isqrt(pixels))
             inputs = {"x": (pixels // side**2, side, side, channels)}
-            return dtype, inputs, {"w": (columns, 3, 3, channels), "b": (columns,)}, "relu(conv2d(x, w, b, pad=1, layout=NHWC))"
+            return (
+                dtype,
+                inputs,
+                {"w": (columns, 3, 3, channels), "b": (columns,)},
+                "relu(conv2d(x, w, b, pad=1, layout=NHWC))",
+            )
         if kind == "attention":
             length, features = size(70, 400 if is_brief else 1200), draw.choice((32, 64, 64, 96))
             shape = (min(max(work // (4 * length**2 * features), 2), 600), length, features)
@@ -120,6 +126,12 @@ class Layer:
         return sorted((config for config in usual if config.supports(job)), key=lambda config: config.estimate(job))
 
 
+def _parsed(config):
+    call = ast.parse(config, mode="eval").body
+    template = {template.name: template for template in (Mma, Fragments)}[call.func.id]
+    return template(**{setting.arg: ast.literal_eval(setting.value) for setting in call.keywords})
+
+
 @click.group(help=__doc__)
 def main():
     pass
@@ -153,14 +165,12 @@ def fit(times):
     layers = []
     for number, measured in (item for path in times for item in json.loads(path.read_text()).items()):
         layer = Layer(int(number))
-        timed = [(config, measured[str(config)]) for config in layer.configs if str(config) in measured]
+        timed = [(_parsed(text), time) for text, time in measured.items()]
         layers += [(layer, timed, layer.job)] if timed else []
 
     def errors(costs, part):
         """For each layer, the logarithm of each config's estimate over its time."""
-        return [
-            np.log([1e6 * config.seconds(job, costs) / time for config, time in timed]) for _, timed, job in part
-        ]
+        return [np.log([1e6 * config.seconds(job, costs) / time for config, time in timed]) for _, timed, job in part]
 
     def costs_at(logarithms):
         return Costs(*(np.array(COSTS) * np.exp(logarithms)).tolist())

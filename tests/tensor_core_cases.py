@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from kernels import model
 from opencl_cases import BATCH, BATCHES, LENGTHS, NETWORK, NHWC, SIBLINGS, TOKENS, Case, attention, convolution
+from opencl_cases import CASES as PLAIN
 
-from sketchfuse.codegen.opencl import Fragments, Mma, Rows
+from sketchfuse.codegen.opencl import Fragments, Mma, MmaPipeline, Rows
 from sketchfuse.codegen.target.device import HOPPER
 from sketchfuse.ir import DType
 
@@ -43,6 +44,11 @@ ENCODER = model(
     "x = layer_norm(gather(table, at, axis=0)); y = layer_norm(matmul(relu(matmul(x, a)), b) + x)",
     dimensions=TOKENS,
 )
+BRANCHES = model(
+    "x: f32[1, 4, 9, 9], z: f32[1, 3, 9, 9]",
+    "d = weight f32[7, 1, 7, 7] seeded; a = pool2d(x, kind=max, size=3, stride=1, pad=1);"
+    "y = depthwise_conv2d(concat(a, exp(z), axis=1), d, pad=3)",
+)
 
 CASES = {
     "mma-copied": f16(halves(IMAGE), Mma(32, 16, 2, 1, 2, 1, 3), BATCHES),
@@ -71,6 +77,11 @@ CASES = {
     "fragments-masked": f16(attention("T", "T", 7, 21, TOKENS), Fragments((1, 16, 21), 32, 1, 2), LENGTHS),
     "fragments-expansion": f16(EXPANSION, Fragments((1, 2, 7, 24), 16, 1, 2)),
     "fragments-expansion-tf32": tf32(EXPANSION, Fragments((2, 3, 7, 24), 32, 2, 2)),
+    "pipeline-depthwise": f16(
+        PLAIN["expansion-depthwise"].text, MmaPipeline((1, 6, 4, 5), 16, 64, (1, 1), (1, 1), (8, 8)), BATCHES[1:]
+    ),
+    "pipeline-pool": tf32(PLAIN["chain-pool"].text, MmaPipeline((1, 8, 3, 3), 0, 32, (1,), (1,), (16,)), BATCHES[:1]),
+    "stretch-overlapping": f16(BRANCHES, profile=STRETCHING),
     "shuffles": f16(halves(model("x: f32[5, 600]", "y = softmax(x)")), Rows(8, 64, 2)),
     "shuffles-across": Case(model("x: f32[3, 37, 12]", "y = x - mean(x, axes=[1])"), Rows(4, 16, 4), TWINS),
     "stretch": f16(NETWORK, profile=STRETCHING),

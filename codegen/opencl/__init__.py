@@ -4,10 +4,22 @@ from ..schedule import Schedule
 from .fragments import Fragments
 from .map import Pointwise, Scan
 from .mma import Mma
-from .pipeline import Pipeline
+from .pipeline import MmaPipeline, Pipeline
 from .product import Direct, Tiled
 from .reduce import Rows
 from .stencil import SlidingWindow
 from .winograd import Winograd
 
-TEMPLATES: tuple[type[Schedule], ...] = (Pointwise, Scan, Rows, SlidingWindow, Direct, Tiled, Mma, Winograd, Pipeline, Fragments)
+TEMPLATES: tuple[type[Schedule], ...] = (
+    Pointwise,
+    Scan,
+    Rows,
+    SlidingWindow,
+    Direct,
+    Tiled,
+    Mma,
+    Winograd,
+    Pipeline,
+    MmaPipeline,
+    Fragments,
+)

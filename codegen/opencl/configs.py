@@ -142,9 +142,13 @@ class WarpTiling:
         return self.warp_rows // 8
 
     @property
+    def n0(self) -> int:
+        """Its columns."""
+        return self.warp_columns // 4
+
+    @property
     def vectors(self) -> int:
-        """In each of those."""
-        return self.warp_columns // (4 * self.width)
+        return self.n0 // self.width
 
     def vectors_for(self, columns: int) -> int:
         """The same for a box of any breadth, where a warp has whole rows with their columns in order."""
@@ -167,6 +171,9 @@ class WarpTiling:
     @property
     def local_elements(self) -> int:
         return max(self.buffers * (self.rows + self.columns) * self.line_elements, self.partial_elements)
+
+
+AnyTiling = GroupTiling | WarpTiling
 
 
 @dataclass(frozen=True)

@@ -80,7 +80,9 @@ class Fragments(DeviceSchedule):
         return fitting[:CONFIGS_KEPT] or usual[:1]
 
     def check(self, job: Job) -> Verdict:
-        verdict = within(self.name, warps=(self.warps, 32), buffers=(self.buffers, MOST_BUFFERS), chunk=(self.chunk, 512))
+        verdict = within(
+            self.name, warps=(self.warps, 32), buffers=(self.buffers, MOST_BUFFERS), chunk=(self.chunk, 512)
+        )
         if verdict and (self.chunk % FRAGMENT or self.buffers < 2):
             return Verdict(self.name, f"chunk must be a multiple of {FRAGMENT}, and buffers at least 2")
         return verdict and self._fits(job) and _stays_in_lanes(_layout_of(self, job).grid(None))
@@ -176,12 +178,15 @@ class _Layout:
     def seconds(self, costs: Costs) -> float:
         job, first, turns = self.job, self.first, self.tiling.likely_chunks
         instructions, products, local_cells, fetched_cells, is_copied, once = costs.per_step, 0, 0, 0, True, Work()
+        warps = min(first.row_warps, ceiling_divide(self.rows, FRAGMENT))
         for region in self.tiling.regions.regions:
             sizes, shape = tilings.sizes_of(self.tiling, region), self.products.get(region)
             operations = tilings.elementwise_operations(self.tiling, region, sizes, keeps_left=True)
             elements = sizes.elements * (1 if shape else sizes.combined) * sizes.turns
             unused = first.rows / self.rows
-            instructions += (costs.per_operation * operations + costs.per_held * elements) * unused / (turns * first.items)
+            instructions += (
+                (costs.per_operation * operations + costs.per_held * elements) * unused / (turns * first.items)
+            )
             if stored := sum(value.dtype.size for value in region.stage.stored):
                 once += mma_timing.ending_work(first, sizes.elements, 0, stored, costs)
             if shape:
@@ -191,10 +196,12 @@ class _Layout:
                 # Fragments of TF32 come a word or two at a time.
                 instructions += loads * ((1 if shape.instruction is F16 else costs.per_tf32_fragment) + 2 * fragments)
                 instructions += mma_timing.fetching(side, cells, shape, 1, costs)
-                products += 2 * loads * fragments * shape.row_warps
-                local_cells, fetched_cells = local_cells + loads * shape.items + cells, fetched_cells + cells
+                products += 2 * loads * fragments * warps
+                local_cells, fetched_cells = local_cells + loads * warps * WARP + cells, fetched_cells + cells
                 is_copied &= side.is_copy
-        step = mma_timing.step_work(first, instructions, products, local_cells, fetched_cells, costs)
+        step = mma_timing.step_work(
+            replace(first, row_warps=warps), instructions, products, local_cells, fetched_cells, costs
+        )
         work = mma_timing.with_waits(step, turns, self.buffers, is_copied, costs) + once
         seconds = timing.kernel_seconds(profile(job), self.tiling.likely_tiles, self.needs, work)
         return hypot(seconds, costs.memory_share * memory_seconds(job))
@@ -212,8 +219,10 @@ def usual_settings(job: Job) -> Iterator[tuple[tuple[int, ...], int, int, int]]:
     roles, length = tilings.roles_of(regions), index.largest(regions.stream.extent)
     sizes = [device.stretch_items] if device.is_in_stretch else [128, 256]
     chunks = [chunk for chunk in CHUNKS if chunk < 2 * length] or CHUNKS[:1]
+    # Where every group has the same size, half its warps may do without rows, so that more compute units have some.
+    heights = (FRAGMENT // 2, FRAGMENT) if device.is_in_stretch else (FRAGMENT, 2 * FRAGMENT)
     settings = {}
-    for items, warp_rows, chunk in combinations(sizes, (FRAGMENT, 2 * FRAGMENT), chunks):
+    for items, warp_rows, chunk in combinations(sizes, heights, chunks):
         budget, box = items // WARP * warp_rows, {}
         for axis in reversed(roles.rows):
             box[axis] = min(roles.extents[axis], budget)
@@ -246,7 +255,8 @@ def _stays_in_lanes(grid: tile.Grid) -> Verdict:
     ) -> bool:
         from_tiles = {*formula.held, *formula.sketch.downstream(formula.held)}
         is_moved = any(
-            isinstance(node.operator, ops.Pad | Lookup) and node.inputs[0] in from_tiles for node in formula.sketch.nodes
+            isinstance(node.operator, ops.Pad | Lookup) and node.inputs[0] in from_tiles
+            for node in formula.sketch.nodes
         )
         if is_moved or tile.volume(row_axes) != rows:
             return False
@@ -255,13 +265,19 @@ def _stays_in_lanes(grid: tile.Grid) -> Verdict:
         single: dict[index.Symbol | index.Variable, index.Index] = {
             axis.variable: axis.range.start for axis in row_axes if axis.range.most == 1
         }
-        row = index.ravel([axis.position - axis.range.start for axis in row_axes], [axis.range.most for axis in row_axes])
+        row = index.ravel(
+            [axis.position - axis.range.start for axis in row_axes], [axis.range.most for axis in row_axes]
+        )
         allowed = {(index.substitute(row, single), rows)}
         if columns:
             place = row * columns.range.most + columns.position - columns.range.start
             allowed.add((index.substitute(place, single), rows * columns.range.most))
-        accesses = reads(formula, list(wanted.items()), {}) + writes([each for each in stores if not each.tile.tensor], {})
-        return all((index.substitute(access.address, single), access.size) in allowed for access in accesses if access.size)
+        accesses = reads(formula, list(wanted.items()), {}) + writes(
+            [each for each in stores if not each.tile.tensor], {}
+        )
+        return all(
+            (index.substitute(access.address, single), access.size) in allowed for access in accesses if access.size
+        )
 
     def map_keeps_to(operation: tile.Map, row_axes: tuple[Axis, ...], columns: Axis | None) -> bool:
         wanted = {store.value: operation.formula.placement.at[store.value] for store in operation.stores}
@@ -275,7 +291,9 @@ def _stays_in_lanes(grid: tile.Grid) -> Verdict:
                 is_kept = operation.result.dtype == DType.F32 and map_keeps_to(operation.epilogue, axes, None)
                 is_kept = is_kept and keeps_to(formula, {operand: formula.placement.at[operand]}, (), axes, over)
             case tile.Dot(rows=axes, formula=formula, left=left, right=right, epilogues=(epilogue,)):
-                sources = (right.value, *formula.sketch.part([right.value]).inputs) if isinstance(right, tile.Read) else ()
+                sources = (
+                    (right.value, *formula.sketch.part([right.value]).inputs) if isinstance(right, tile.Read) else ()
+                )
                 is_kept = formula.held.keys().isdisjoint(sources) and map_keeps_to(epilogue, axes, operation.columns)
                 is_kept = is_kept and keeps_to(formula, {left.value: left.at}, (), axes, operation.depth)
             case _:

@@ -26,7 +26,9 @@ SPARE_ARGUMENTS = 16
 """Room for the sizes of symbols, and for the status."""
 STRETCH_LOCAL_BYTES = 4096
 """A stretch keeps the addresses of its buffers in local memory."""
-LONGEST_BRIEF_SECONDS = 1e-5
+STEP_SECONDS = 2e-6
+"""The least that a kernel takes in a stretch."""
+LONGEST_BRIEF_SECONDS = 8e-6
 """The host takes about this long over a launch, so longer kernels hide it."""
 
 
@@ -39,16 +41,17 @@ def profile(job: Job) -> DeviceProfile:
 
 @lru_cache(maxsize=16)
 def _in_stretch(device: DeviceProfile) -> DeviceProfile:
-    return replace(device, is_in_stretch=True, local_memory_bytes=device.local_memory_bytes - STRETCH_LOCAL_BYTES)
+    rates, local_bytes = replace(device.rates, launch_seconds=STEP_SECONDS), device.local_memory_bytes
+    return replace(device, is_in_stretch=True, rates=rates, local_memory_bytes=local_bytes - STRETCH_LOCAL_BYTES)
 
 
 def _is_brief(job: Job) -> bool:
-    """A rough price, which must not depend on the schedule. Only products keep enough loads in flight to reach the
-    speed of memory with one work-group on each compute unit."""
+    """A rough price, which must not depend on the schedule. One work-group on each compute unit reaches a third of
+    the speed of memory, except for weights, which a stretch fetches ahead."""
     rates, sketch = job.target.rates, job.sketch
     products = [root for root in sketch.roots if isinstance(root.operator, Contraction) and not is_stencil(root)]
-    moved = sum(cost.touched_bytes(job, value) for value in (*sketch.inputs, *sketch.outputs))
-    seconds = moved / rates.memory * (1 if products else 3)
+    tensors = (*sketch.inputs, *sketch.outputs)
+    seconds = sum(cost.touched_bytes(job, value) * (1 if value.is_constant else 3) for value in tensors) / rates.memory
     for root in sketch.roots:
         instruction = instruction_for(job, root) if root in products else None
         speed = instruction.cell / 2 if instruction else 1 / 2 if root in products else 1 / 8
@@ -89,10 +92,15 @@ def usual_group_size(job: Job) -> int:
     return device.stretch_items if device.is_in_stretch else power_of_two(min(128, device.max_group_size))
 
 
+def overhead_seconds(job: Job, rereads: float = 1) -> float:
+    """As `cost` has it, except that a kernel in a stretch has no launch of its own."""
+    return cost.overhead_seconds(job, rereads) - (job.target.rates.launch_seconds - profile(job).rates.launch_seconds)
+
+
 def with_overhead(job: Job, root_seconds: float, rereads: float) -> float:
     """A whole kernel's time. Some groups multiply while others load and store, which hides most of the shorter."""
     traffic = cost.overhead_seconds(job, 0) - job.target.rates.launch_seconds
-    return cost.overhead_seconds(job, rereads) + root_seconds - OVERLAP * min(traffic, root_seconds)
+    return overhead_seconds(job, rereads) + root_seconds - OVERLAP * min(traffic, root_seconds)
 
 
 def vector_width(rule: str, name: str, width: int) -> Verdict:

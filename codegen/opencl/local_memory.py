@@ -12,7 +12,7 @@ from sketchfuse.ir.types import DType
 
 from ..tile import operations as tile
 from ..tile.operations import Place, Tile
-from .configs import QUAD, GroupTiling, RowSharing, Teams, WarpTiling
+from .configs import QUAD, AnyTiling, RowSharing, Teams
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ def demands_of(body: tuple[tile.Statement, ...], teams: Teams) -> Iterator[Deman
         written = _in_scratch(tile.tiles_written(statement))
         if isinstance(statement, tile.Dot):
             config = statement.config
-            assert isinstance(config, GroupTiling | WarpTiling)
+            assert isinstance(config, AnyTiling)
             yield Demand(statement, statement.result.dtype, config.local_elements, config.partial_elements, written)
         elif isinstance(statement, tile.Reduce) and members_of(statement, teams) > 1:
             partials = teams.size * teams.count * lanes_across(statement)

@@ -9,13 +9,12 @@ from sketchfuse.ir import index, ops
 from sketchfuse.ir.fusion.placement import Form
 from sketchfuse.ir.fusion.verdict import Verdict
 
-from .. import cost
 from ..kernels.map import map_grid, scan_grid
 from ..kernels.nest import Vectors
 from ..schedule import Job, Tensors, within
 from ..tile.operations import TileProgram
 from .configs import Teams
-from .limits import DeviceSchedule, dividing, usual_group_size, vector_lanes, vector_width
+from .limits import DeviceSchedule, dividing, overhead_seconds, usual_group_size, vector_lanes, vector_width
 from .timing import SERIAL_STEP_SECONDS
 
 
@@ -47,7 +46,7 @@ class Pointwise(DeviceSchedule):
         return self.group_size
 
     def estimate(self, job: Job) -> float:
-        return cost.overhead_seconds(job)
+        return overhead_seconds(job)
 
     def program(self, job: Job, tensors: Tensors) -> TileProgram:
         return (
@@ -68,7 +67,7 @@ class Scan(Pointwise):
     def estimate(self, job: Job) -> float:
         (root,) = job.sketch.roots
         assert isinstance(root.operator, ops.CumulativeSum)
-        return cost.overhead_seconds(job) + index.likely(root.output.shape[root.operator.axis]) * SERIAL_STEP_SECONDS
+        return overhead_seconds(job) + index.likely(root.output.shape[root.operator.axis]) * SERIAL_STEP_SECONDS
 
     def program(self, job: Job, tensors: Tensors) -> TileProgram:
         return (

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from itertools import islice
 from itertools import product as combinations
 from typing import Self
 
@@ -33,13 +34,26 @@ from .tensor_cores import F16, FRAGMENT, TF32, TF32_ROUNDING, WARP, WARP_GROUP, 
 from .timing import Problem
 
 CONFIGS_KEPT = 6
+SHAPES_REFINED = 16
 MOST_SUMS = 128
 MOST_CELLS = 16
 """That one work-item fetches at each step."""
 MOST_BUFFERS = 8
 SPLITS = (1, 2, 3, 4, 6, 8)
 WARP_TILES = ((16, 16), (16, 32), (32, 16), (16, 48), (32, 32), (16, 64), (32, 48), (32, 64), (64, 32), (64, 64))
-WGMMA_TILES = ((16, 32), (16, 64), (16, 96), (16, 128), (16, 192), (16, 256), (32, 64), (32, 96), (32, 128))
+WGMMA_TILES = (
+    (16, 16),
+    (16, 32),
+    (16, 48),
+    (16, 64),
+    (16, 96),
+    (16, 128),
+    (16, 192),
+    (16, 256),
+    (32, 64),
+    (32, 96),
+    (32, 128),
+)
 
 
 @dataclass(frozen=True)
@@ -89,7 +103,10 @@ class Mma(DeviceSchedule):
         if self.wgmma and not (profile(job).has_wgmma and self.row_warps % WARP_GROUP == 0):
             return Verdict(self.name, f"wgmma needs the profile hopper, and row_warps in multiples of {WARP_GROUP}")
         # Weights that halves cannot hold take twice the steps.
-        if self.buffers == 1 and index.largest(Product.of(job.sketch.roots[0]).depth) > self.k0 * self.slices * TF32.depth:
+        if (
+            self.buffers == 1
+            and index.largest(Product.of(job.sketch.roots[0]).depth) > self.k0 * self.slices * TF32.depth
+        ):
             return Verdict(self.name, "with one buffer, one step must cover the depth")
         return verdict
 
@@ -98,9 +115,6 @@ class Mma(DeviceSchedule):
 
     def local_bytes(self, job: Job) -> int:
         return self.tiling(job).local_elements * FLOAT_BYTES + twin_bytes(job, self.work_items())
-
-    def joins_stretch(self, job: Job) -> bool:
-        return not self.wgmma and super().joins_stretch(job)
 
     def estimate(self, job: Job) -> float:
         return self.seconds(job, COSTS)
@@ -122,7 +136,9 @@ class Mma(DeviceSchedule):
             tiling = replace(tiling, instruction=TF32)
         tiling = replace(tiling, width=self._width(job, tensors))
         blocking = Blocking(partial(blocks, size=tiling.rows), partial(blocks, size=tiling.columns), tiling.columns)
-        teams = Teams(tiling.items, most_registers=mma_timing.most_registers(profile(job), mma_timing.product_needs(tiling)))
+        teams = Teams(
+            tiling.items, most_registers=mma_timing.most_registers(profile(job), mma_timing.product_needs(tiling))
+        )
         grid = product_grid(job.sketch, job.stages, blocking, next(iter(tensors.packed), None))
         grid = configured(grid, lambda dot: replace(dot, config=tiling), teams)  # type: ignore[call-arg]
         if self.splits == 1:
@@ -149,7 +165,12 @@ def pack_lines(builder: Builder, roots: Sequence[Node], columns: int, instructio
 
 def fits_halves(roots: Iterable[Node], tensors: Tensors) -> bool:
     """The plan leaves a constant in float32 if it is too large for halves. Its product must then use TF32."""
-    constants = (value.data for root in roots for value in root.inputs if value.data is not None and value in tensors.views and tensors.views[value].dtype == DType.F32)
+    constants = (
+        value.data
+        for root in roots
+        for value in root.inputs
+        if value.data is not None and value in tensors.views and tensors.views[value].dtype == DType.F32
+    )
     is_wide = any(tensors.views[value].dtype == DType.F32 for value in tensors.packed)
     return not is_wide and all(np.abs(data).max() <= np.finfo(np.float16).max for data in constants)
 
@@ -199,30 +220,42 @@ def _instruction(job: Job) -> MatrixInstruction:
 
 @lru_cache(maxsize=1024)
 def best_configs(device: DeviceProfile, task: Task) -> list[tuple[WarpTiling, int]]:
-    """Each with the number of work-groups that share the depth, the cheapest first."""
-    configs = _usual_configs(device, task.problem, task.instruction, task.right.is_copy)
-    return sorted(configs, key=lambda config: mma_timing.product_seconds(device, task, *config))
+    """Each with the number of work-groups that share the depth, the cheapest first.
+
+    Each shape is first priced with one depth of step and one number of buffers, and only the best few with others.
+    """
+
+    def price(config: tuple[WarpTiling, int]) -> float:
+        return mma_timing.product_seconds(device, task, *config)
+
+    firsts = sorted(_first_configs(device, task.problem, task.instruction, task.right.is_copy), key=price)
+    others = (each for config in firsts[:SHAPES_REFINED] for each in _steps(device, task.problem, *config))
+    return [*sorted(others, key=price), *firsts[SHAPES_REFINED:]]
 
 
 @lru_cache(maxsize=256)
-def _usual_configs(
+def _first_configs(
     device: DeviceProfile, problem: Problem, instruction: MatrixInstruction, has_lines: bool
 ) -> list[tuple[WarpTiling, int]]:
-    found = []
-    for shape in _usual_shapes(device, problem, instruction, has_lines):
-        groups = problem.blocks(shape.rows, shape.columns)
-        for k0, splits in combinations((1, 2, 4), SPLITS):
+    return [
+        config
+        for shape in _usual_shapes(device, problem, instruction, has_lines)
+        for splits in SPLITS
+        if splits == 1
+        or device.compute_units / 2 < problem.blocks(shape.rows, shape.columns) * splits <= device.compute_units
+        for config in islice(_steps(device, problem, shape, splits), 1)
+    ]
+
+
+def _steps(device: DeviceProfile, problem: Problem, shape: WarpTiling, splits: int) -> Iterator[tuple[WarpTiling, int]]:
+    """The shape with each useful depth of step and number of buffers."""
+    for k0 in (4, 2, 1):
+        depth = k0 * shape.slices * shape.instruction.depth
+        steps = ceiling_divide(problem.depth, splits * depth)
+        is_too_deep = (k0 > 1 and depth >= 2 * problem.depth) or (splits > 1 and steps < 2)
+        if not is_too_deep and 2 * k0 * shape.slices * (shape.rows + shape.columns) <= MOST_CELLS * shape.items:
             tiling = replace(shape, k0=k0)
-            steps = ceiling_divide(problem.depth, splits * tiling.depth)
-            if (
-                (k0 > 1 and tiling.depth >= 2 * problem.depth)
-                or (k0 * shape.slices < 4 and steps > 4 and device.has_wgmma)
-                or 2 * k0 * shape.slices * (shape.rows + shape.columns) > MOST_CELLS * shape.items
-                or (splits > 1 and (groups * splits > device.compute_units or steps < 2))
-            ):
-                continue
-            found += [(replace(tiling, buffers=count), splits) for count in _buffer_counts(device, tiling, steps)]
-    return found
+            yield from ((replace(tiling, buffers=count), splits) for count in _buffer_counts(device, tiling, steps))
 
 
 def _usual_shapes(
@@ -230,9 +263,11 @@ def _usual_shapes(
 ) -> Iterator[WarpTiling]:
     sizes = [device.stretch_items] if device.is_in_stretch else [128, 256]
     tiles = [(*tile, False) for tile in WARP_TILES]
-    tiles += [(*tile, True) for tile in WGMMA_TILES if device.has_wgmma and has_lines and not device.is_in_stretch]
+    tiles += [(*tile, True) for tile in WGMMA_TILES if device.has_wgmma and has_lines]
     most_rows, most_columns = max(2 * problem.rows, 17), max(2 * max(problem.columns), 17)
-    for (rows, columns, wgmma), row_warps, column_warps, items in combinations(tiles, (1, 2, 4, 8), (1, 2, 4, 8), sizes):
+    for (rows, columns, wgmma), row_warps, column_warps, items in combinations(
+        tiles, (1, 2, 4, 8), (1, 2, 4, 8), sizes
+    ):
         slices = items // (WARP * row_warps * column_warps)
         if slices == 0 or items > device.max_group_size or (wgmma and row_warps % WARP_GROUP):
             continue
@@ -246,10 +281,10 @@ def _usual_shapes(
             yield shape
 
 
-def _buffer_counts(device: DeviceProfile, tiling: WarpTiling, steps: int) -> set[int]:
-    """As many as are useful and fit: alone on a compute unit, and beside one or two other groups."""
+def _buffer_counts(device: DeviceProfile, tiling: WarpTiling, steps: int) -> list[int]:
+    """As many as are useful and fit: beside another group on a compute unit, alone there, or beside more."""
     step_bytes = (tiling.rows + tiling.columns) * tiling.line_elements * FLOAT_BYTES
     limit = device.local_memory_bytes - (32 * tiling.items if device.twins else 0)
-    rooms = [limit] if device.is_in_stretch else [min(limit, room << 10) for room in (224, 112, 74, 55)]
+    rooms = [limit] if device.is_in_stretch else [min(limit, room << 10) for room in (112, 224, 74, 55)]
     counts = (min(room // step_bytes, max(steps, 2), 6 if device.is_in_stretch else 4) for room in rooms)
-    return {count for count in counts if count >= 2 and tiling.partial_elements * FLOAT_BYTES <= limit}
+    return [count for count in dict.fromkeys(counts) if count >= 2 and tiling.partial_elements * FLOAT_BYTES <= limit]

@@ -22,36 +22,36 @@ class Costs(NamedTuple):
     """`python -m benchmarks.gpu_fit` fits these to synthetic layers."""
 
     # Cycles of a compute unit.
-    mma: float = 1.6
-    wgmma: float = 1.05
+    mma: float = 2.81
+    wgmma: float = 1.22
     """For 16 rows and 8 columns, one instruction deep."""
-    local_cell: float = 0.14
-    fetched_cell: float = 0.38
-    stored_byte: float = 0.03
-    issue: float = 0.3
+    local_cell: float = 0.131
+    fetched_cell: float = 0.0985
+    stored_byte: float = 0.0367
+    issue: float = 0.957
     # Cycles of waiting.
-    dependent_issue: float = 2.0
-    wait: float = 700.0
-    barrier: float = 60.0
-    wgmma_wait: float = 120.0
-    start: float = 1500.0
-    ending: float = 500.0
-    slicing: float = 300.0
+    dependent_issue: float = 4.06
+    wait: float = 1240.0
+    barrier: float = 23.2
+    wgmma_wait: float = 165.0
+    start: float = 216.0
+    ending: float = 177.0
+    slicing: float = 200.0
     # Instructions of a work-item.
-    per_copy: float = 4.0
-    per_border_test: float = 6.0
+    per_copy: float = 6.73
+    per_border_test: float = 6.62
     per_gather: float = 12.0
-    per_step: float = 20.0
-    per_result: float = 4.0
-    per_operation: float = 0.7
-    per_partial_sum: float = 1.0
-    per_held: float = 1.5
-    per_tf32_fragment: float = 7.0
+    per_step: float = 1.88
+    per_result: float = 1.56
+    per_operation: float = 0.689
+    per_partial_sum: float = 1.55
+    per_held: float = 0.0391
+    per_tf32_fragment: float = 0.414
     # Seconds.
-    launch: float = 2e-6
-    stretch_step: float = 1.5e-6
-    second_launch: float = 2.5e-6
-    memory_share: float = 1.0
+    launch: float = 2.87e-06
+    stretch_step: float = 1.05e-06
+    second_launch: float = 1.92e-06
+    memory_share: float = 0.402
     """Of the time that the traffic would take alone."""
 
 
@@ -129,27 +129,37 @@ def product_needs(tiling: WarpTiling) -> Needs:
 def most_registers(device: DeviceProfile, needs: Needs) -> int:
     """Left to itself, the driver often takes a few more registers than two groups can have; 0 for no limit."""
     is_shared = timing.resident_groups(device, needs) * needs.items * SHARING_REGISTERS >= timing.REGISTERS
-    return SHARING_REGISTERS if is_shared and needs.registers > SHARING_REGISTERS * 3 / 4 else 0
+    return (
+        SHARING_REGISTERS
+        if is_shared and not device.is_in_stretch and needs.registers > SHARING_REGISTERS * 3 / 4
+        else 0
+    )
 
 
-def product_seconds(device: DeviceProfile, task: Task, tiling: WarpTiling, splits: int, costs: Costs = COSTS) -> float:
+def product_work(task: Task, tiling: WarpTiling, splits: int = 1, costs: Costs = COSTS) -> Work:
     problem, deep = task.problem, tiling.k0 * tiling.slices
     fragments, pairs = tiling.warp_rows // FRAGMENT, tiling.warp_columns // FRAGMENT
     steps = ceiling_divide(problem.depth, splits * tiling.depth)
     lefts, rights = 2 * deep * tiling.rows, 2 * deep * tiling.columns
     loads = tiling.k0 * (fragments + (fragments * pairs / WARP_GROUP if tiling.wgmma else pairs))
-    instructions = costs.per_step + tiling.k0 * (2 * fragments if tiling.wgmma else fragments + pairs + 2 * fragments * pairs)
-    instructions += fetching(task.left, lefts, tiling, problem.taps, costs) + fetching(task.right, rights, tiling, 1, costs)
+    instructions = costs.per_step + tiling.k0 * (
+        2 * fragments if tiling.wgmma else fragments + pairs + 2 * fragments * pairs
+    )
+    instructions += fetching(task.left, lefts, tiling, problem.taps, costs) + fetching(
+        task.right, rights, tiling, 1, costs
+    )
     filled = problem.depth / (steps * splits * tiling.depth)
     fetched = (2 * deep * min(tiling.rows, problem.rows) + rights) * filled
     products = deep * tiling.rows * tiling.columns / (FRAGMENT * 8)
     step = step_work(tiling, instructions, products, loads * tiling.items + lefts + rights, fetched, costs)
     work = with_waits(step, steps, tiling.buffers, task.left.is_copy and task.right.is_copy, costs)
     ending = (task.result_operations, task.result_bytes) if splits == 1 else (0, 2 * FLOAT_BYTES)
-    work += ending_work(tiling, tiling.rows * tiling.columns, *ending, costs)
+    return work + ending_work(tiling, tiling.rows * tiling.columns, *ending, costs)
+
+
+def product_seconds(device: DeviceProfile, task: Task, tiling: WarpTiling, splits: int, costs: Costs = COSTS) -> float:
+    problem, work = task.problem, product_work(task, tiling, splits, costs)
     groups = problem.blocks(tiling.rows, tiling.columns) * splits
     seconds = timing.kernel_seconds(device, groups, product_needs(tiling), work)
     adding = costs.second_launch * len(problem.columns) if splits > 1 else 0
     return hypot(seconds, costs.memory_share * task.memory_seconds) + adding
-
-

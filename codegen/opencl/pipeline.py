@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product as combinations
-from typing import Self
+from typing import ClassVar, Self
 
 from sketchfuse.ir import index
 from sketchfuse.ir.builder import Builder
@@ -26,11 +26,13 @@ from ..kernels.stencil import pack_taps
 from ..kernels.tilings import RULE, Roles, check_tiling, roles_of, tiled_stages, tiling_of
 from ..schedule import Job, Tensors
 from ..tile.operations import Dot, Map, Operation, Place, Reduce, TileProgram, Window, configured, volume
-from .configs import QUAD, GroupTiling, RowSharing, Teams
+from .configs import QUAD, AnyTiling, GroupTiling, RowSharing, Teams, WarpTiling
 from .limits import DeviceSchedule, lanes_along, power_of_two, profile
+from .mma import fits_halves, pack_lines
 from .product import with_tiling
 from .stages import STYLE, Stages, members_for
 from .stencil import arranged
+from .tensor_cores import TF32, WARP, WORDS_DEEP, instruction_for
 
 CONFIGS_KEPT = 4
 MOST_SUMS = 128
@@ -40,6 +42,7 @@ BLOCKS = (8, 16, 32, 64, 128)
 @dataclass(frozen=True)
 class Pipeline(DeviceSchedule):
     name = "pipeline"
+    on_tensor_cores: ClassVar[bool] = False
     tile: tuple[int, ...]
     """A work-group's part of the output: a size for each axis."""
     chunk: int
@@ -59,23 +62,19 @@ class Pipeline(DeviceSchedule):
         priced: list[tuple[float, Self]] = []
         refused: list[Self] = []
         for regions, sizes, chunk in _usual_tiles(job):
-            stages = Stages(job, Tiling(regions, sizes, chunk))
-            for items in dict.fromkeys(
-                min(count, power_of_two(profile(job).max_group_size)) for count in (64, 128, 256)
-            ):
+            stages = Stages(job, Tiling(regions, sizes, chunk), cls.on_tensor_cores)
+            for items in _group_sizes(job):
                 if (tilings := stages.best_tilings(items)) is not None:
-                    settings = (
-                        [getattr(best, name) for best in tilings.values()] for name in ("column_items", "slices", "k0")
-                    )
+                    settings = [[own[at] for own in map(_settings, tilings.values())] for at in range(3)]
                     priced.append((stages.seconds(items, tilings), cls(sizes, chunk, items, *map(tuple, settings))))
             # If none fits, the smallest says why.
-            if not refused:
+            if not refused and not cls.on_tensor_cores:
                 count = len(stages.products)
                 refused.append(cls(sizes, chunk, QUAD * QUAD, (QUAD,) * count, (1,) * count, (QUAD,) * count))
         ranked = (config for _, config in sorted(priced, key=lambda pair: pair[0]) if config.supports(job))
         return [config for config, _ in zip(ranked, range(CONFIGS_KEPT), strict=False)] or refused
 
-    def _stages(self, job: Job) -> tuple[Stages, dict[Region, GroupTiling]]:
+    def _stages(self, job: Job) -> tuple[Stages, dict[Region, AnyTiling]]:
         return _stages_of(self, job)
 
     def check(self, job: Job) -> Verdict:
@@ -96,7 +95,7 @@ class Pipeline(DeviceSchedule):
             verdict = verdict and self._check_product(job, tiling, region, shape)
         return verdict
 
-    def _check_product(self, job: Job, tiling: Tiling, region: Region, shape: GroupTiling) -> Verdict:
+    def _check_product(self, job: Job, tiling: Tiling, region: Region, shape: AnyTiling) -> Verdict:
         columns, name = Matrix.of(region.root, tiling.box(region)).columns, region.root.output.name
         if not columns.is_aligned(unit := shape.columns if is_packed(job, region.root) else QUAD):
             return Verdict(RULE, f"a tile of {name!r} must start at a multiple of {unit} columns")
@@ -125,6 +124,8 @@ class Pipeline(DeviceSchedule):
         for region in tiled_stages(stages.tiling.regions):
             if region not in tilings:
                 packed += pack_taps(builder, Stencil.of(region.root))
+            elif is_packed(job, region.root) and isinstance(shape := tilings[region], WarpTiling):
+                packed.append(pack_lines(builder, [region.root], shape.columns, shape.instruction))
             elif is_packed(job, region.root):
                 packed.append(pack_panels(builder, [region.root], tilings[region].columns))
         return tuple(packed)
@@ -141,10 +142,13 @@ class Pipeline(DeviceSchedule):
             for region, tensor in zip(weighted, tensors.packed, strict=True)
         }
         pending = iter(tilings.values())
+        has_halves = self.on_tensor_cores and fits_halves([region.root for region in tilings], tensors)
 
         def configure(operation: Operation) -> Operation:
             if isinstance(operation, Dot):
-                return with_tiling(operation, next(pending), views)
+                if isinstance(shape := next(pending), GroupTiling):
+                    return with_tiling(operation, shape, views)
+                return replace(operation, config=shape if has_halves else replace(shape, instruction=TF32))
             if isinstance(operation, Window):
                 return arranged(operation, views, QUAD)
             return self._shared(operation, views) if isinstance(operation, Map | Reduce) else operation
@@ -167,11 +171,47 @@ class Pipeline(DeviceSchedule):
         return replace(operation, config=sharing)
 
 
+@dataclass(frozen=True)
+class MmaPipeline(Pipeline):
+    """The same with its products on tensor cores. `column_items` counts warps, and `k0` words of 4 bytes."""
+
+    name = "mma_pipeline"
+    on_tensor_cores = True
+
+    @classmethod
+    def suits(cls, job: Job) -> bool:
+        if not (profile(job).compute_capability and super().suits(job)):
+            return False
+        assert isinstance(job.regions, Regions)
+        products = [region.root for region in job.regions.regions if is_product(region)]
+        return bool(products) and all(instruction_for(job, root) for root in products)
+
+    def check(self, job: Job) -> Verdict:
+        if any(slices != 1 for slices in self.slices) or any(WARP * warps > self.items for warps in self.column_items):
+            return Verdict(self.name, f"slices must be 1, and column_items at most the warps, of {WARP} items each")
+        if self.chunk % WORDS_DEEP or any(k0 % WORDS_DEEP for k0 in self.k0):
+            return Verdict(self.name, f"chunk and k0 must be multiples of {WORDS_DEEP}")
+        return super().check(job)
+
+
+def _settings(tiling: AnyTiling) -> tuple[int, int, int]:
+    """A product's `column_items`, `slices` and `k0`."""
+    if isinstance(tiling, GroupTiling):
+        return tiling.column_items, tiling.slices, tiling.k0
+    return tiling.column_warps, 1, tiling.k0 * WORDS_DEEP
+
+
+def _group_sizes(job: Job) -> Iterable[int]:
+    device = profile(job)
+    usual = dict.fromkeys(min(count, power_of_two(device.max_group_size)) for count in (64, 128, 256))
+    return [device.stretch_items] if device.is_in_stretch else usual
+
+
 @lru_cache(maxsize=64)
-def _stages_of(config: Pipeline, job: Job) -> tuple[Stages, dict[Region, GroupTiling]]:
+def _stages_of(config: Pipeline, job: Job) -> tuple[Stages, dict[Region, AnyTiling]]:
     tiling = tiling_of(job, config.tile, config.chunk)
     assert isinstance(tiling, Tiling)
-    stages = Stages(job, tiling)
+    stages = Stages(job, tiling, config.on_tensor_cores)
     settings = zip(stages.products.items(), config.column_items, config.slices, config.k0, strict=True)
     return stages, {region: shape.tiling(config.items, *own) for (region, shape), *own in settings}
 

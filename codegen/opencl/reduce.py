@@ -13,8 +13,19 @@ from ..kernels.reduce import partial_types, reduce_grids, rows_and_length
 from ..schedule import Job, Tensors, within
 from ..tile.operations import Grid, TileProgram, operations
 from .configs import Teams
-from .limits import DeviceSchedule, dividing, filling_items, power_of_two, profile, usual_group_size, vector_lanes, vector_width
+from .limits import (
+    DeviceSchedule,
+    dividing,
+    filling_items,
+    overhead_seconds,
+    power_of_two,
+    profile,
+    usual_group_size,
+    vector_lanes,
+    vector_width,
+)
 from .map import whole_vectors
+from .tensor_cores import WARP
 from .timing import SERIAL_STEP_SECONDS
 
 SHORTEST_SPLIT_SHARE = 64
@@ -50,7 +61,7 @@ class Rows(DeviceSchedule):
             # Shuffles make a small team cheap, and a few vectors stay in registers from one pass to the next.
             vectors = length / dividing(width, root.inputs[0].shape[-1])
             enough = 2 * power_of_two(max(vectors - 1, 1) / VECTORS_KEPT)
-            team = power_of_two(min(max(filling_items(device) / rows, enough), 2 * vectors - 1, usual))
+            team = power_of_two(min(max(min(filling_items(device) / rows, WARP), enough), 2 * vectors - 1, usual))
             return [cls(width, team, usual // team, splits) for splits in _splits(wanted, team, length)]
         found = [cls(width, size, max(usual // size, 1)) for size in dict.fromkeys((team, 1))]
         split = [replace(found[0], splits=splits) for splits in _splits(wanted, team, length)[1:]]
@@ -71,12 +82,12 @@ class Rows(DeviceSchedule):
         return sum(dtype.size * (self.work_items() * self.lanes + 3) for dtype in types) if self.team > 1 else 0
 
     def estimate(self, job: Job) -> float:
-        rates, roots, (_, length) = job.target.rates, job.sketch.roots, rows_and_length(job.sketch)
+        rates, roots, (_, length) = profile(job).rates, job.sketch.roots, rows_and_length(job.sketch)
         # Each pass computes its operand afresh: a device has arithmetic to spare, and few registers.
         arithmetic = len(roots) * (2 * cost.root_operations(roots[0]) + job.work.other / 2)
         waiting = 0 if profile(job).is_cpu else len(roots) * length / (self.team * self.splits) * SERIAL_STEP_SECONDS
         launches = len(roots) * rates.launch_seconds if self.splits > 1 else 0
-        return cost.overhead_seconds(job) + arithmetic / rates.operations + waiting + launches
+        return overhead_seconds(job) + arithmetic / rates.operations + waiting + launches
 
     def temporaries(self, job: Job) -> tuple[TensorType, ...]:
         return partial_types(job.sketch, self.splits)

@@ -23,10 +23,13 @@ from ..kernels.pipeline import Style, held_tile, memory_order
 from ..kernels.tilings import elementwise_operations, rows_and_columns, sizes_of, tiled_stages
 from ..schedule import Job
 from ..target.device import DeviceProfile
-from . import timing
-from .configs import QUAD, GroupTiling, pitch_of
+from . import mma_timing, timing
+from .configs import QUAD, AnyTiling, GroupTiling, WarpTiling, pitch_of
 from .limits import OVERLAP, dividing, power_of_two, profile
 from .local_memory import Demand, lay_out
+from .mma import side_of, twin_bytes
+from .mma_timing import Task
+from .tensor_cores import FRAGMENT, WARP, WORDS_DEEP, instruction_for
 from .tiles import MOST_FETCHED
 from .timing import Needs, Problem, Work
 
@@ -59,8 +62,29 @@ class ProductShape:
     is_carried: bool
     is_cut: bool
     """Whether other tiles or chunks take other columns."""
+    task: Task | None = None
+    """If it is for tensor cores."""
 
-    def tiling(self, items: int, column_items: int, slices: int, k0: int) -> GroupTiling:
+    def work(self, tiling: AnyTiling) -> Work:
+        if isinstance(tiling, GroupTiling):
+            return timing.dot_work(self.problem, tiling)
+        assert self.task is not None
+        return mma_timing.product_work(self.task, tiling)
+
+    def registers(self, tiling: AnyTiling) -> float:
+        if isinstance(tiling, GroupTiling):
+            return timing.dot_registers(self.problem, tiling)
+        return mma_timing.product_needs(tiling).registers
+
+    def tiling(self, items: int, column_items: int, slices: int, k0: int) -> AnyTiling:
+        """On tensor cores, `column_items` counts warps, and `k0` words of depth."""
+        if self.task:
+            row_warps = items // (WARP * column_items)
+            sides = ((self.rows, row_warps), (self.columns, column_items))
+            rows, columns = (FRAGMENT * ceiling_divide(length, FRAGMENT * warps) for length, warps in sides)
+            return WarpTiling(
+                self.task.instruction, rows, columns, k0 // WORDS_DEEP, row_warps, column_items, width=QUAD
+            )
         row_items = items // (column_items * slices)
         m0, n0 = ceiling_divide(self.rows, row_items), QUAD * ceiling_divide(self.columns, QUAD * column_items)
         stages_left = not self.left_in_place
@@ -79,7 +103,8 @@ class ProductShape:
 
 
 class Stages:
-    def __init__(self, job: Job, tiling: Tiling) -> None:
+    def __init__(self, job: Job, tiling: Tiling, on_tensor_cores: bool = False) -> None:
+        self.on_tensor_cores = on_tensor_cores
         self.job, self.tiling, self.device = job, tiling, profile(job)
         self.regions = sorted(
             tiling.regions.regions, key=lambda region: Phase.INSIDE if region.phase is Phase.CARRIED else region.phase
@@ -94,7 +119,7 @@ class Stages:
         }
         self.held_bytes = sum(held.elements * held.dtype.size for tiles in self.held.values() for held in tiles)
 
-    def best_tilings(self, items: int) -> dict[Region, GroupTiling] | None:
+    def best_tilings(self, items: int) -> dict[Region, AnyTiling] | None:
         """For each product, the fastest by itself of those that leave the others room. None if nothing fits."""
         limit, tilings = self.device.local_memory_bytes, {}
         if self.held_bytes > limit:
@@ -111,14 +136,14 @@ class Stages:
             before += sum(held.elements * held.dtype.size for held in self.held[region])
         return tilings if self.local_bytes(items, tilings) <= limit else None
 
-    def local_bytes(self, items: int, tilings: Mapping[Region, GroupTiling]) -> int:
-        return lay_out(self._demands(items, tilings)).bytes
+    def local_bytes(self, items: int, tilings: Mapping[Region, AnyTiling]) -> int:
+        return lay_out(self._demands(items, tilings)).bytes + twin_bytes(self.job, items)
 
-    def seconds(self, items: int, tilings: Mapping[Region, GroupTiling]) -> float:
+    def seconds(self, items: int, tilings: Mapping[Region, AnyTiling]) -> float:
         work = sum((self._work(region, items, tilings.get(region)) for region in self.regions), Work())
         carried = sum(shape.m0 * shape.n0 for region, shape in tilings.items() if region.phase is Phase.CARRIED)
         registers = max(
-            (timing.dot_registers(self.products[region].problem, shape) for region, shape in tilings.items()),
+            (self.products[region].registers(shape) for region, shape in tilings.items()),
             default=40,
         )
         needs = Needs(items, registers + carried, self.local_bytes(items, tilings))
@@ -126,7 +151,7 @@ class Stages:
         traffic = cost.traffic_seconds(self.job)
         return self.device.rates.launch_seconds + computing + traffic - OVERLAP * min(traffic, computing)
 
-    def _work(self, region: Region, items: int, tiling: GroupTiling | None) -> Work:
+    def _work(self, region: Region, items: int, tiling: AnyTiling | None) -> Work:
         sizes, stage = self.sizes[region], region.stage
         operations = elementwise_operations(self.tiling, region, sizes, keeps_left=False)
         once = timing.instructions(items, operations / items) + timing.stores(
@@ -135,7 +160,7 @@ class Stages:
         each = timing.waits(barriers=bool(stage.held) or region.phase is Phase.CARRIED)
         reads_memory = any(value not in self.job.sketch.producers for value in stage.sketch.inputs)
         if tiling:
-            each += timing.dot_work(self.products[region].problem, tiling)
+            each += self.products[region].work(tiling)
             each += timing.instructions(
                 items, (tiling.m0 * tiling.n0 / tiling.slices if stage.held or region.phase is Phase.CARRIED else 0)
             )
@@ -157,7 +182,7 @@ class Stages:
             each += timing.instructions(items, timing.PER_STENCIL_TAP * sizes.combined * max(vectors / items, 0.5))
         return once + each * sizes.turns
 
-    def _demands(self, items: int, tilings: Mapping[Region, GroupTiling]) -> Iterator[Demand]:
+    def _demands(self, items: int, tilings: Mapping[Region, AnyTiling]) -> Iterator[Demand]:
         """As `demands_of` finds them in the program, or more."""
         carried = [region for region in self.regions if region.phase is Phase.CARRIED]
         state = []
@@ -195,6 +220,14 @@ class Stages:
             product.dtype.arithmetic.size,
         )
         packed, is_carried = is_packed(self.job, region.root), region.phase is Phase.CARRIED
+        task = None
+        if self.on_tensor_cores and (instruction := instruction_for(self.job, region.root)):
+            left, right = (side_of(self.job, region.stage.sketch, region.root, side, instruction) for side in (0, 1))
+            sources = region.stage.sketch.part(region.root.inputs[:1]).inputs or region.root.inputs[:1]
+            is_stored = self.job.sketch.producers.keys().isdisjoint(sources)
+            # The stage's other work is priced apart.
+            sides = (side._replace(operations=0) for side in (left._replace(is_copy=left.is_copy and is_stored), right))
+            task = Task(problem, instruction, next(sides), next(sides), 0, 0, 0)
         return ProductShape(
             rows,
             max(columns // groups, 1),
@@ -203,6 +236,7 @@ class Stages:
             packed,
             is_carried,
             not box[product.column_axis].is_fixed,
+            task,
         )
 
     def _is_left_in_place(self, region: Region) -> bool:
@@ -225,9 +259,25 @@ class Stages:
 @lru_cache(maxsize=1 << 14)
 def _best_tiling(
     device: DeviceProfile, shape: ProductShape, items: int, groups: int, before: int, held: int
-) -> GroupTiling | None:
+) -> AnyTiling | None:
     """`held` counts the bytes of all tiles, and `before` those that are live when this product starts."""
     problem, found = shape.problem, []
+    for tiling in _warp_tilings(shape, items) if shape.task else _item_tilings(shape, items):
+        needed = max(
+            before + tiling.local_elements * problem.element_bytes,
+            held + tiling.partial_elements * problem.element_bytes,
+        )
+        if (
+            tiling.m0 * tiling.n0 <= device.accumulators
+            and needed <= device.local_memory_bytes
+            and not (shape.is_cut and shape.is_packed and tiling.columns != shape.columns)
+        ):
+            needs = Needs(items, shape.registers(tiling), needed)
+            found.append((timing.staged_seconds(device, groups, needs, shape.work(tiling)), tiling))
+    return min(found, key=lambda pair: pair[0])[1] if found else None
+
+
+def _item_tilings(shape: ProductShape, items: int) -> Iterator[AnyTiling]:
     across = [
         count
         for count in (1, 2, 4, 8, 16, 32, 64, 128)
@@ -237,21 +287,20 @@ def _best_tiling(
         across, (1,) if shape.is_carried else (1, 2, 4, 8, 16), (4, 8, 16, 32)
     ):
         depth = k0 * slices
-        if column_items * slices > items or (depth >= 2 * problem.depth and depth > QUAD):
+        if column_items * slices > items or (depth >= 2 * shape.problem.depth and depth > QUAD):
             continue
         tiling = shape.tiling(items, column_items, slices, k0)
+        assert isinstance(tiling, GroupTiling)
         fetched = (tiling.rows * tiling.stages_left + tiling.columns * tiling.stages_right) * depth
-        needed = max(
-            before + tiling.local_elements * problem.element_bytes,
-            held + tiling.partial_elements * problem.element_bytes,
-        )
-        if (
-            tiling.m0 <= MOST_ROWS_PER_ITEM
-            and tiling.m0 * tiling.n0 <= device.accumulators
-            and fetched <= MOST_FETCHED * items
-            and needed <= device.local_memory_bytes
-            and not (shape.is_cut and shape.is_packed and tiling.columns != shape.columns)
-        ):
-            needs = Needs(items, timing.dot_registers(problem, tiling), needed)
-            found.append((timing.staged_seconds(device, groups, needs, timing.dot_work(problem, tiling)), tiling))
-    return min(found, key=lambda pair: pair[0])[1] if found else None
+        if tiling.m0 <= MOST_ROWS_PER_ITEM and fetched <= MOST_FETCHED * items:
+            yield tiling
+
+
+def _warp_tilings(shape: ProductShape, items: int) -> Iterator[AnyTiling]:
+    for column_warps, deep in combinations((1, 2, 4, 8), (1, 2, 4)):
+        if WARP * column_warps <= items:
+            tiling = shape.tiling(items, column_warps, 1, deep * WORDS_DEEP)
+            if (
+                deep == 1 or tiling.depth < 2 * shape.problem.depth
+            ) and tiling.rows * tiling.depth <= MOST_FETCHED * items:
+                yield tiling

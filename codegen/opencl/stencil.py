@@ -1,7 +1,9 @@
 """Configs and prices for pooling, LRN's window and depthwise convolution."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import product as combinations
 from typing import Self
 
 from sketchfuse.ir import index
@@ -18,6 +20,8 @@ from ..schedule import Job, Tensors, within
 from ..tile.operations import TileProgram, Window
 from .configs import Teams
 from .limits import DeviceSchedule, filling_items, lanes_along, profile, usual_group_size, vector_width, with_overhead
+
+INSTRUCTIONS_IN_A_WAIT = 300
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,8 @@ class SlidingWindow(DeviceSchedule):
         # The largest tile that leaves enough work-items to fill the device comes first.
         tiles = [(4, device.vector_lanes), (2, device.vector_lanes), (2, 1), (1, 1)]
         tiles.sort(key=lambda tile: tile != (1, 1) and tile[0] * tile[1] > share)
+        if device.is_in_stretch:
+            tiles = sorted(combinations((1, 2, 3, 4), (1, 2, 4)), key=lambda tile: _latency(job, *tile))[: len(tiles)]
         return [cls(*tile, usual_group_size(job)) for tile in tiles]
 
     def check(self, job: Job) -> Verdict:
@@ -66,6 +72,18 @@ class SlidingWindow(DeviceSchedule):
             window = replace(window, run=runs[-1].variable, pixels=min(self.pixels, runs[-1].range.most))
             sizes[runs[-1].variable] = window.pixels
         return (replace(window_grid(window, sizes), config=Teams(1, self.group_size)),)
+
+
+def _latency(job: Job, pixels: int, lanes: int) -> float:
+    """Roughly the instructions that a work-item runs in a stretch, where work-groups take turns."""
+    stencil = Stencil.of(job.sketch.roots[0])
+    shape, size = [index.likely(extent) for extent in stencil.root.output.shape], stencil.sliding.size
+    if not shape or shape[min(1, len(shape) - 1)] % lanes:
+        return math.inf
+    items = math.prod(shape[:-1]) * math.ceil(shape[-1] / pixels) / lanes
+    loads = math.prod(size[:-1]) * (size[-1] + (pixels - 1) * stencil.sliding.stride[-1])
+    instructions = loads * (3 + 2 * lanes) + math.prod(size) * (1 + lanes + pixels * lanes)
+    return math.ceil(items / filling_items(profile(job))) * (instructions + INSTRUCTIONS_IN_A_WAIT)
 
 
 def arranged(window: Window, views: Views, lanes: int) -> Window:

@@ -13,6 +13,8 @@ CELL_BYTES = 16
 """Operands move between memories in cells of this size."""
 FRAGMENT = 16
 """A warp's rows and columns come in multiples of this: one instruction's rows, and two instructions' columns."""
+WORDS_DEEP = 8
+"""Of one instruction, in words of 4 bytes."""
 WARP_GROUP = 4
 """The warps that take part in one `wgmma`."""
 

@@ -156,7 +156,9 @@ def dot_registers(problem: Problem, tile: GroupTiling) -> float:
 
 def staged_seconds(device: DeviceProfile, groups: int, needs: Needs, work: Work) -> float:
     """For a kernel that works through local memory."""
-    seconds = kernel_seconds(device, groups, needs, work + Work(ISSUE * ceiling_divide(needs.items, WARP) * PER_ITEM, START))
+    seconds = kernel_seconds(
+        device, groups, needs, work + Work(ISSUE * ceiling_divide(needs.items, WARP) * PER_ITEM, START)
+    )
     return seconds if device.fast_local_memory else SLOW_LOCAL_MEMORY * seconds
 
 

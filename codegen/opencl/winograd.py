@@ -13,14 +13,13 @@ from sketchfuse.ir.fusion.verdict import Verdict
 from sketchfuse.ir.graph import Value
 from sketchfuse.ir.types import DType, TensorType
 
-from .. import cost
 from ..kernels.winograd import Blocks, in_three_grids, pack_points, point_types
 from ..schedule import Job, Tensors
 from ..tile.operations import TileProgram, configured
 from ..tile.transforms import Transforms
 from . import timing
 from .configs import QUAD, Teams
-from .limits import dividing, profile, usual_group_size
+from .limits import dividing, overhead_seconds, profile, usual_group_size
 from .product import Staged, with_tiling
 from .tiles import best_staged
 from .timing import Problem
@@ -67,16 +66,12 @@ class Winograd(Staged):
         return super().check(job)
 
     def estimate(self, job: Job) -> float:
-        problem, rates = _at_points(job, self.outputs), job.target.rates
+        problem, rates = _at_points(job, self.outputs), profile(job).rates
         moved = sum(index.likely(points.elements) * problem.element_bytes for points in self.temporaries(job))
         weights = problem.groups * problem.depth * problem.columns[0] * problem.element_bytes
         transforms = timing.TRANSFORM_LAUNCHES * rates.launch_seconds + 1.5 * moved / rates.bandwidth(moved)
         products = timing.tiled_seconds(profile(job), problem, self.tiling(job), 1) + weights / rates.memory / 2
-        return (
-            cost.overhead_seconds(job, (Transforms(self.outputs, TAPS).size / self.outputs) ** 2)
-            + products
-            + transforms
-        )
+        return overhead_seconds(job, (Transforms(self.outputs, TAPS).size / self.outputs) ** 2) + products + transforms
 
     @property
     def _sizes(self) -> Blocks:

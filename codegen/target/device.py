@@ -68,7 +68,6 @@ DESKTOP = DeviceProfile(
 NVIDIA = replace(
     DESKTOP,
     name="nvidia",
-    rates=replace(DESKTOP.rates, launch_seconds=2e-6),
     local_memory_bytes=48 << 10,
     max_parameter_bytes=4096,
     compute_capability=80,

@@ -164,11 +164,12 @@ static sketchfuse_status clear_status(State *state, Handle queue, sketchfuse_err
 
 static sketchfuse_status wait_for(State *state, Handle queue, sketchfuse_error *error) {
     const OpenCl *cl = &state->cl;
-    int32_t code = 0;
-    if (state->must_read_status)
-        code = cl->EnqueueReadBuffer(queue, state->status, 1, 0, status_bytes(), state->host_status, 0, NULL, NULL);
+    /* The queue is in order, so a blocking read waits for all of it too. */
+    int32_t code = state->must_read_status ? cl->EnqueueReadBuffer(queue, state->status, 1, 0, status_bytes(),
+                                                                   state->host_status, 0, NULL, NULL)
+                                           : cl->Finish(queue);
     state->must_read_status = false;
-    TRY(opencl_check(cl, code ? code : cl->Finish(queue), "running the kernels", "", error));
+    TRY(opencl_check(cl, code, "running the kernels", "", error));
     if (state->host_status[tables.lookup_count]) {
         TRY(clear_status(state, queue, error));
         return recover_stretches(state, queue, error);

@@ -5,12 +5,12 @@
 #include "opencl.h"
 
 enum { OWN_PARAMETERS = 6, FIRST_PARAMETER = 1, END_PARAMETER = 2 };
-enum { LINE_BYTES = 128, TABLE_BYTES = 48 << 10, COUNTER_BYTES = 256 };
+enum { LINE_BYTES = 128, TABLE_BYTES = 48 << 10, COUNTER_BYTES = 256, MOST_LINES_OF_A_SHARE = 512 };
 /* More would push out of the cache what the present step needs. */
 #define MOST_PREFETCHED_BYTES (12 << 20)
 
 typedef struct {
-    int32_t first_share, shares, part, first_lookup, first_argument;
+    int32_t first_share, shares, awaited, part, first_lookup, first_argument;
     uint32_t ahead, ahead_lines;
 } StretchStep;
 
@@ -116,7 +116,7 @@ static void plan_prefetch(State *state, size_t number, const Launch *launch, Str
     }
     if (!total || launch->lookup_count || end - start > MOST_PREFETCHED_BYTES) return;
     earlier->ahead = start / LINE_BYTES;
-    earlier->ahead_lines = (end - start + LINE_BYTES - 1) / LINE_BYTES;
+    earlier->ahead_lines = least((end - start + LINE_BYTES - 1) / LINE_BYTES, earlier->shares * MOST_LINES_OF_A_SHARE);
 }
 
 static size_t table_bytes(size_t steps, size_t arguments) {
@@ -144,6 +144,7 @@ static sketchfuse_status write_table(State *state, size_t number, size_t first, 
         const Launch *launch = &launches[at];
         int64_t groups = largest->values[launch->counts[0]];
         steps[at].shares = groups < 1 ? 1 : least(groups, units);
+        steps[at].awaited = at && launch->overlaps ? steps[at - 1].awaited : steps[at].first_share;
         steps[at].part = launch->part;
         steps[at].first_lookup = launch->first_lookup;
         steps[at].first_argument = (int32_t *)next - (int32_t *)steps;
@@ -254,8 +255,11 @@ size_t report_stretch_times(State *state, const Call *call, size_t first) {
     uint64_t starts[stretch->count + 1];
     bool is_read = !state->cl.EnqueueReadBuffer(state->timed_queue, stretch->progress, 1, COUNTER_BYTES, sizeof starts,
                                                 starts, 0, NULL, NULL);
-    for (size_t at = 0; at < stretch->count; at++)
+    /* Steps that overlap may start in any order. The last of them is given the time that they take together. */
+    for (size_t at = 0; at < stretch->count; at++) {
+        if (is_read && starts[at + 1] < starts[at]) starts[at + 1] = starts[at];
         report_time(call, &launches[at], is_read ? (int64_t)(starts[at + 1] - starts[at]) : 0);
+    }
     return stretch->count;
 }
 

@@ -19,7 +19,6 @@ from ..limits import dividing
 from .sharing import guarded
 from .team import Team
 
-
 Config = TypeVar("Config", GroupTiling, WarpTiling)
 
 
@@ -76,7 +75,11 @@ class Block(ABC, Generic[Config]):
         at = here.at(self.depth.variable, self.depth.range.start + piece * width + lanes(width)).subscripts(left.at)
         borders = zip(at[2:], left.value.shape[2:], strict=True) if self.dot.convolution else ()
         tests = [pair for subscript, extent in borders for pair in ((0, subscript), (subscript + 1, extent))]
-        return Read(left.value, at), code.at_most(*self.within_depth(piece, width), *tests)
+        return Read(left.value, at), code.at_most(*self.within_depth(piece, width), *tests, *self.row_tests(row))
+
+    def row_tests(self, row: Index) -> list[tuple[Index, Index]]:
+        """Where these fail, a row of the left operand is zeros."""
+        return []
 
     def finish(self, epilogue: Map, row: Index, vector: Index, result: Expr | None, cells: Mapping[Tile, Cell]) -> None:
         """Run a map on a vector of the block, as far as that lies within the product."""

@@ -13,7 +13,7 @@ from ...tir.memory import Registers
 from ...tir.vectors import lanes
 from ..configs import QUAD, pitch_of
 from ..limits import dividing
-from .block import Block, Config, ItemBlock
+from .block import ItemBlock
 from .sharing import FAN_IN, fold, guarded, remaining, rounds, shared_loop
 
 
@@ -39,7 +39,7 @@ def multiply(block: ItemBlock, carried: Mapping[Tile, Registers]) -> None:
         with block.own_results() as (row, vector, slot):
             finish(row, vector, code.bind(sums.totals[slot]), slot)
     else:
-        add_slices(block, sums.totals, finish)
+        _add_slices(block, sums.totals, finish)
 
 
 class _Sums:
@@ -192,7 +192,7 @@ class _Staging:
                 yield number, line, code.in_range(slot % breadth, breadth)
 
 
-def add_slices(block: Block[Config], totals: Registers, finish: Callable[[Index, Index, Expr], None]) -> None:
+def _add_slices(block: ItemBlock, totals: Registers, finish: Callable[[Index, Index, Expr], None]) -> None:
     """Adds the slices up in local memory, and gives each vector of the block to `finish` once."""
     code, config, item, width = block.code, block.config, block.team.members.own, block.config.width
     per_row = config.columns // width

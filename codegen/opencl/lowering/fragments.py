@@ -5,7 +5,7 @@ operation touches only the elements of a tile that lie at its own row and column
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from sketchfuse.ir import index
@@ -14,7 +14,7 @@ from sketchfuse.ir.index import Index, Variable
 from sketchfuse.ir.types import DType
 
 from ...tile import operations as tile
-from ...tile.operations import Axis, Place, Tile
+from ...tile.operations import Place, Tile
 from ...tir.code import Expr, widen
 from ...tir.lowering import Point
 from ...tir.memory import Registers, StridedArray
@@ -22,10 +22,11 @@ from ...tir.opencl import nvidia
 from ..configs import QUAD, RowWarps, WarpTiling
 from ..fragments import rows_and_columns
 from ..tensor_cores import FRAGMENT, TF32_ROUNDING
+from .block import row_count
 from .mma import add_pair, as_rows, right_fragments, zeroed_sums
 from .operands import Operand, ring
 from .team import Team
-from .warps import Box, Lane, WarpBlock
+from .warps import Box, Lane, Slot, Slots, WarpBlock
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +66,7 @@ class Fragments:
             if isinstance(statement, tile.For):
                 self._loop(statement, point)
             else:
+                self.function.enter()
                 self._without_operands(statement, point)
 
     def _registers(self, target: Tile) -> Registers:
@@ -73,12 +75,10 @@ class Fragments:
             return self.function.registers("held", target.dtype, config.m0)
         return self.function.registers("held", target.dtype, config.m0 * config.vectors_for(columns), config.width)
 
-    def _box(self, axes: tuple[Axis, ...], point: Point) -> Box:
-        return Box(self.team, self.lane, point, *rows_and_columns(axes, self.rows))
-
     def _without_operands(self, operation: tile.Statement, point: Point) -> None:
         if isinstance(operation, tile.Map):
-            self._box(operation.axes, point).compute(operation, self.tiles)
+            box = Box(self.team, self.lane, point, *rows_and_columns(operation.axes, self.rows))
+            box.compute(operation, box.slots(self.tiles))
         else:
             assert isinstance(operation, tile.Reduce)
             self._reduce(operation, point)
@@ -109,6 +109,10 @@ class Fragments:
             lefts.update({dot: self._left(WarpBlock(self.team, dot, point)) for dot in fixed})
 
         def run(turn: Index, start: Index) -> None:
+            with code.when(self._has_rows(point)):
+                run_body(turn, start)
+
+        def run_body(turn: Index, start: Index) -> None:
             for operation in loop.body:
                 if isinstance(operation, tile.Dot):
                     block = WarpBlock(self.team, operation, at_turn(turn))
@@ -127,15 +131,22 @@ class Fragments:
         operands = [(rights[dot], partial(block_at, dot)) for dot in self.dots]
         ring(operands, turns, lambda *_: None, run, is_short and isinstance(turns, int) and turns > 1, read_fixed)
 
+    def _has_rows(self, point: Point) -> Expr | bool:
+        """A warp with none only helps to fetch. Twins need every warp to make the same calls."""
+        first, (outer, *inner) = self.lane.first_row(0), map(point.axis, self.dots[0].rows)
+        position = outer.range.start + first // row_count(inner)
+        return self.function.profile.twins or self.code.at_most(
+            (first + 1, self.rows), (position + 1, outer.variable.extent)
+        )
+
     def _left(self, block: WarpBlock) -> Registers:
         """The fragments of a product's left operand, with zeros past the end of the depth."""
         code, dot, config = self.code, block.dot, block.config
         box, fragments = Box(self.team, self.lane, block.point, dot.rows, dot.depth), config.warp_rows // FRAGMENT
         values = self.function.registers("operand", DType.F32, config.m0 * box.vectors, config.width)
         with code.loop("row", config.m0, unroll=True) as row:
-            at_row = box.at_row(row)
             with code.loop("vector", box.vectors, unroll=True) as vector:
-                here = box.at_vector(at_row, vector).with_cells(box.cells(self.tiles, row, vector))
+                here = box.at(box.slot(self.tiles, row, vector))
                 element = self.team.elements(dot.formula, here).read(dot.left.value, here.subscripts(dot.left.at))
                 values[row * box.vectors + vector] = code.select(box.is_inside(vector), element, block.zero)
         lefts = self.function.registers("left", DType.U32, fragments * config.k0, QUAD)
@@ -164,7 +175,14 @@ class Fragments:
                 rights = right(pair * FRAGMENT, deep, True)
                 with code.loop("fragment", fragments, unroll=True) as fragment:
                     add_pair(block, sums, fragment, lefts[fragment * config.k0 + deep], rights)
-            box.compute(epilogue, self.tiles, (dot.result, as_rows(block, sums, fragments)), (2 * pair, 2))
+            totals = as_rows(block, sums, fragments)
+
+            def locate(number: Index) -> Slot:
+                row, half = self.function.places(number, (config.m0, 2))
+                slot = box.slot(self.tiles, row, 2 * pair + half)
+                return replace(slot, cells={**slot.cells, dot.result: (totals, number)})
+
+            box.compute(epilogue, Slots(totals.count, locate))
 
     def _reduce(self, operation: tile.Reduce, point: Point) -> None:
         code, function, operator, dtype = self.code, self.function, operation.operator, operation.result.dtype
@@ -172,12 +190,14 @@ class Fragments:
         box, m0 = Box(self.team, self.lane, point, operation.axes, over), self.lane.config.m0
         combine = partial(function.elements.apply, operator.combiner, dtype)
         identity = function.elements.constant(operator.identity(dtype), dtype)
-        partial_results, results = function.registers("total", dtype, lanes=box.width), function.registers("row", dtype, m0)
+        partial_results, results = (
+            function.registers("total", dtype, lanes=box.width),
+            function.registers("row", dtype, m0),
+        )
         with code.loop("row", m0, unroll=True) as row:
-            at_row = box.at_row(row)
             partial_results[0] = identity
             with code.loop("vector", box.vectors, unroll=True) as vector:
-                here = box.at_vector(at_row, vector).with_cells(box.cells(self.tiles, row, vector))
+                here = box.at(box.slot(self.tiles, row, vector))
                 element = widen(self.team.evaluator(operation.formula, here)(operation.operand), box.width)
                 partial_results[0] = combine(partial_results[0], code.select(box.is_inside(vector), element, identity))
             total = code.fold_lanes(partial_results[0], combine)
@@ -185,4 +205,4 @@ class Fragments:
                 total = combine(total, function.nvidia.shuffle(total, distance))
             results[row] = total
         rows = Box(self.team, self.lane, point, operation.axes, None)
-        rows.compute(operation.epilogue, self.tiles, (operation.result, results))
+        rows.compute(operation.epilogue, rows.slots({**self.tiles, operation.result: results}))

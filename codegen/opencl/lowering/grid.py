@@ -10,7 +10,8 @@ from ...tile.operations import Place, Tile
 from ...tir.lowering import Point
 from ...tir.memory import Registers
 from ...tir.opencl.function import OpenClFunction
-from ..configs import GroupTiling, RowWarps, Teams, WarpTiling
+from ..configs import AnyTiling, RowWarps, Teams, WarpTiling
+from ..limits import profile
 from ..local_memory import Layout, demands_of, lay_out, members_of
 from ..tensor_cores import WARP
 from .block import ItemBlock
@@ -26,11 +27,14 @@ from .window import slide
 
 def lower_grid(grid: tile.Grid, function: OpenClFunction) -> None:
     teams, code, points = grid.config, function.code, grid.points
+    function.has_entered = not profile(function.step.job).is_in_stretch
     if isinstance(teams, RowWarps):
         _lower_in_fragments(grid, teams, function)
         return
     assert isinstance(teams, Teams)
     function.most_registers = teams.most_registers
+    # Only a lone product on tensor cores has something to do before it enters.
+    function.has_entered |= not (len(grid.body) == 1 and isinstance(getattr(grid.body[0], "config", None), WarpTiling))
     # The work-groups of a stretch have one size, and shuffles need whole warps.
     count = teams.count if function.profile.compute_capability else min(teams.count, index.largest(points))
     (group,), item = function.grid([index.ceiling_divide(points, count)], count * teams.size)
@@ -128,7 +132,7 @@ class _Statements:
                 self.team.memory_of(target).flat().store((number,), initial)
             return
         (dot,) = (statement for statement in tile.operations(loop.body) if target in tile.tiles_written(statement))
-        assert isinstance(dot, tile.Dot) and isinstance(dot.config, GroupTiling | WarpTiling)
+        assert isinstance(dot, tile.Dot) and isinstance(dot.config, AnyTiling)
         registers = self.team.function.registers(
             "carried", target.dtype, dot.config.m0 * dot.config.vectors, dot.config.width
         )
@@ -150,6 +154,6 @@ class _Statements:
             return members_of(operation, self.team.teams) > 1
         return (
             isinstance(operation, tile.Dot)
-            and isinstance(operation.config, GroupTiling | WarpTiling)
+            and isinstance(operation.config, AnyTiling)
             and operation.config.local_elements > 0
         )

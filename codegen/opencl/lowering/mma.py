@@ -1,45 +1,111 @@
 """A `dot` on tensor cores, with both operands passing through local memory."""
 
-from collections.abc import Mapping
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 
-from sketchfuse.ir import index
+from sketchfuse.ir import index, ops
+from sketchfuse.ir.fusion.placement import Placement, pulls
+from sketchfuse.ir.fusion.sketch import Sketch, is_literal
 from sketchfuse.ir.index import Index
+from sketchfuse.ir.ops.components.index_maps import Lookup
 from sketchfuse.ir.types import DType
 
-from ...tile.operations import Place, Tile, tiles_written
+from ...tile.operations import Element, Formula, Map, Place, Tile, in_registers, tiles_written
 from ...tir.code import Expr
 from ...tir.memory import Registers
 from ...tir.opencl import nvidia
 from ...tir.vectors import lanes
 from ..configs import QUAD
 from ..tensor_cores import FRAGMENT, TF32_ROUNDING
-from .dot import add_slices
 from .operands import Operand, ring
-from .warps import Box, Lane, WarpBlock
+from .sharing import fold
+from .warps import Box, Lane, Slot, Slots, WarpBlock
+
+MOST_READ_EARLY = 64
+"""Floats of a work-item."""
 
 
 def multiply_on_tensor_cores(block: WarpBlock, carried: Mapping[Tile, Registers]) -> None:
     config, code, dot, lane = block.config, block.code, block.dot, block.lane
-    steps = index.ceiling_divide(block.depth_count, config.depth)
-    totals = _add_steps(block, steps)
+    vectors = index.ceiling_divide(config.m0 * config.vectors, config.slices)
+    room = 0 if block.function.most_registers or carried else MOST_READ_EARLY // (vectors * config.width)
+    early, epilogues = zip(
+        *(_with_early_reads(epilogue, room // len(dot.epilogues)) for epilogue in dot.epilogues), strict=True
+    )
+    tiles = {
+        store.tile: block.function.registers("early", store.tile.dtype, vectors, config.width)
+        for reading in early
+        for store in reading.stores
+    }
+
+    def run(maps: Sequence[Map], tiles: Mapping[Tile, Registers]) -> None:
+        """Each sibling's map, in the blocks that are its own."""
+        for operation in (operation for operation in maps if operation.stores):
+            box = Box(block.team, lane, block.point, dot.rows, operation.axes[-1])
+            assert box.columns is not None
+            start, extent = box.columns.range.start, box.columns.variable.extent
+            with code.when(code.at_most((0, start), (start + 1, extent)) if len(maps) > 1 else True):
+                box.compute(operation, box.slots(tiles) if config.slices == 1 else _slots_of_slice(block, tiles))
+
+    totals = _add_steps(block, index.ceiling_divide(block.depth_count, config.depth), partial(run, early, tiles))
     if config.slices > 1 or any(target.place is Place.SCRATCH for target in tiles_written(dot)):
         code.barrier()  # What comes next overlays the operands.
-    if config.slices > 1:
-
-        def finish(row: Index, vector: Index, total: Expr) -> None:
-            for epilogue in dot.epilogues:
-                block.finish(epilogue, row, vector, total, {})
-
-        add_slices(block, totals, finish)
-        return
-    for epilogue in dot.epilogues:
-        columns = block.point.axis(epilogue.axes[-1])
-        is_own = code.at_most((0, columns.range.start), (columns.range.start + 1, columns.variable.extent))
-        with code.when(is_own if len(dot.epilogues) > 1 else True):
-            Box(block.team, lane, block.point, dot.rows, epilogue.axes[-1]).compute(epilogue, carried, (dot.result, totals))
+    run(epilogues, {**carried, **tiles, dot.result: totals if config.slices == 1 else _add_slices(block, totals)})
 
 
-def _add_steps(block: WarpBlock, steps: index.Dimension) -> Registers:
+def _with_early_reads(epilogue: Map, most: int) -> tuple[Map, Map]:
+    """A map that reads a few of the epilogue's inputs into registers, and the epilogue as it then is.
+
+    Nothing hides the latency of those reads in a brief kernel, unless they start along with the operands'.
+    """
+    formula, places = epilogue.formula, defaultdict(list)
+    if not any(isinstance(node.operator, ops.Pad | Lookup) for node in formula.sketch.nodes):
+        wanted = [(store.value, formula.placement.at[store.value]) for store in epilogue.stores]
+        supplied = {*formula.sketch.producers, *formula.held, *(load.value for load in formula.loads)}
+        for value, at in pulls(formula.sketch, wanted):
+            if value not in supplied and not is_literal(value):
+                places[value].append(at)
+    read = dict([(value, own[0]) for value, own in places.items() if len(own) == 1][:most])
+    elements = tuple(Element(value, in_registers(value.name, value.dtype, ()), ()) for value in read)
+    reading = Map(epilogue.axes, Formula(Sketch((), ()), Placement(read, frozenset())), elements)
+    return reading, replace(epilogue, formula=replace(formula, loads=(*formula.loads, *elements)))
+
+
+def _slots_of_slice(block: WarpBlock, tiles: Mapping[Tile, Registers]) -> Slots:
+    """The warps that share some results deal them out among themselves, a vector of each lane at a time."""
+    config, count = block.config, block.config.m0 * block.config.vectors
+
+    def locate(turn: Index) -> Slot:
+        number = turn * config.slices + block.slice
+        row, vector = block.function.places(index.minimum(number, count - 1), (config.m0, config.vectors))
+        return Slot(
+            row, vector, {target: (registers, turn) for target, registers in tiles.items()}, ((number + 1, count),)
+        )
+
+    return Slots(index.ceiling_divide(count, config.slices), locate)
+
+
+def _add_slices(block: WarpBlock, totals: Registers) -> Registers:
+    """Through local memory, in a fixed order. Gives this warp's share of the sums."""
+    code, config, width = block.code, block.config, block.config.width
+    items = config.items // config.slices
+    memory = block.team.working_memory(block.dot, DType.F32)
+    item = block.team.members.own - block.slice * items
+    partials = memory.carve(memory.offset + item * width + lanes(width), totals.count * items * width, items * width)
+    with code.loop("sum", totals.count, unroll=True) as number:
+        partials.store((block.slice, number), totals[number])
+    code.barrier()
+    own = block.function.registers("total", DType.F32, index.ceiling_divide(totals.count, config.slices), width)
+    with code.loop("sum", own.count, unroll=True) as turn:
+        number = index.minimum(turn * config.slices + block.slice, totals.count - 1)
+        own[turn] = fold(code, config.slices, lambda part: partials.load(part, number), operator.add)
+    return own
+
+
+def _add_steps(block: WarpBlock, steps: index.Dimension, meanwhile: Callable[[], None]) -> Registers:
     config, code, function, lane = block.config, block.code, block.function, block.lane
     instructions, name = function.nvidia, config.instruction.name
     left = Operand(block, True, 0)
@@ -52,7 +118,9 @@ def _add_steps(block: WarpBlock, steps: index.Dimension) -> Registers:
 
     def load_left(start: Index, fragment: Index, deep: Index) -> Expr:
         half, line = function.places(lane.number, (2, FRAGMENT))
-        words = instructions.load_matrices(left.pointer(left.position(start, lane.first_row(fragment) + line, 2 * deep + half)))
+        words = instructions.load_matrices(
+            left.pointer(left.position(start, lane.first_row(fragment) + line, 2 * deep + half))
+        )
         return _rounded(left, words)
 
     def by_warps(_: Index, start: Index) -> None:
@@ -87,7 +155,13 @@ def _add_steps(block: WarpBlock, steps: index.Dimension) -> Registers:
         code.branch(has_wgmma, lambda: instructions.await_wgmma(sums), lambda: by_warps(step, start))
         pairwise.advance(config.k0)
 
-    ring([(operand, lambda step: (block, step)) for operand in (left, right)], steps, before_fetching, after_fetching)
+    ring(
+        [(operand, lambda step: (block, step)) for operand in (left, right)],
+        steps,
+        before_fetching,
+        after_fetching,
+        meanwhile=meanwhile,
+    )
     pairwise.finish()
     return as_rows(block, sums, fragments)
 
@@ -104,10 +178,14 @@ def add_pair(block: WarpBlock, sums: Registers, pair: Index, left: Expr, rights:
     """The two instructions for 16 rows and 16 columns."""
     for half in range(2):
         right = nvidia.picked(block.code, rights, 2 * half, 2 * half + 1)
-        sums[2 * pair + half] = block.function.nvidia.mma(block.config.instruction.name, left, right, sums[2 * pair + half])
+        sums[2 * pair + half] = block.function.nvidia.mma(
+            block.config.instruction.name, left, right, sums[2 * pair + half]
+        )
 
 
-def right_fragments(right: Operand, lane: Lane, start: Index, column: Index, deep: Index, by_pairs: bool = False) -> Expr:
+def right_fragments(
+    right: Operand, lane: Lane, start: Index, column: Index, deep: Index, by_pairs: bool = False
+) -> Expr:
     """For the 16 columns from `column`, at the depth of instruction `deep`.
 
     `by_pairs` says that a lane's two words of the left fragment are neighbours in depth, as two sums of a product are.

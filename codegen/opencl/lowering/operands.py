@@ -41,6 +41,7 @@ class Operand:
         self.memory = block.team.working_memory(dot, DType.F32)
         self.cell = cell = config.instruction.cell
         is_packed = not is_left and isinstance(dot.right, Panels)
+        self.is_constant = is_packed and self.function.is_constant(block.right_read.value)
         self.piece = cell if is_packed else dividing(cell, dot.channels)
         """How many elements along the depth are inside or outside the operand together."""
         read = dot.left if is_left else block.right_read
@@ -170,12 +171,14 @@ class Operand:
                 yield (turn, low, high) if self._is_line_first else (turn, high, low)
 
 
+Source = tuple[Operand, Callable[[Index], tuple[WarpBlock, Index]]]
+"""An operand, and a function that gives for a step the block and the step within that."""
 Stage = Callable[[Index, Index], None]
 """Given a step, and where its blocks start."""
 
 
 def ring(
-    operands: Sequence[tuple[Operand, Callable[[Index], tuple[WarpBlock, Index]]]],
+    operands: Sequence[Source],
     steps: Dimension,
     before_fetching: Stage,
     after_fetching: Stage,
@@ -184,8 +187,7 @@ def ring(
 ) -> None:
     """Runs the steps over a ring of buffers, with one barrier for each. While one is in use, the others fill.
 
-    Each operand comes with a function that gives, for a step, the block and the step within it. `meanwhile`
-    runs while the first blocks are on their way.
+    `meanwhile` runs while the first blocks are on their way.
     """
     first = operands[0][0]
     code, instructions, config = first.code, first.function.nvidia, first.config
@@ -193,8 +195,10 @@ def ring(
     has_room_for_all = index.at_most(steps, config.buffers)
     ahead = index.largest(steps) if has_room_for_all else config.buffers - 1
 
-    def fetch(step: Index, start: Index) -> None:
-        for operand, place in sorted(operands, key=lambda pair: not pair[0].is_copy):
+    early = [pair for pair in operands if pair[0].is_constant and pair[0].is_copy and not first.function.has_entered]
+
+    def fetch(step: Index, start: Index, chosen: Sequence[Source] = operands) -> None:
+        for operand, place in sorted(chosen, key=lambda pair: not pair[0].is_copy):
             operand.fetch(*place(step), start)
 
     def put(start: Index) -> None:
@@ -222,9 +226,13 @@ def ring(
             with guarded(code, step + ahead, steps):
                 put(free)
 
+    # In a stretch, weights can be on their way while other groups finish the step before.
+    with code.loop("ahead", ahead) as step, guarded(code, step, steps) as inside:
+        fetch(inside, inside * size, early)
+    first.function.enter()
     with code.loop("ahead", ahead, unroll=ahead <= 2) as step:
         with guarded(code, step, steps) as inside:
-            fetch(inside, inside * size)
+            fetch(inside, inside * size, [pair for pair in operands if pair not in early])
             put(inside * size)
         instructions.commit_copies()
     meanwhile()

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from sketchfuse.ir import index
 from sketchfuse.ir.index import Index
 
-from ...tile.operations import Axis, Dot, Element, Map, Panels, Read, Tile
+from ...tile.operations import Axis, Dot, Element, Map, Panels, Place, Read, Tile
 from ...tir.code import Expr, widen
-from ...tir.lowering import Point
+from ...tir.lowering import Cell, Point
 from ...tir.memory import Registers
 from ...tir.opencl import nvidia
 from ...tir.vectors import lanes
@@ -81,6 +81,10 @@ class WarpBlock(Block[WarpTiling]):
     def own_vector(self, number: Index) -> Index:
         return self.lane.vector(number)
 
+    def row_tests(self, row: Index) -> list[tuple[Index, Index]]:
+        """Copies pass by the nearest cache, so thousands that repeated the last row would queue for its one line."""
+        return _row_tests(self.team, self.rows, row)
+
     def column_of(self, line: Index) -> Index:
         """An instruction gives a lane two neighbouring columns of eight. Lines are dealt out so that the lane's
         columns of successive instructions are neighbours too, and make one wide vector."""
@@ -104,7 +108,8 @@ class WarpBlock(Block[WarpTiling]):
         is_packed = isinstance(self.dot.right, Panels)
         position = self.columns.range.start + column if is_packed else self.clamped_column(column)
         depth = self.depth.range.start + piece * width + lanes(width)
-        return self._right(depth, position), self.code.at_most(*self.within_depth(piece, width))
+        tests = [] if is_packed else [(self.columns.range.start + column + 1, self.columns.variable.extent)]
+        return self._right(depth, position), self.code.at_most(*self.within_depth(piece, width), *tests)
 
     def right_across_at(self, step: Index, piece: Index, width: int) -> tuple[Read, Expr | bool]:
         """`width` columns at one step of depth, and whether that exists."""
@@ -113,7 +118,25 @@ class WarpBlock(Block[WarpTiling]):
 
     def _right(self, depth: Index, column: Index) -> Read:
         read = self.right_read
-        return Read(read.value, self.point.at(self.depth.variable, depth).at(self.columns.variable, column).subscripts(read.at))
+        return Read(
+            read.value, self.point.at(self.depth.variable, depth).at(self.columns.variable, column).subscripts(read.at)
+        )
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One of a lane's vectors, and its elements of the tiles in registers. It is stored only if the tests hold."""
+
+    row: Index
+    vector: Index
+    cells: Mapping[Tile, Cell]
+    tests: tuple[tuple[Index, Index], ...] = ()
+
+
+@dataclass(frozen=True)
+class Slots:
+    count: int
+    locate: Callable[[Index], Slot]
 
 
 class Box:
@@ -152,64 +175,50 @@ class Box:
         place = 0 if self._has_whole_vectors(number) else lanes(self.width)
         return self.code.at_most(*self._column_tests(number, place))
 
-    def cells(self, tiles: Mapping[Tile, Registers], row: Index, vector: Index) -> dict[Tile, tuple[Registers, Index]]:
+    def slot(self, tiles: Mapping[Tile, Registers], row: Index, vector: Index) -> Slot:
         """A tile with one element for each row has the same for every vector."""
         m0 = self.lane.config.m0
-        return {
+        cells = {
             target: (registers, row if registers.count == m0 else row * (registers.count // m0) + vector)
             for target, registers in tiles.items()
         }
+        return Slot(row, vector, cells)
 
-    def compute(
-        self,
-        operation: Map,
-        tiles: Mapping[Tile, Registers],
-        result: tuple[Tile, Registers] | None = None,
-        part: tuple[Index, int] | None = None,
-    ) -> None:
-        """Runs a map. `tiles` are those in registers, as is the `result` of the operation that it ends.
+    def slots(self, tiles: Mapping[Tile, Registers]) -> Slots:
+        """All that the lane holds, a vector of every row at a time."""
+        counts = (self.vectors, self.lane.config.m0)
+        return Slots(
+            math.prod(counts), lambda number: self.slot(tiles, *self.team.function.places(number, counts)[::-1])
+        )
 
-        `part` is the first and the number of some vectors to keep to. The result then holds only those.
-        """
-        code, m0 = self.code, self.lane.config.m0
-        first, count = part or (0, self.vectors)
-        in_memory = [store for store in operation.stores if store.tile not in tiles]
-        together = max(size for size in range(1, count + 1) if count % size == 0 and self._fits(size))
-        kept = [
-            self.team.function.registers("result", store.value.dtype, m0 * together, self.width) for store in in_memory
-        ]
-        with code.loop("batch", count // together, unroll=True) as batch:
-            with self._each(together) as (row, here, number):
-                own = batch * together + number
-                here = self.at_vector(here, first + own).with_cells(self.cells(tiles, row, first + own))
-                if result:
-                    here = here.with_result(result[0], result[1][row * (result[1].count // m0) + own])
+    def at(self, slot: Slot) -> Point:
+        return self.at_vector(self.at_row(slot.row), slot.vector).with_cells(slot.cells)
+
+    def compute(self, operation: Map, slots: Slots) -> None:
+        code, sizes = self.code, range(1, max(RESULTS_IN_FLIGHT // self.width, 1) + 1)
+        together = max(size for size in sizes if slots.count % size == 0)
+        in_memory = [store for store in operation.stores if store.tile.place is not Place.REGISTERS]
+        kept = {
+            store: self.team.function.registers("result", store.value.dtype, together, self.width)
+            for store in in_memory
+        }
+        with code.loop("batch", slots.count // together, unroll=True) as batch:
+            with code.loop("result", together, unroll=True) as number:
+                here = self.at(slots.locate(batch * together + number))
                 evaluate = self.team.evaluator(operation.formula, here)
                 for store, element in [(store, evaluate(store.value)) for store in operation.stores]:
-                    if store in in_memory:
-                        kept[in_memory.index(store)][row * together + number] = element
+                    if store in kept:
+                        kept[store][number] = element
                     else:
                         self.team.store(store, here, element)
-            if in_memory:
-                with self._each(together) as (row, here, number):
-                    elements = [code.bind(registers[row * together + number]) for registers in kept]
-                    self._store(list(zip(in_memory, elements, strict=True)), here, row, first + batch * together + number)
+            if kept:
+                with code.loop("result", together, unroll=True) as number:
+                    elements = [(store, code.bind(registers[number])) for store, registers in kept.items()]
+                    self._store(elements, slots.locate(batch * together + number))
 
-    def _fits(self, vectors: int) -> bool:
-        return vectors == 1 or vectors * self.lane.config.m0 * self.width <= RESULTS_IN_FLIGHT
-
-    @contextmanager
-    def _each(self, vectors: int) -> Iterator[tuple[Index, Point, Index]]:
-        with self.code.loop("row", self.lane.config.m0, unroll=True) as row:
-            here = self.at_row(row)
-            with self.code.loop("vector", vectors, unroll=True) as number:
-                yield row, here, number
-
-    def _store(self, stores: Sequence[tuple[Element, Expr]], here: Point, row: Index, number: Index) -> None:
-        code, team, own = self.code, self.team, self.lane.row(row)
-        tests: Tests = [(own + 1, row_count(self.rows))]
-        for axis, position in zip(self.rows, row_positions(team.function, self.rows, own), strict=True):
-            tests += [(0, position), (position + 1, axis.variable.extent)]
+    def _store(self, stores: Sequence[tuple[Element, Expr]], slot: Slot) -> None:
+        code, team, here, number = self.code, self.team, self.at_row(slot.row), slot.vector
+        tests = [*slot.tests, *_row_tests(team, self.rows, self.lane.row(slot.row))]
         if self.columns is None or self._has_whole_vectors(number):
             # The lanes of a row all have its one element, and the first stores it.
             tests += self._column_tests(number, 0) if self.columns else [(self.lane.across, 0)]
@@ -236,3 +245,10 @@ class Box:
         if dividing(self.width, self.columns.variable.extent) == self.width:
             return True
         return all(index.at_most(*test) for test in self._column_tests(number, self.width - 1))
+
+
+def _row_tests(team: Team, rows: Sequence[Axis], row: Index) -> Tests:
+    tests: Tests = [(row + 1, row_count(rows))]
+    for axis, position in zip(rows, row_positions(team.function, rows, row), strict=True):
+        tests += [(0, position), (position + 1, axis.variable.extent)]
+    return tests

@@ -11,10 +11,13 @@ from sketchfuse.ir.ops.components.index_maps import Subscripts
 from ...tile.operations import Window
 from ...tir.code import Expr
 from ...tir.lowering import Point
+from ..limits import profile
 from .team import Team
 
 LONGEST_UNROLLED_WINDOW = 11
 MOST_UNROLLED_TAPS = 25
+MOST_UNROLLED_PRODUCTS = 200
+"""In a stretch, where no other work-group hides the latency of a loop's turns or of a branch around a load."""
 
 
 def slide(team: Team, window: Window, point: Point) -> None:
@@ -33,7 +36,11 @@ def _totals(team: Team, window: Window, points: list[Point]) -> list[Expr]:
     fill = elements.constant(operator.identity(dtype) if isinstance(operator, ops.Window) else 0, dtype)
     width = window.lanes.width if window.lanes else 1
 
+    is_in_stretch = profile(function.step.job).is_in_stretch
+
     def read(at: Subscripts) -> Expr:
+        if is_in_stretch and not window.formula.held:
+            return elements.read_padded(operand, at, fill)
         borders = (pair for axis in stencil.moving for pair in ((0, at[axis]), (at[axis] + 1, operand.shape[axis])))
         return function.read_where(code.at_most(*borders), lambda: elements.read(operand, at), dtype, width, fill)
 
@@ -44,11 +51,12 @@ def _totals(team: Team, window: Window, points: list[Point]) -> list[Expr]:
     run_axes = [window.at.index(axis.position) for axis in window.axes if axis.variable == window.run]
     written_out = next((axis for axis in run_axes if size[axis] <= LONGEST_UNROLLED_WINDOW), None)
     along = 1 if written_out is None else size[written_out]
+    most_unrolled = max(MOST_UNROLLED_TAPS, is_in_stretch * MOST_UNROLLED_PRODUCTS // (len(points) * width))
     with ExitStack() as stack:
         taps = [
             0
             if axis == written_out
-            else stack.enter_context(code.loop("tap", extent, math.prod(size) <= MOST_UNROLLED_TAPS))
+            else stack.enter_context(code.loop("tap", extent, math.prod(size) <= most_unrolled))
             for axis, extent in enumerate(size)
         ]
         users: defaultdict[Subscripts, list[tuple[int, tuple[Index, ...]]]] = defaultdict(list)

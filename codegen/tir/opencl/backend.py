@@ -7,7 +7,7 @@ import tvm
 from ...program import OpenClSource
 from ...target.device import DeviceProfile
 from .code import UNROLLED
-from .function import OpenClFunction
+from .function import ENTER, OpenClFunction
 
 new_function = OpenClFunction
 
@@ -26,7 +26,7 @@ def build(function: OpenClFunction) -> OpenClSource:
         _options(function),
         (*extensions, *_architecture(profile)),
         function.nvidia.definitions if profile.compute_capability else (),
-        _as_part(printed) if profile.stretch_items else "",
+        _as_part(printed, function.group_size) if profile.stretch_items else "",
     )
 
 
@@ -48,6 +48,7 @@ def _printed(function: OpenClFunction) -> str:
 
 
 def _as_kernel(function: OpenClFunction, text: str) -> str:
+    text = re.sub(rf" *{ENTER}\(\);\n", "", text)
     # Knowing the group's size, a driver keeps to the registers with which such a group can be launched.
     # NVIDIA's then ignores any lower limit.
     size = f"__attribute__((reqd_work_group_size({function.group_size}, 1, 1)))\n"
@@ -57,10 +58,15 @@ def _as_kernel(function: OpenClFunction, text: str) -> str:
     return f"// Build options: {_options(function) or 'none'}\n{text}"
 
 
-def _as_part(text: str) -> str:
+def _as_part(text: str, items: int) -> str:
     """A function that is told which work-group it is, and whose local arrays lie in memory that it is given."""
-    text = re.sub(r"__kernel void (\w+)\(", r"SF_INLINE void \1_part(int group, __local uchar *memory, ", text)
-    text = text.replace("(int)get_group_id(0)", "group")
+    text = re.sub(
+        r"__kernel void (\w+)\(", r"SF_INLINE void \1_part(sf_gate *gate, int group, __local uchar *memory, ", text
+    )
+    text = text.replace("(int)get_group_id(0)", "group").replace("get_local_id(0)", f"(sf_item() % {items})")
+    if ENTER in text:
+        # With `restrict`, the compiler would be free to read a tensor before the wait.
+        text = text.replace(f"{ENTER}()", f"{ENTER}(gate)").replace("* restrict ", "* ")
     # The widest elements come first, so that every array is aligned.
     arrays = sorted(_LOCAL_ARRAY.finditer(text), key=lambda array: -_ELEMENT_BYTES[array[2].removeprefix("u")])
     start = "0"

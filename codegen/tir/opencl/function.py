@@ -11,7 +11,7 @@ from sketchfuse.ir.graph import Value
 from sketchfuse.ir.index import Dimension, Index, Symbol
 from sketchfuse.ir.types import DType
 
-from ...program import Argument, Image, OpenClLaunch
+from ...program import Argument, Image, OpenClLaunch, Space
 from ...step import Step
 from ...target.device import MOST_ELEMENTS, DeviceProfile
 from ...view import View
@@ -23,6 +23,8 @@ from ..scalar.vector import Vector
 from .code import OpenClCode
 from .memory import AlignedArray, ImageReader
 from .nvidia import ApproximateElements, Instructions
+
+ENTER = "sf_enter"
 
 
 class OpenClRegisters(Registers):
@@ -59,6 +61,8 @@ class OpenClFunction(Function):
         """Only for a profile with a compute capability."""
         if self.profile.compute_capability and (self.profile.allows_tf32 or step.job.precision == DType.F16):
             self.elements = ApproximateElements(**vars(self.elements))
+        self.has_entered = True
+        """Lowering clears this if it will say where a kernel in a stretch must `enter`."""
         self.most_registers = 0
         """For each work-item, where the schedule counts on several groups sharing a compute unit; 0 for no limit."""
 
@@ -67,6 +71,18 @@ class OpenClFunction(Function):
         self._groups, self.group_size = index.product(counts), group_size
         group, item = (tirx.call_pure_extern("int32", f"(int)get_{each}_id", 0) for each in ("group", "local"))
         return self.places(self.code.name(group, self._groups), counts), self.code.name(item, group_size)
+
+    def enter(self) -> None:
+        """In a stretch, waits here for the kernels before. Until then, a kernel may touch no tensors but constants.
+
+        Every work-item must come here. One that never says so is made to wait before it starts.
+        """
+        if not self.has_entered:
+            self.code.append(tirx.Evaluate(tirx.call_extern("void", ENTER)))
+        self.has_entered = True
+
+    def is_constant(self, value: Value) -> bool:
+        return self.views[value].storage.space in (Space.WEIGHT, Space.PREPARED)
 
     def places(self, number: Index, counts: Sequence[Dimension]) -> tuple[Index, ...]:
         """A row-major position within the counts, as a variable for each."""

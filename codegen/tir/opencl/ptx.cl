@@ -88,6 +88,13 @@ SF_INLINE ulong sf_describe(__local float4 *start, int line_cells) {
   return upsample((uint)(8 * line_cells) | swizzle << 30, (SF_ADDRESS(start) >> 4 & 0x3FFF) | 1u << 16);
 }
 
+// Were this get_local_id, all that the parts of a stretch work out from it would be hoisted to the top, and spilled.
+SF_INLINE uint sf_item(void) {
+  uint item;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(item));
+  return item;
+}
+
 SF_INLINE uint sf_draw(__global uint *counter) {
   uint drawn;
   asm volatile("atom.relaxed.gpu.global.add.u32 %0, [%1], 1;" : "=r"(drawn) : "l"(counter) : "memory");

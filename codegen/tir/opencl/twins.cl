@@ -110,6 +110,8 @@ SF_INLINE void sf_wgmma(float4 *sums, int tiles, uint4 left, __local float4 *blo
 #define sf_await_wgmma()
 #define sf_pin(sums) (sums)
 
+#define sf_item() get_local_id(0)
+
 SF_INLINE uint sf_draw(__global uint *counter) { return atomic_inc(counter); }
 
 SF_INLINE void sf_release(__global uint *counter) {
