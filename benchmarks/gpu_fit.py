@@ -191,8 +191,9 @@ def fit(times):
             for (_, timed, _), own in zip(part, found, strict=True):
                 microseconds = np.array([time for _, time in timed])
                 losses.append(microseconds[np.argmin(np.log(microseconds) + own)] / microseconds.min())
+            spread = np.abs(np.concatenate(found)).mean()
             click.echo(
-                f"{len(part)} layers {title}, {label} costs: estimates are off by {np.abs(np.concatenate(found)).mean():.0%}, "
+                f"{len(part)} layers {title}, {label} costs: estimates are off by {spread:.0%}, "
                 f"and the config chosen takes {np.exp(np.log(losses).mean()):.3f} of the best time"
             )
 

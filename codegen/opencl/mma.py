@@ -147,7 +147,7 @@ class Mma(DeviceSchedule):
         return first, *(replace(later, config=Teams(1, usual_group_size(job))) for later in adding)
 
     def _width(self, job: Job, tensors: Tensors) -> int:
-        """Of the vectors of results: 16 bytes if possible. Only packed weights are sure to have a line for each column."""
+        """Of the vectors of results: 16 bytes if possible. Only packed weights surely have a line for each column."""
         stores_halves = all(tensors.views[value].dtype == DType.F16 for value in job.sketch.outputs)
         width = 8 if stores_halves and self.slices == self.splits == 1 and self.warp_columns % 32 == 0 else QUAD
         for root in job.sketch.roots:

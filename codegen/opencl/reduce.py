@@ -25,7 +25,6 @@ from .limits import (
     vector_width,
 )
 from .map import whole_vectors
-from .tensor_cores import WARP
 from .timing import SERIAL_STEP_SECONDS
 
 SHORTEST_SPLIT_SHARE = 64
@@ -61,7 +60,7 @@ class Rows(DeviceSchedule):
             # Shuffles make a small team cheap, and a few vectors stay in registers from one pass to the next.
             vectors = length / dividing(width, root.inputs[0].shape[-1])
             enough = 2 * power_of_two(max(vectors - 1, 1) / VECTORS_KEPT)
-            team = power_of_two(min(max(min(filling_items(device) / rows, WARP), enough), 2 * vectors - 1, usual))
+            team = power_of_two(min(max(filling_items(device) / rows, enough), 2 * vectors - 1, usual))
             return [cls(width, team, usual // team, splits) for splits in _splits(wanted, team, length)]
         found = [cls(width, size, max(usual // size, 1)) for size in dict.fromkeys((team, 1))]
         split = [replace(found[0], splits=splits) for splits in _splits(wanted, team, length)[1:]]

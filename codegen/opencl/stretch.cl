@@ -28,6 +28,7 @@ typedef struct {
 // Polls in a whole launch, of about a third of a microsecond each. Only a fault can use them up.
 #define SF_PATIENCE (1 << 27)
 #define SF_TENSOR(at) (__global void *)(buffers[own[at].buffer] + 128 * (size_t)own[at].line), own[at].offset
+#define SF_AWAITED(step) (one_at_a_time ? (step)->first_share : (step)->awaited)
 #define SF_EACH_GROUP(count) for (int group = share; group < (count); group += step->shares)
 
 SF_INLINE int sf_floor_divide(int left, int right) { return right > 0 ? left / right - (left % right < 0) : 0; }
@@ -51,8 +52,8 @@ SF_INLINE void sf_enter(sf_gate *gate) {
 $parts
 // `steps` has one more entry, whose first share is the number of shares. The arguments of all steps follow it.
 __kernel __attribute__((reqd_work_group_size($items, 1, 1)))
-void $name(__constant sf_step *steps, int first, int end, __global sf_progress *progress, __global int *status,
-    int failure, $parameters) {
+void $name(__constant sf_step *steps, int first, int end, int one_at_a_time, __global sf_progress *progress,
+    __global int *status, int failure, $parameters) {
   __local float4 memory[$cells] __attribute__((aligned(1024)));
   __global uchar *__local buffers[$buffer_count];
   __local int drawn;
@@ -64,7 +65,7 @@ void $name(__constant sf_step *steps, int first, int end, __global sf_progress *
   for (int before = steps[first].first_share;;) {
     if (get_local_id(0) == 0) drawn = gate.drawn;
     barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
-    bool is_awaited = gate.is_open && steps[gate.step].first_share < steps[end - 1].awaited;
+    bool is_awaited = gate.is_open && steps[gate.step].first_share < SF_AWAITED(steps + end - 1);
     if (get_local_id(0) == $items - 1 && is_awaited) sf_release(&progress->done);
     int number = before + drawn;
     while (gate.step < end && number >= steps[gate.step + 1].first_share) gate.step++;
@@ -72,7 +73,7 @@ void $name(__constant sf_step *steps, int first, int end, __global sf_progress *
     __constant sf_step *step = steps + gate.step;
     __constant sf_argument *own = (__constant sf_argument *)((__constant int *)steps + step->first_argument);
     int share = number - step->first_share;
-    gate.awaited = max(step->awaited - before, 0), gate.is_first = share == 0, gate.is_open = false;
+    gate.awaited = SF_AWAITED(step) - before, gate.is_first = share == 0, gate.is_open = false;
     SF_EACH_GROUP((int)(step->ahead_lines + $items - 1) / $items) {
       uint line = group * $items + get_local_id(0);
       if (line < step->ahead_lines) sf_prefetch(buffers[0] + 128 * (size_t)(step->ahead + line));

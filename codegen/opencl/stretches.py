@@ -1,7 +1,7 @@
 """Joins runs of brief kernels into *stretches*, each of which takes one launch.
 
 A variant has one kernel for all its stretches. Each launch that it replaces is a *step*, and each distinct function a
-*part*. `stretch.cl` has the protocol between work-groups, and the runtime's `opencl_stretches.c` writes the steps' table.
+*part*. `stretch.cl` has the protocol between work-groups, and the runtime's `opencl_stretches.c` lists the steps.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -121,9 +121,8 @@ def _source(
         )
         settle = "barrier(CLK_LOCAL_MEM_FENCE);" if launch.local_bytes else ""
         enter = "" if "sf_enter" in source.as_part else "sf_enter(&gate); "
-        cases.append(
-            f"    case {number}: {enter}SF_EACH_GROUP({groups}) {{ {launch.function}_part({arguments}); {settle} }} break;"
-        )
+        call = f"{launch.function}_part({arguments}); {settle}"
+        cases.append(f"    case {number}: {enter}SF_EACH_GROUP({groups}) {{ {call} }} break;")
     first_launch = parts[0][1]
     text = Template((Path(__file__).parent / "stretch.cl").read_text("utf-8")).safe_substitute(
         parts="".join(source.as_part for source, _ in parts),

@@ -4,7 +4,7 @@
  * the sizes, and then the buffers: that of the constants, and the others in the order in which launches name them. */
 #include "opencl.h"
 
-enum { OWN_PARAMETERS = 6, FIRST_PARAMETER = 1, END_PARAMETER = 2 };
+enum { TABLE, FIRST, END, ONE_AT_A_TIME, PROGRESS, STATUS, FAILURE, OWN_PARAMETERS };
 enum { LINE_BYTES = 128, TABLE_BYTES = 48 << 10, COUNTER_BYTES = 256, MOST_LINES_OF_A_SHARE = 512 };
 /* More would push out of the cache what the present step needs. */
 #define MOST_PREFETCHED_BYTES (12 << 20)
@@ -139,7 +139,7 @@ static sketchfuse_status write_table(State *state, size_t number, size_t first, 
     if (!steps) return out_of_memory(error);
     StretchArgument *next = (StretchArgument *)(steps + count + 1);
     int64_t units = query_number(cl->GetDeviceInfo, cl->device, CL_DEVICE_MAX_COMPUTE_UNITS);
-    *stretch = (Stretch){.count = count, .groups = 1};
+    *stretch = (Stretch){.count = count};
     for (size_t at = 0; at < count; at++) {
         const Launch *launch = &launches[at];
         int64_t groups = largest->values[launch->counts[0]];
@@ -165,12 +165,14 @@ static sketchfuse_status write_table(State *state, size_t number, size_t first, 
     return opencl_check(cl, code ? code : other_code, "creating a buffer", "", error);
 }
 
+/* In a timed run, even independent steps wait for one another. */
 static sketchfuse_status set_range(State *state, size_t number, size_t first, int32_t from, int32_t end,
-                                   sketchfuse_error *error) {
+                                   int32_t is_timed, sketchfuse_error *error) {
     const Launch *launch = &tables.variants[number].launches[first];
     Handle kernel = state->variants[number].kernels[first];
-    TRY(set_argument(&state->cl, launch, kernel, FIRST_PARAMETER, sizeof from, &from, error));
-    return set_argument(&state->cl, launch, kernel, END_PARAMETER, sizeof end, &end, error);
+    TRY(set_argument(&state->cl, launch, kernel, FIRST, sizeof from, &from, error));
+    TRY(set_argument(&state->cl, launch, kernel, ONE_AT_A_TIME, sizeof is_timed, &is_timed, error));
+    return set_argument(&state->cl, launch, kernel, END, sizeof end, &end, error);
 }
 
 sketchfuse_status bind_stretches(State *state, size_t number, sketchfuse_error *error) {
@@ -191,11 +193,11 @@ sketchfuse_status bind_stretches(State *state, size_t number, sketchfuse_error *
         int32_t code, failure = tables.lookup_count;
         Handle kernel = bound->kernels[at] = cl->CreateKernel(state->programs[launch->source], launch->name, &code);
         TRY(opencl_check(cl, code, "creating the kernel", launch->name, error));
-        TRY(set_argument(cl, launch, kernel, 0, sizeof(Handle), &stretch->table, error));
-        TRY(set_range(state, number, at, 0, stretch->count, error));
-        TRY(set_argument(cl, launch, kernel, 3, sizeof(Handle), &stretch->progress, error));
-        TRY(set_argument(cl, launch, kernel, 4, sizeof(Handle), &state->status, error));
-        TRY(set_argument(cl, launch, kernel, 5, sizeof failure, &failure, error));
+        TRY(set_argument(cl, launch, kernel, TABLE, sizeof(Handle), &stretch->table, error));
+        TRY(set_range(state, number, at, 0, stretch->count, false, error));
+        TRY(set_argument(cl, launch, kernel, PROGRESS, sizeof(Handle), &stretch->progress, error));
+        TRY(set_argument(cl, launch, kernel, STATUS, sizeof(Handle), &state->status, error));
+        TRY(set_argument(cl, launch, kernel, FAILURE, sizeof failure, &failure, error));
         uint32_t position = OWN_PARAMETERS + variant->symbol_count;
         TRY(set_argument(cl, launch, kernel, position++, sizeof(Handle), state->pool ? &state->pool : &state->status, error));
         for (size_t each = 0; each < bound->buffer_count; each++) {
@@ -239,10 +241,10 @@ sketchfuse_status enqueue_stretch(State *state, Handle queue, const Call *call, 
     bool is_stepped = call->timed && !holds_ptx(launch);
     sketchfuse_status status = SKETCHFUSE_OK;
     for (size_t at = 0; at < (is_stepped ? stretch->count : 1) && status == SKETCHFUSE_OK; at++) {
-        if (is_stepped) TRY(set_range(state, number, first, at, at + 1, error));
+        if (call->timed) TRY(set_range(state, number, first, at, is_stepped ? at + 1 : stretch->count, true, error));
         int32_t code = cl->EnqueueNDRangeKernel(queue, state->variants[number].kernels[first], 1, NULL, &items, &group, 0,
                                                 NULL, is_stepped ? &state->events[first + at] : NULL);
-        if (is_stepped) TRY(set_range(state, number, first, 0, stretch->count, error));
+        if (call->timed) TRY(set_range(state, number, first, 0, stretch->count, false, error));
         status = opencl_check(cl, code, "launching", launch->name, error);
     }
     return status;
@@ -255,11 +257,8 @@ size_t report_stretch_times(State *state, const Call *call, size_t first) {
     uint64_t starts[stretch->count + 1];
     bool is_read = !state->cl.EnqueueReadBuffer(state->timed_queue, stretch->progress, 1, COUNTER_BYTES, sizeof starts,
                                                 starts, 0, NULL, NULL);
-    /* Steps that overlap may start in any order. The last of them is given the time that they take together. */
-    for (size_t at = 0; at < stretch->count; at++) {
-        if (is_read && starts[at + 1] < starts[at]) starts[at + 1] = starts[at];
+    for (size_t at = 0; at < stretch->count; at++)
         report_time(call, &launches[at], is_read ? (int64_t)(starts[at + 1] - starts[at]) : 0);
-    }
     return stretch->count;
 }
 

@@ -143,7 +143,7 @@ class Block(ABC, Generic[Config]):
 
 
 class ItemBlock(Block[GroupTiling]):
-    """Each work-item multiplies for itself. Its rows and vectors are spread out, so that neighbours touch neighbours."""
+    """Each work-item multiplies for itself. Its results are spread out, so that neighbours touch neighbours."""
 
     def __init__(self, team: Team, dot: Dot, point: Point) -> None:
         config = dot.config

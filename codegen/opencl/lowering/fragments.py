@@ -144,11 +144,10 @@ class Fragments:
         code, dot, config = self.code, block.dot, block.config
         box, fragments = Box(self.team, self.lane, block.point, dot.rows, dot.depth), config.warp_rows // FRAGMENT
         values = self.function.registers("operand", DType.F32, config.m0 * box.vectors, config.width)
-        with code.loop("row", config.m0, unroll=True) as row:
-            with code.loop("vector", box.vectors, unroll=True) as vector:
-                here = box.at(box.slot(self.tiles, row, vector))
-                element = self.team.elements(dot.formula, here).read(dot.left.value, here.subscripts(dot.left.at))
-                values[row * box.vectors + vector] = code.select(box.is_inside(vector), element, block.zero)
+        with code.loop("row", config.m0, unroll=True) as row, code.loop("vector", box.vectors, True) as vector:
+            here = box.at(box.slot(self.tiles, row, vector))
+            element = self.team.elements(dot.formula, here).read(dot.left.value, here.subscripts(dot.left.at))
+            values[row * box.vectors + vector] = code.select(box.is_inside(vector), element, block.zero)
         lefts = self.function.registers("left", DType.U32, fragments * config.k0, QUAD)
         with code.loop("fragment", fragments, unroll=True) as fragment, code.loop("deep", config.k0, True) as deep:
 
