@@ -1,5 +1,7 @@
 """One small model for each way in which an OpenCL kernel is written, on sizes that no tile divides."""
 
+import subprocess
+import sys
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,6 +25,17 @@ from sketchfuse.compiler.frontends.sf import parse_sf
 from sketchfuse.ir import DType
 from sketchfuse.ir.interpreter import interpret
 
+RUN_EACH = """
+import sys, pathlib, numpy
+from sketchfuse.runtime import load
+for folder in map(pathlib.Path, sys.argv[1:]):
+    print(folder.name, file=sys.stderr, flush=True)
+    with load(folder / "package", cache=False) as model:
+        assert "Oclgrind" in model.device
+        for inputs in folder.glob("inputs*"):
+            numpy.savez(folder / inputs.name.replace("inputs", "simulated"), **model.run(dict(numpy.load(inputs))))
+"""
+
 
 @dataclass(frozen=True)
 class Case:
@@ -44,6 +57,15 @@ class Case:
             inputs = random_inputs(graph, sizes, number)
             np.savez(folder / f"inputs{number}.npz", **inputs)
             np.savez(folder / f"expected{number}.npz", **interpret(graph, inputs))
+
+
+def simulate(folders):
+    """Runs what cases have written under Oclgrind, which must find no fault, and saves its outputs beside them."""
+    command = ["oclgrind", "--data-races", "--uniform-writes", "--check-api", sys.executable, "-c", RUN_EACH]
+    finished = subprocess.run([*command, *folders], capture_output=True, text=True)
+    # Oclgrind reports on standard error, here after the name of the case, and does not change the exit status.
+    expected = [folder.name for folder in folders], 0
+    assert (finished.stderr.splitlines(), finished.returncode) == expected, finished.stderr[:4000]
 
 
 def convolution(x, w, settings="pad=1", dimensions=""):

@@ -72,7 +72,7 @@ NVIDIA = replace(
     max_parameter_bytes=4096,
     compute_capability=80,
     stretch_items=256,
-    tried_on="NVIDIA H100",
+    tried_on="NVIDIA H200",
 )
 HOPPER = replace(NVIDIA, name="hopper", local_memory_bytes=200 << 10, compute_capability=90)
 """The driver reports 48 KiB of local memory, but builds and runs kernels with as much as the hardware has."""
