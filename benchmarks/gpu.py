@@ -151,7 +151,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--no-peer", dest="peer", action="store_false", help="time only the packages")
     parser.add_argument("--compressible", action="store_true", help="give the peer such weights too")
-    parser.add_argument("--jobs", type=int, default=8, help="how many cases get ready at a time")
+    parser.add_argument("--jobs", type=int, default=1, help="cases that get ready at a time; more disturb the peer")
     parser.add_argument("--json", type=Path, help="also write the figures here, with each kernel's microseconds")
     arguments = parser.parse_args()
     cases = sorted({manifest.parents[1] for manifest in arguments.folder.glob("*/*/*/*/manifest.json")})

@@ -36,8 +36,7 @@ HEADS = model(
 )
 EXPANSION = model(
     "x: f32[2, 3, 7, 24]",
-    "a = weight f32[24, 40] seeded; b = weight f32[40, 24] seeded;"
-    "y = matmul(erf(matmul(layer_norm(x), a) + 1), b) + x",
+    "a = weight f32[24, 40] seeded; b = weight f32[40, 24] seeded;y = matmul(erf(matmul(layer_norm(x), a) + 1), b) + x",
 )
 ENCODER = model(
     "at: i64[T]",

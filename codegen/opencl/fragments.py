@@ -221,7 +221,7 @@ def usual_settings(job: Job) -> Iterator[tuple[tuple[int, ...], int, int, int]]:
     chunks = [chunk for chunk in CHUNKS if chunk < 2 * length] or CHUNKS[:1]
     # Where every group has the same size, half its warps may do without rows, so that more compute units have some.
     heights = (FRAGMENT // 2, FRAGMENT) if device.is_in_stretch else (FRAGMENT, 2 * FRAGMENT)
-    settings = {}
+    settings: dict[tuple[tuple[int, ...], int, int, int], None] = {}
     for items, warp_rows, chunk in combinations(sizes, heights, chunks):
         budget, box = items // WARP * warp_rows, {}
         for axis in reversed(roles.rows):

@@ -25,7 +25,7 @@ from ..kernels.panels import is_packed, pack_panels, pad_axis
 from ..kernels.product import Blocking, partial_types, product_grid, split_depth
 from ..schedule import Job, Tensors, within
 from ..target.device import DeviceProfile
-from ..tile.operations import TileProgram, configured
+from ..tile.operations import Dot, TileProgram
 from . import mma_timing
 from .configs import QUAD, Teams, WarpTiling
 from .limits import DeviceSchedule, dividing, power_of_two, profile, usual_group_size
@@ -140,7 +140,9 @@ class Mma(DeviceSchedule):
             tiling.items, most_registers=mma_timing.most_registers(profile(job), mma_timing.product_needs(tiling))
         )
         grid = product_grid(job.sketch, job.stages, blocking, next(iter(tensors.packed), None))
-        grid = configured(grid, lambda dot: replace(dot, config=tiling), teams)  # type: ignore[call-arg]
+        (dot,) = grid.body
+        assert isinstance(dot, Dot)
+        grid = replace(grid, body=(replace(dot, config=tiling),), config=teams)
         if self.splits == 1:
             return (grid,)
         first, *adding = split_depth(grid, job.stages, tensors.temporaries, tiling.depth, partial(dividing, QUAD))

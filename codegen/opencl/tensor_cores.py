@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.graph import Node
 from sketchfuse.ir.types import DType
 
@@ -55,5 +56,6 @@ def instruction_for(job: Job, root: Node) -> MatrixInstruction | None:
         return None
     if dtype == DType.F16 or (dtype == DType.F32 and job.precision == DType.F16):
         return F16
-    # TF32 holds every bfloat16.
-    return TF32 if dtype == DType.BF16 or (dtype == DType.F32 and device.allows_tf32) else None
+    # TF32 holds every bfloat16. A single row waits only for its weights, so rounding it would gain nothing.
+    may_round = dtype == DType.F32 and device.allows_tf32 and Product.of(root).rows != 1
+    return TF32 if dtype == DType.BF16 or may_round else None

@@ -62,7 +62,7 @@ def test_untried_profiles_say_so():
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (None, "No such file.*desktop, intel, mali"),
+        (None, "No such file.*desktop, nvidia, hopper, intel, mali"),
         ("{", "not JSON"),
         (json.dumps([PHONE]), "one device"),
         (json.dumps({**PHONE, "format": 2}), "format is 2"),

@@ -12,7 +12,6 @@ from sketchfuse.codegen.opencl import TEMPLATES
 from sketchfuse.runtime import load
 
 
-
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     root = tmp_path_factory.mktemp("opencl")

@@ -119,7 +119,7 @@ class Block(ABC, Generic[Config]):
     def within_depth(self, piece: Index, width: int) -> list[tuple[Index, Index]]:
         """Tests that a piece starts within the block's depth."""
         first, pieces = self.depth.range.start // width, index.ceiling_divide(self.depth.variable.extent, width)
-        own = (
+        own: list[tuple[Index, Index]] = (
             []
             if self.depth.is_whole or self.depth_count % self.config.depth == 0
             else [(piece + 1, self.depth_count // width)]
