@@ -25,7 +25,7 @@ from sketchfuse.ir.interpreter import interpret
 from sketchfuse.runtime import devices, load
 from sketchfuse.runtime.errors import PackageError
 
-SIMULATED = ("mma-stem", "mma-siblings-sliced", "mma-transposed", "pipeline-pool", "shuffles", "stretch-overlapping")
+SIMULATED = ("mma-stem", "mma-siblings-sliced", "mma-transposed", "shuffles", "stretch-overlapping")
 """Oclgrind takes ten seconds or more over each of the larger cases."""
 LARGE = convolution("8, 28, 28, 128", "128, 3, 3, 128", NHWC)
 LONG_ATTENTION = model(
