@@ -16,8 +16,9 @@ typedef struct {
 } sf_argument;
 typedef struct {
   uint drawn, gone, apart[30], done, further_apart[31];
-  ulong starts[1];  // in nanoseconds, for each step and for the end
 } sf_progress;
+// After the counters: in nanoseconds, for each step and for the end.
+#define SF_STARTS(progress) ((__global ulong *)((progress) + 1))
 typedef struct {
   __global sf_progress *progress;
   __global int *failure;
@@ -42,7 +43,7 @@ SF_INLINE void sf_enter(sf_gate *gate) {
       sf_abort();
       break;
     }
-    if (gate->is_first) gate->progress->starts[gate->step] = sf_nanoseconds();
+    if (gate->is_first) SF_STARTS(gate->progress)[gate->step] = sf_nanoseconds();
     gate->drawn = sf_draw(&gate->progress->drawn);
   }
   gate->is_open = true;
@@ -66,7 +67,7 @@ void $name(__constant sf_step *steps, int first, int end, int one_at_a_time, __g
     if (get_local_id(0) == 0) drawn = gate.drawn;
     barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
     bool is_awaited = gate.is_open && steps[gate.step].first_share < SF_AWAITED(steps + end - 1);
-    if (get_local_id(0) == $items - 1 && is_awaited) sf_release(&progress->done);
+    if (get_local_id(0) == SF_RELEASER($items) && is_awaited) sf_release(&progress->done);
     int number = before + drawn;
     while (gate.step < end && number >= steps[gate.step + 1].first_share) gate.step++;
     if (gate.step == end) break;
@@ -87,6 +88,6 @@ $cases
   // The last group to go leaves the counters ready for the next launch.
   if (get_local_id(0) == 0 && sf_draw(&progress->gone) == get_num_groups(0) - 1) {
     progress->drawn = progress->gone = progress->done = 0;
-    progress->starts[end] = sf_nanoseconds();
+    SF_STARTS(progress)[end] = sf_nanoseconds();
   }
 }

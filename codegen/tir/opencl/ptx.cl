@@ -101,6 +101,8 @@ SF_INLINE uint sf_draw(__global uint *counter) {
   return drawn;
 }
 
+// A release holds its warp up, so it is left to another than the one that polls.
+#define SF_RELEASER(items) ((items) - 1)
 SF_INLINE void sf_release(__global uint *counter) {
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" :: "l"(counter) : "memory");
 }

@@ -114,6 +114,8 @@ SF_INLINE void sf_wgmma(float4 *sums, int tiles, uint4 left, __local float4 *blo
 
 SF_INLINE uint sf_draw(__global uint *counter) { return atomic_inc(counter); }
 
+// Between barriers, work-items may run one after another. So the one that polls must release first.
+#define SF_RELEASER(items) 0
 SF_INLINE void sf_release(__global uint *counter) {
   mem_fence(CLK_GLOBAL_MEM_FENCE);
   atomic_inc(counter);
