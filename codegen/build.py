@@ -91,7 +91,7 @@ def assemble(plan: Plan, codes: Mapping[str, Code]) -> Variant:
     kernels = [_kernel(plan, step, code, numbers) for step, code in steps]
     products = dict.fromkeys(function.product for _, function in functions)
     sources = [product for product in products if isinstance(product, OpenClSource)]
-    kernels, sources = join_stretches(plan.stretches, kernels, sources, plan.graph.symbols)
+    kernels, sources = join_stretches(plan.stretches, plan.views, plan.arena, kernels, sources, plan.graph.symbols)
     return Variant(
         target=plan.target,
         symbols=plan.graph.symbols,

@@ -83,6 +83,8 @@ class OpenClLaunch:
     images: tuple[Image, ...] = ()
     part: int = 0
     """If not 0, `function` is the kernel that runs stretches, and this is which of its parts does the work."""
+    overlaps: bool = False
+    """In a stretch: whether it need not wait for the launch before it, but only for what that one waits for."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,17 @@ from ..kernels.reduce import partial_types, reduce_grids, rows_and_length
 from ..schedule import Job, Tensors, within
 from ..tile.operations import Grid, TileProgram, operations
 from .configs import Teams
-from .limits import DeviceSchedule, dividing, filling_items, power_of_two, profile, usual_group_size, vector_lanes, vector_width
+from .limits import (
+    DeviceSchedule,
+    dividing,
+    filling_items,
+    overhead_seconds,
+    power_of_two,
+    profile,
+    usual_group_size,
+    vector_lanes,
+    vector_width,
+)
 from .map import whole_vectors
 from .timing import SERIAL_STEP_SECONDS
 
@@ -71,12 +81,12 @@ class Rows(DeviceSchedule):
         return sum(dtype.size * (self.work_items() * self.lanes + 3) for dtype in types) if self.team > 1 else 0
 
     def estimate(self, job: Job) -> float:
-        rates, roots, (_, length) = job.target.rates, job.sketch.roots, rows_and_length(job.sketch)
+        rates, roots, (_, length) = profile(job).rates, job.sketch.roots, rows_and_length(job.sketch)
         # Each pass computes its operand afresh: a device has arithmetic to spare, and few registers.
         arithmetic = len(roots) * (2 * cost.root_operations(roots[0]) + job.work.other / 2)
         waiting = 0 if profile(job).is_cpu else len(roots) * length / (self.team * self.splits) * SERIAL_STEP_SECONDS
         launches = len(roots) * rates.launch_seconds if self.splits > 1 else 0
-        return cost.overhead_seconds(job) + arithmetic / rates.operations + waiting + launches
+        return overhead_seconds(job) + arithmetic / rates.operations + waiting + launches
 
     def temporaries(self, job: Job) -> tuple[TensorType, ...]:
         return partial_types(job.sketch, self.splits)

@@ -32,7 +32,8 @@ class Thin(TileSchedule):
 
     @classmethod
     def suits(cls, job: Job) -> bool:
-        return has_thin_products(job)
+        # It would be a launch of its own, in the middle of a stretch.
+        return not profile(job).is_in_stretch and has_thin_products(job)
 
     @classmethod
     def candidates(cls, job: Job) -> Iterable[Self]:

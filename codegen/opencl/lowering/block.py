@@ -19,7 +19,6 @@ from ..limits import dividing
 from .sharing import guarded
 from .team import Team
 
-
 Config = TypeVar("Config", GroupTiling, WarpTiling)
 
 
@@ -77,7 +76,11 @@ class Block(ABC, Generic[Config]):
         at = here.at(self.depth.variable, self.depth.range.start + piece * width + lanes(width)).subscripts(left.at)
         borders = zip(at[2:], left.value.shape[2:], strict=True) if self.dot.convolution else ()
         tests = [pair for subscript, extent in borders for pair in ((0, subscript), (subscript + 1, extent))]
-        return Read(left.value, at), code.at_most(*self.within_depth(piece, width), *tests)
+        return Read(left.value, at), code.at_most(*self.within_depth(piece, width), *tests, *self.row_tests(row))
+
+    def row_tests(self, row: Index) -> list[tuple[Index, Index]]:
+        """Where these fail, a row of the left operand is zeros."""
+        return []
 
     def finish(self, epilogue: Map, row: Index, vector: Index, result: Expr | None, cells: Mapping[Tile, Cell]) -> None:
         """Run a map on a vector of the block, as far as that lies within the product."""
@@ -120,7 +123,7 @@ class Block(ABC, Generic[Config]):
     def within_depth(self, piece: Index, width: int) -> list[tuple[Index, Index]]:
         """Tests that a piece starts within the block's depth."""
         first, pieces = self.depth.range.start // width, index.ceiling_divide(self.depth.variable.extent, width)
-        own = (
+        own: list[tuple[Index, Index]] = (
             []
             if self.depth.is_whole or self.depth_count % self.config.depth == 0
             else [(piece + 1, self.depth_count // width)]
@@ -144,7 +147,7 @@ class Block(ABC, Generic[Config]):
 
 
 class ItemBlock(Block[GroupTiling]):
-    """Each work-item multiplies for itself. Its rows and vectors are spread out, so that neighbours touch neighbours."""
+    """Each work-item multiplies for itself. Its results are spread out, so that neighbours touch neighbours."""
 
     def __init__(self, team: Team, dot: Dot, point: Point) -> None:
         config = dot.config
