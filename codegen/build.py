@@ -15,13 +15,13 @@ from .plan.planner import Plan
 from .program import (
     Agreement,
     Argument,
+    BlockKernels,
     CpuLaunch,
     HostProgram,
     Kernel,
     OpenClLaunch,
     OpenClSource,
     Space,
-    BlockKernels,
     Variant,
 )
 from .step import Step

@@ -24,7 +24,18 @@ from .fusion.reasons import decisions
 from .passes.blocks import cut_into_blocks, in_each_block
 from .passes.copies import add_copies
 
-KINDS = (*MERGES, "index-maps", "concat", *passes.OPTIONAL, "winograd", "thin", "masks", "splits", "layouts", "stretches")
+KINDS = (
+    *MERGES,
+    "index-maps",
+    "concat",
+    *passes.OPTIONAL,
+    "winograd",
+    "thin",
+    "masks",
+    "splits",
+    "layouts",
+    "stretches",
+)
 """What `--disable` takes: kinds of fusion, passes, and the templates that are algorithms of their own."""
 
 Observer = Callable[[str, Graph], None]

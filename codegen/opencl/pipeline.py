@@ -81,8 +81,9 @@ class Pipeline(DeviceSchedule):
             stages = Stages(job, Tiling(regions, sizes, chunk), cls.on_tensor_cores)
             for items in _group_sizes(job):
                 if (tilings := stages.best_tilings(items)) is not None:
-                    settings = [[own[at] for own in map(_settings, tilings.values())] for at in range(3)]
-                    priced.append((stages.seconds(items, tilings), cls(sizes, chunk, items, *map(tuple, settings))))
+                    settings = list(map(_settings, tilings.values()))
+                    columns, slices, k0 = (tuple(own[at] for own in settings) for at in range(3))
+                    priced.append((stages.seconds(items, tilings), cls(sizes, chunk, items, columns, slices, k0)))
             # If none fits, the smallest says why.
             if not refused and not cls.on_tensor_cores:
                 count = len(stages.products)

@@ -53,9 +53,7 @@ def join_stretches(
     symbols: Sequence[Symbol],
 ) -> tuple[list[Kernel], list[OpenClSource]]:
     """The kernels with their launches redirected, and the sources that they then need."""
-    names = {
-        name: overlaps for stretch in stretches for name, overlaps in _overlaps(stretch, views, arena)
-    }
+    names = {name: overlaps for stretch in stretches for name, overlaps in _overlaps(stretch, views, arena)}
     launches = [launch for kernel in kernels if kernel.name in names for launch in _launches(kernel)]
     if not launches:
         return list(kernels), list(sources)

@@ -9,7 +9,7 @@ from sketchfuse.ir import host, index
 from sketchfuse.ir.index import Dimension, Symbol
 from sketchfuse.ir.ops.control import SEED_BITS
 
-from ..program import CpuLaunch, HostProgram, BlockKernels, Variant
+from ..program import BlockKernels, CpuLaunch, HostProgram, Variant
 from .spelling import c_size, c_string
 
 

@@ -14,7 +14,6 @@ from sketchfuse.ir.graph import Node, Value
 from sketchfuse.ir.printer import node_text
 
 from .products import describe_products
-
 from .titles import title_of
 
 FORMAT = 1
