@@ -8,7 +8,7 @@ import pytest
 from command_line import sketchfuse, written
 from onnx_models import assert_same, parse, random
 
-from sketchfuse.compiler.driver.api import read_graph
+from sketchfuse.compiler.driver.api import read_graphs
 from sketchfuse.compiler.driver.options import Options
 from sketchfuse.compiler.frontends.onnx import read_onnx
 from sketchfuse.ir import UserError
@@ -88,7 +88,7 @@ def test_constants_and_outputs(tmp_path):
 def test_they_apply_to_text_too(tmp_path):
     path = written(tmp_path / "m.sf", "model m(x: f32[3], k: f32[], b: f32[3]) -> (y) { t = x * k; y = t + b }")
     options = Options(constants={"k": 2}, outputs="t")
-    assert_same(interpret(read_graph(path, options, *options.bindings), {"x": random(3)}), {"t": 2 * random(3)})
+    assert_same(interpret(*read_graphs(path, options), {"x": random(3)}), {"t": 2 * random(3)})
 
 
 def test_from_the_command_line(tmp_path):

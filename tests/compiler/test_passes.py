@@ -41,7 +41,7 @@ def after_passes(body, outputs="y"):
         ("y = conv2d(pad(x, before=[0, 0, 1, 1], after=[0, 0, 1, 1], mode=edge), w)", "y", "pad convolve"),
         ("i = constant i64[2] [-1, -3]; y = exp(gather(x, i, axis=1))", "y", "slice exp"),
         ("i = constant i64[2] [-1, 0]; y = exp(gather(x, i, axis=1))", "y", "gather exp"),
-        ("y = x + reduce(slice(x, axis=1, start=0, count=0), kind=product, axes=[1])", "y", "broadcast add"),
+        ("y = x + reduce(slice(x, axis=1, start=0, count=0), kind=product, axes=[1])", "y", "add"),
         ("y = erf(x / 3); z = floor(x / 5)", "y, z", "mul erf div floor"),
     ],
 )

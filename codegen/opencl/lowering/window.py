@@ -40,7 +40,8 @@ def _totals(team: Team, window: Window, points: list[Point]) -> list[Expr]:
     is_in_stretch = profile(function.step.job).is_in_stretch
 
     def read(at: Subscripts) -> Expr:
-        if is_in_stretch and not window.formula.held:
+        # Bytes are widened as they are read, and padded with their zero point.
+        if is_in_stretch and not window.formula.held and operand.dtype.is_float:
             return elements.read_padded(operand, at, fill)
         borders = (pair for axis in stencil.moving for pair in ((0, at[axis]), (at[axis] + 1, operand.shape[axis])))
         return function.read_where(code.at_most(*borders), lambda: elements.read(operand, at), dtype, width, outside)
