@@ -15,6 +15,7 @@ from sketchfuse.codegen.opencl import (
     Rows,
     Scan,
     SlidingWindow,
+    Thin,
     Tiled,
     Winograd,
 )
@@ -217,6 +218,7 @@ CASES = {
     "attention": Case(
         attention("T", "T", 8, 12, TOKENS), Pipeline((1, 8, 12), 8, 16, (2, 4), (1, 1), (8, 8)), sizes=LENGTHS
     ),
+    "thin": Case(attention(1, "T", 8, 12, TOKENS), Thin((1, 1, 1, 12), 8, 16, 2), sizes=LENGTHS),
     "attention-odd": Case(attention(11, 35, 7, 21), Pipeline((1, 8, 21), 16, 32, (4, 4), (1, 1), (8, 8))),
     "attention-f16": Case(
         model("q: f16[9, 8], k: f16[8, 21], v: f16[21, 4]", "y = matmul(softmax(matmul(q, k)), v)"),

@@ -14,8 +14,8 @@ TWINS = replace(HOPPER, twins=True, stretch_items=0, local_memory_bytes=32 << 10
 STRETCHING = replace(TWINS, stretch_items=64)
 
 
-def f16(text, schedule=None, sizes=({},), profile=TWINS, tolerance=2e-3):
-    return Case(text, schedule, profile, sizes, tolerance, {"precision": DType.F16})
+def f16(text, schedule=None, sizes=({},), profile=TWINS, tolerance=2e-3, **settings):
+    return Case(text, schedule, profile, sizes, tolerance, {"precision": DType.F16, **settings})
 
 
 def tf32(text, schedule=None, sizes=({},), profile=TWINS):
@@ -49,6 +49,8 @@ BRANCHES = model(
     "d = weight f32[7, 1, 7, 7] seeded; a = pool2d(x, kind=max, size=3, stride=1, pad=1);"
     "y = depthwise_conv2d(concat(a, exp(z), axis=1), d, pad=3)",
 )
+APART = {"disable": frozenset({"concat-reads"})}
+"""Keeps the branches as kernels of their own."""
 
 CASES = {
     "mma-copied": f16(halves(IMAGE), Mma(32, 16, 2, 1, 2, 1, 3), BATCHES),
@@ -81,7 +83,7 @@ CASES = {
         PLAIN["expansion-depthwise"].text, MmaPipeline((1, 6, 4, 5), 16, 64, (1, 1), (1, 1), (8, 8)), BATCHES[1:]
     ),
     "pipeline-pool": tf32(PLAIN["chain-pool"].text, MmaPipeline((1, 8, 3, 3), 0, 32, (1,), (1,), (16,)), BATCHES[:1]),
-    "stretch-overlapping": f16(BRANCHES, profile=STRETCHING),
+    "stretch-overlapping": f16(BRANCHES, profile=STRETCHING, **APART),
     "shuffles": f16(halves(model("x: f32[5, 600]", "y = softmax(x)")), Rows(8, 64, 2)),
     "shuffles-across": Case(model("x: f32[3, 37, 12]", "y = x - mean(x, axes=[1])"), Rows(4, 16, 4), TWINS),
     "stretch": f16(NETWORK, profile=STRETCHING),

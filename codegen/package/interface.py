@@ -96,11 +96,14 @@ def _variant_entry(variant: Variant) -> dict[str, Any]:
 
     outputs = index.symbols(*(extent for tensor in variant.outputs.values() for extent in tensor.shape))
     statements = every_statement(variant.host.statements if variant.host else ())
+    hosted = {
+        "computed_symbols": ranges(symbol for symbol in outputs if symbol not in variant.given_symbols),
+        "loops": sum(isinstance(statement, Repeat) for statement in statements),
+    }
     return {
         "target": variant.target.name,
         "symbols": ranges(variant.given_symbols),
-        "computed_symbols": ranges(symbol for symbol in outputs if symbol not in variant.given_symbols),
-        "loops": sum(isinstance(statement, Repeat) for statement in statements),
+        **{key: entry for key, entry in hosted.items() if entry},
         "inputs": shapes(variant.inputs),
         "outputs": shapes(variant.outputs),
         "workspace_bytes": variant.arena_bytes,

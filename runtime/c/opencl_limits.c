@@ -14,9 +14,17 @@ static uint64_t limit(const OpenCl *cl, uint32_t parameter) {
     return query_number(cl->GetDeviceInfo, cl->device, parameter);
 }
 
+/* 0 for another maker's device, of which it is an error to ask. */
+static uint64_t nvidia_capability(const OpenCl *cl) {
+    char *offered = query_text(cl->GetDeviceInfo, cl->device, CL_DEVICE_EXTENSIONS);
+    bool answers = offered && strstr(offered, "cl_nv_device_attribute_query");
+    free(offered);
+    return answers ? limit(cl, CL_DEVICE_COMPUTE_CAPABILITY_MAJOR_NV) : 0;
+}
+
 /* Hopper's driver reports 48 KiB, but gives a kernel what the hardware has. */
 static uint64_t local_limit(const OpenCl *cl) {
-    return limit(cl, CL_DEVICE_COMPUTE_CAPABILITY_MAJOR_NV) == 9 ? 227 << 10 : limit(cl, CL_DEVICE_LOCAL_MEM_SIZE);
+    return nvidia_capability(cl) == 9 ? 227 << 10 : limit(cl, CL_DEVICE_LOCAL_MEM_SIZE);
 }
 
 static uint64_t work_items(const Launch *launch) {
@@ -75,7 +83,7 @@ static size_t next_word(const char **rest, const char **word) {
 
 /* `sm_80` stands for PTX that NVIDIA's GPUs run from Ampere on, and `sm_90a` for what only Hopper runs. */
 static sketchfuse_status check_architecture(const OpenCl *cl, const char *needed, sketchfuse_error *error) {
-    uint64_t major = limit(cl, CL_DEVICE_COMPUTE_CAPABILITY_MAJOR_NV);
+    uint64_t major = nvidia_capability(cl);
     bool is_for_hopper = !strncmp(needed, "sm_90a", 6);
     if (is_for_hopper ? major == 9 : major >= 8) return SKETCHFUSE_OK;
     return fail(error, SKETCHFUSE_UNSUPPORTED,

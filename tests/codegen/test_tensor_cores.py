@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from kernels import assert_close, model, plan_of, random_inputs, templates
 from opencl_cases import NETWORK, NHWC, convolution, simulate
-from tensor_core_cases import BRANCHES, CASES, ENCODER, LAYER, STRETCHING
+from tensor_core_cases import APART, BRANCHES, CASES, ENCODER, LAYER, STRETCHING
 
 from sketchfuse.codegen.build import build_variant
 from sketchfuse.codegen.opencl import Mma
@@ -106,7 +106,7 @@ def test_a_stretch_that_loses_count_ends_with_an_error(opencl, tmp_path):
         text = source.text.replace("sf_release(&progress->done)", "(void)0")
         return replace(source, text=text.replace("SF_PATIENCE (1 << 27)", "SF_PATIENCE 1000"))
 
-    plan = plan_of(BRANCHES, STRETCHING)
+    plan = plan_of(BRANCHES, STRETCHING, **APART)
     with load(edited(plan, tmp_path, forgetful), cache=False) as package:
         for _ in range(2):
             with pytest.raises(PackageError, match=r"gave up waiting .* --disable stretches"):
@@ -114,7 +114,7 @@ def test_a_stretch_that_loses_count_ends_with_an_error(opencl, tmp_path):
 
 
 def test_only_independent_steps_overlap():
-    launches = [kernel.launches[0] for kernel in build_variant(plan_of(BRANCHES, NVIDIA), "model").kernels]
+    launches = [kernel.launches[0] for kernel in build_variant(plan_of(BRANCHES, NVIDIA, **APART), "model").kernels]
     assert [launch.overlaps for launch in launches] == [False, True, False]
     assert len({launch.function for launch in launches}) == 1
 

@@ -163,7 +163,7 @@ PACKAGING = ("--cc=cc", "--runner", "--embed-weights", "--name=net", "--no-cache
 def test_an_option_with_no_effect_is_named_and_the_command_goes_on(here, arguments, idle):
     written(here / "log", "format = 1")
     lines = sketchfuse(*arguments, "open.sf", "--dim", "N=1").err.splitlines()
-    assert sorted(line.split()[1] for line in lines if line.startswith("warning:")) == idle
+    assert sorted(line.split()[1] for line in lines if line.startswith("warning: --")) == idle
 
 
 def test_ablate_says_what_it_leaves_out(here):

@@ -51,7 +51,9 @@ def test_each_of_several_lookups_in_one_kernel_is_named(target, tmp_path):
 
 def test_kernels_that_share_code_keep_their_own_names(target, tmp_path):
     inputs = "t: f32[6, 8], u: f32[6, 8], i: i64[4], j: i64[4]"
-    package = opened(tmp_path, target, inputs, "left = gather(t, i); right = gather(u, j)", "left, right", disable="horizontal")
+    package = opened(
+        tmp_path, target, inputs, "left = gather(t, i); right = gather(u, j)", "left, right", disable="horizontal"
+    )
     assert len(package.manifest["variants"][0]["kernels"]) == 2
     good = dict.fromkeys("tu", onnx_models.random(6, 8)) | dict.fromkeys("ij", np.arange(4))
     for name, node in (("i", "left"), ("j", "right")):
