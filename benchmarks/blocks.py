@@ -136,13 +136,16 @@ def _measure(path, inputs, threads, rounds, with_torch):
         peers["torch"] = torch_compile(path, inputs, threads)
     with ExitStack() as stack:
         models = {policy: stack.enter_context(loaded(path, policy, threads=threads)) for policy in POLICIES}
-        calls = {policy: partial(model.run, inputs) for policy, model in models.items()}
+        # A policy that gives the default's package is timed with it: any difference would be noise.
+        twins = [policy for policy in POLICIES[1:] if models[policy].manifest == models["cost"].manifest]
+        calls = {policy: partial(model.run, inputs) for policy, model in models.items() if policy not in twins}
         calls |= {name: peer.run for name, peer in peers.items()}
         expected = engines.reference(path, inputs)
         for name, run in calls.items():
             if (error := engines.relative_error(run(), expected)) > TOLERANCE:
                 click.echo(f"warning: on {path.stem}, {name} has an error of {error:.0e}", err=True)
-        return {name: timing.median for name, timing in time_alternately(calls, rounds).items()}
+        seconds = {name: timing.median for name, timing in time_alternately(calls, rounds).items()}
+    return seconds | dict.fromkeys(twins, seconds["cost"])
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
 """Loads a package and runs it on arrays."""
 
 import ctypes
+import math
 import os
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from ctypes import c_size_t
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -21,6 +22,7 @@ from .errors import PackageError, listed
 from .library import Instance, LaunchTime, Message, Options, shape_pointers
 from .manifest import tensors
 from .opencl import check_process
+from .outputs import Recycler, callers_outputs
 
 Array: TypeAlias = NDArray[Any]
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
@@ -73,13 +75,20 @@ class Model:
         self._output_pointers = struct.Struct(f"{len(self.outputs)}P").pack
         self._output_starts = [0, *accumulate(len(tensor.shape) for tensor in self.outputs.values())]
         self._signatures: dict[Shapes, _Signature] = {}
+        # An output whose size depends on data is shrunk in place afterwards, for which it must own its memory.
+        self._allocators: dict[str, Callable[[tuple[int, ...], np.dtype[Any]], Array]] = {
+            name: np.empty if instance.computes_shapes else Recycler().empty for name in self.outputs
+        }
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        """Takes NumPy arrays or DLPack producers by name, and returns new arrays in the model's order."""
+    def run(self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> dict[str, Array]:
+        """Takes NumPy arrays or DLPack producers by name, and returns arrays in the model's order.
+
+        Outputs that `out` names are written into the caller's arrays. The others are new.
+        """
         instance = self._open()
-        _held, outputs, arguments = self._arguments(instance, inputs)
+        _held, outputs, arguments = self._arguments(instance, inputs, out)
         if instance.computes_shapes:
-            return self._run_shaped(instance, outputs, arguments)
+            return self._run_shaped(instance, outputs, arguments, out or ())
         message = Message()
         if status := instance.run(instance.handle, *arguments, message):
             raise instance.library.failure(status, message)
@@ -165,7 +174,7 @@ class Model:
 
     def close(self) -> None:
         """Release threads and memory, as soon as running calls and models that share them are done."""
-        self._instance = None
+        self._instance, self._allocators = None, dict.fromkeys(self.outputs, np.empty)
 
     def __enter__(self) -> Self:
         return self
@@ -173,11 +182,16 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _run_shaped(self, instance: Instance, outputs: dict[str, Array], arguments: Sequence[Any]) -> dict[str, Array]:
-        """The outputs have room for their bounds, and give back what the run did not use."""
+    def _run_shaped(
+        self, instance: Instance, outputs: dict[str, Array], arguments: Sequence[Any], callers_own: Collection[str]
+    ) -> dict[str, Array]:
+        """The outputs have room for their bounds. New ones give back what the run did not use."""
         shapes = self._shapes_from(instance, "run_shaped", instance.handle, *arguments)
-        for array, shape in zip(outputs.values(), shapes, strict=True):
-            array.resize(shape, refcheck=False)
+        for (name, array), shape in zip(outputs.items(), shapes, strict=True):
+            if name in callers_own:
+                outputs[name] = array.reshape(-1)[: math.prod(shape)].reshape(shape)
+            else:
+                array.resize(shape, refcheck=False)
         return outputs
 
     def _shapes_from(self, instance: Instance, function: str, *arguments: Any) -> list[tuple[int, ...]]:
@@ -202,7 +216,7 @@ class Model:
         return instance
 
     def _arguments(
-        self, instance: Instance, inputs: Mapping[str, Any]
+        self, instance: Instance, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None
     ) -> tuple[list[Array], dict[str, Array], tuple[Any, Any, Any]]:
         """The inputs to keep alive, the outputs, and the C call's shapes, inputs and outputs."""
         arrays = []
@@ -221,7 +235,11 @@ class Model:
             raise self._wrong_names(inputs)
         shapes = tuple([array.shape for array in arrays])
         signature = self._signatures.get(shapes) or self._signature(instance, shapes)
-        outputs = {name: np.empty(shape, dtype) for name, shape, dtype in signature.outputs}
+        given = {} if out is None else callers_outputs(out, signature.outputs, arrays)
+        outputs = {
+            name: given[name] if name in given else self._allocators[name](shape, dtype)
+            for name, shape, dtype in signature.outputs
+        }
         input_pointers = self._input_pointers(*map(_address, arrays))
         output_pointers = self._output_pointers(*map(_address, outputs.values()))
         return arrays, outputs, (signature.pointers, input_pointers, output_pointers)
