@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from sketchfuse.ir.index import ceiling_divide
 
-from .tensor_cores import FRAGMENT, WARP, MatrixInstruction
+from .tensor_cores import BYTES, FRAGMENT, WARP, MatrixInstruction
 
 QUAD = 4
 """Local memory is read four elements at a time."""
@@ -57,6 +57,8 @@ class GroupTiling:
     image: bool = False
     halves: bool = False
     """Whether each step's products are formed and summed in half precision."""
+    words: bool = False
+    """Whether the operands are bytes that go four to a word. Depths here then count words."""
 
     @property
     def rows(self) -> int:
@@ -157,7 +159,7 @@ class WarpTiling:
     @property
     def allows_transposed(self) -> bool:
         """Whether the right operand may lie along its columns in local memory."""
-        return self.width == 2 and not self.wgmma
+        return self.width == 2 and not self.wgmma and self.instruction is not BYTES
 
     @property
     def line_elements(self) -> int:

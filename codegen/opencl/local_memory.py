@@ -12,7 +12,7 @@ from sketchfuse.ir.types import DType
 
 from ..tile import operations as tile
 from ..tile.operations import Place, Tile
-from .configs import QUAD, AnyTiling, RowSharing, Teams
+from .configs import QUAD, AnyTiling, RowSharing, Teams, WarpTiling
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,9 @@ def demands_of(body: tuple[tile.Statement, ...], teams: Teams) -> Iterator[Deman
         if isinstance(statement, tile.Dot):
             config = statement.config
             assert isinstance(config, AnyTiling)
-            yield Demand(statement, statement.result.dtype, config.local_elements, config.partial_elements, written)
+            # Tensor cores see cells, whatever those hold.
+            dtype = DType.F32 if isinstance(config, WarpTiling) else statement.result.dtype
+            yield Demand(statement, dtype, config.local_elements, config.partial_elements, written)
         elif isinstance(statement, tile.Reduce) and members_of(statement, teams) > 1:
             partials = teams.size * teams.count * lanes_across(statement)
             yield Demand(statement, statement.result.dtype, partials, partials, written)

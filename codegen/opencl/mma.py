@@ -30,7 +30,17 @@ from . import mma_timing
 from .configs import QUAD, Teams, WarpTiling
 from .limits import DeviceSchedule, dividing, power_of_two, profile, usual_group_size
 from .mma_timing import COSTS, FLOAT_BYTES, Costs, Side, Task
-from .tensor_cores import F16, FRAGMENT, TF32, TF32_ROUNDING, WARP, WARP_GROUP, MatrixInstruction, instruction_for
+from .tensor_cores import (
+    BYTES,
+    F16,
+    FRAGMENT,
+    TF32,
+    TF32_ROUNDING,
+    WARP,
+    WARP_GROUP,
+    MatrixInstruction,
+    instruction_for,
+)
 from .timing import Problem
 
 CONFIGS_KEPT = 6
@@ -102,6 +112,8 @@ class Mma(DeviceSchedule):
             return Verdict(self.name, f"slices must be a power of two, not {self.slices}")
         if self.wgmma and not (profile(job).has_wgmma and self.row_warps % WARP_GROUP == 0):
             return Verdict(self.name, f"wgmma needs the profile hopper, and row_warps in multiples of {WARP_GROUP}")
+        if self.wgmma and _instruction(job) is BYTES:
+            return Verdict(self.name, "wgmma is only for floats")
         # Weights that halves cannot hold take twice the steps.
         if (
             self.buffers == 1
@@ -132,7 +144,7 @@ class Mma(DeviceSchedule):
 
     def program(self, job: Job, tensors: Tensors) -> TileProgram:
         tiling = self.tiling(job)
-        if not fits_halves(job.sketch.roots, tensors):
+        if tiling.instruction is F16 and not fits_halves(job.sketch.roots, tensors):
             tiling = replace(tiling, instruction=TF32)
         tiling = replace(tiling, width=self._width(job, tensors))
         blocking = Blocking(partial(blocks, size=tiling.rows), partial(blocks, size=tiling.columns), tiling.columns)
@@ -162,7 +174,8 @@ def pack_lines(builder: Builder, roots: Sequence[Node], columns: int, instructio
     lines = builder.add(ops.Transpose((0, 1, 3, 2)), pack_panels(builder, roots, columns))
     if instruction is TF32 and lines.dtype == DType.F32:
         lines = builder.add(ops.Mul(), lines, builder.constant(TF32_ROUNDING, DType.F32))
-    return pad_axis(builder, lines, 3, 0, ceiling_divide(lines.shape[3], F16.depth) * F16.depth)
+    step = max(instruction.depth, F16.depth)
+    return pad_axis(builder, lines, 3, 0, ceiling_divide(lines.shape[3], step) * step)
 
 
 def fits_halves(roots: Iterable[Node], tensors: Tensors) -> bool:
@@ -187,9 +200,10 @@ def side_of(job: Job, sketch: Sketch, root: Node, number: int, instruction: Matr
     if number == 1 and is_packed(job, root):
         return Side(True)
     product, nodes = Product.of(root), sketch.part([root.inputs[number]])
-    pieces = (dividing(instruction.cell, extent) for extent in (product.channels, product.columns)[: number + 1])
-    piece = max(pieces)
-    return Side(piece == instruction.cell and all(map(is_floating, nodes.nodes)), piece, operations_in(nodes))
+    may_turn = number == 1 and instruction is not BYTES
+    piece = max(dividing(instruction.cell, extent) for extent in (product.channels, product.columns)[: may_turn + 1])
+    is_as_stored = all(map(is_floating, nodes.nodes)) and not (number == 0 and product.fill)
+    return Side(piece == instruction.cell and is_as_stored, piece, operations_in(nodes))
 
 
 def memory_seconds(job: Job) -> float:
@@ -265,7 +279,7 @@ def _usual_shapes(
 ) -> Iterator[WarpTiling]:
     sizes = [device.stretch_items] if device.is_in_stretch else [128, 256]
     tiles = [(*tile, False) for tile in WARP_TILES]
-    tiles += [(*tile, True) for tile in WGMMA_TILES if device.has_wgmma and has_lines]
+    tiles += [(*tile, True) for tile in WGMMA_TILES if device.has_wgmma and has_lines and instruction is not BYTES]
     most_rows, most_columns = max(2 * problem.rows, 17), max(2 * max(problem.columns), 17)
     for (rows, columns, wgmma), row_warps, column_warps, items in combinations(
         tiles, (1, 2, 4, 8), (1, 2, 4, 8), sizes

@@ -26,6 +26,7 @@ from .limits import DeviceSchedule, dividing, power_of_two, profile, usual_group
 from .tensor_cores import instruction_for
 from .tiles import SPLITS, best_direct, best_staged, direct_width
 from .timing import Problem
+from .words import WORD_BYTES, as_words, takes_words
 
 SHORTEST_HALF_STEP = 16
 """Over fewer products, widening their sum costs what half arithmetic saved."""
@@ -66,7 +67,10 @@ class ProductSchedule(DeviceSchedule):
 
     def pack(self, job: Job, builder: Builder) -> tuple[Value, ...]:
         roots = job.sketch.roots
-        return (pack_panels(builder, roots, self.n0 * self.column_items),) if is_packed(job, roots[0]) else ()
+        if not is_packed(job, roots[0]):
+            return ()
+        panels = pack_panels(builder, roots, self.n0 * self.column_items)
+        return (as_words(builder, panels) if takes_words(job) else panels,)
 
     def _panels(self, job: Job) -> int:
         return index.likely(sum(panel_counts(job.sketch.roots, self.n0 * self.column_items)))
@@ -84,6 +88,7 @@ class ProductSchedule(DeviceSchedule):
     def _grid(self, job: Job, tensors: Tensors, tiling: GroupTiling) -> Grid:
         blocking = Blocking(partial(blocks, size=tiling.rows), partial(blocks, size=tiling.columns), tiling.columns)
         grid = product_grid(job.sketch, job.stages, blocking, next(iter(tensors.packed), None))
+        tiling = replace(tiling, words=takes_words(job))
         return configured(grid, partial(with_tiling, tiling=tiling, views=tensors.views), Teams(tiling.items))
 
 
@@ -95,7 +100,7 @@ class Direct(ProductSchedule):
 
     @classmethod
     def candidates(cls, job: Job) -> Iterable[Self]:
-        problem = Problem.of(job)
+        problem = _problem(job)
         is_half = _offers_halves(job) and not job.descriptor and problem.depth >= 4 * SHORTEST_HALF_STEP
         return [
             cls(
@@ -138,7 +143,7 @@ class Direct(ProductSchedule):
         return Verdict("export_to_cl_image", f"export_to_cl_image: {problem}")
 
     def estimate(self, job: Job) -> float:
-        seconds = timing.direct_seconds(profile(job), Problem.of(job), self.tiling(job))
+        seconds = timing.direct_seconds(profile(job), _problem(job), self.tiling(job))
         return self._with_overhead(job, seconds, self._panels(job) * self.column_items)
 
     def pack(self, job: Job, builder: Builder) -> tuple[Value, ...]:
@@ -189,14 +194,14 @@ class Tiled(Staged):
             return []
         return [
             cls(best.m0, best.n0, best.k0, best.row_items, best.column_items, best.slices, best.buffers, splits)
-            for best, splits in best_staged(profile(job), Problem.of(job), SPLITS[-1])
+            for best, splits in best_staged(profile(job), _problem(job), SPLITS[-1])
         ]
 
     def check(self, job: Job) -> Verdict:
         return super().check(job) and within(self.name, splits=(self.splits, 64))
 
     def estimate(self, job: Job) -> float:
-        seconds = timing.tiled_seconds(profile(job), Problem.of(job), self.tiling(job), self.splits)
+        seconds = timing.tiled_seconds(profile(job), _problem(job), self.tiling(job), self.splits)
         return self._with_overhead(job, seconds, self._panels(job))
 
     def temporaries(self, job: Job) -> tuple[TensorType, ...]:
@@ -207,7 +212,8 @@ class Tiled(Staged):
         grid = self._grid(job, tensors, tiling)
         if self.splits == 1:
             return (grid,)
-        first, *adding = split_depth(grid, job.stages, tensors.temporaries, tiling.depth, partial(dividing, QUAD))
+        step = tiling.depth * (WORD_BYTES if takes_words(job) else 1)
+        first, *adding = split_depth(grid, job.stages, tensors.temporaries, step, partial(dividing, QUAD))
         return first, *(replace(later, config=Teams(1, usual_group_size(job))) for later in adding)
 
 
@@ -218,6 +224,11 @@ def with_tiling(dot: Operation, tiling: GroupTiling, views: Views) -> Operation:
         touched = addresses(reads(dot.formula, [(dot.right.value, dot.right.at)], views))
         tiling = replace(tiling, right_along_depth=bool(touched) and index.stride(touched[0], dot.depth.position) == 1)
     return replace(dot, config=tiling)
+
+
+def _problem(job: Job) -> Problem:
+    problem = Problem.of(job)
+    return problem._replace(depth=problem.depth // WORD_BYTES, piece=1) if takes_words(job) else problem
 
 
 def _offers_halves(job: Job) -> bool:

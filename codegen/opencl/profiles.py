@@ -18,6 +18,7 @@ NATIVE = "native"
 _DEDICATED_LOCAL_MEMORY = 1
 _CORRECTLY_ROUNDED_DIVIDE_SQRT = 1 << 7
 _INTEL_UNITS_SHARING_LOCAL_MEMORY = 16
+_INTEGER_DOT_PRODUCTS = ("cl_khr_integer_dot_product", "cl_arm_integer_dot_product_int8")
 
 
 def device_profile(name_or_file: str | os.PathLike[str] | None = None) -> DeviceProfile:
@@ -98,6 +99,7 @@ def profile_of(device: Mapping[str, Any]) -> DeviceProfile:
         max_allocation_bytes=field("max_allocation_bytes", int),
         max_image_size=(field("image_max_width", int), field("image_max_height", int)) if has_images else (0, 0),
         half_arithmetic="cl_khr_fp16" in extensions,
+        integer_dot=bool(like.compute_capability) or any(name in extensions for name in _INTEGER_DOT_PRODUCTS),
         double_precision="cl_khr_fp64" in extensions,
         exact_division=bool(field("single_precision_features", int, 0) & _CORRECTLY_ROUNDED_DIVIDE_SQRT),
         tried_on="",

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.graph import Node
+from sketchfuse.ir.ops.components.quantised import BYTE_PRODUCTS
 from sketchfuse.ir.types import DType
 
 from ..schedule import Job
@@ -26,11 +27,11 @@ and never a whole one: so sums have no bias, and a number that already fits is n
 
 @dataclass(frozen=True)
 class MatrixInstruction:
-    """A warp adds the product of 16 rows and 8 columns, two cells deep, to float32 sums."""
+    """A warp adds the product of 16 rows and 8 columns, two cells deep, to sums of 32 bits."""
 
     name: str
     operand: DType
-    """As it lies in memory."""
+    """The left one, as it lies in memory."""
 
     @property
     def cell(self) -> int:
@@ -47,6 +48,8 @@ class MatrixInstruction:
 
 F16 = MatrixInstruction("f16", DType.F16)
 TF32 = MatrixInstruction("tf32", DType.F32)
+BYTES = MatrixInstruction("bytes", DType.U8)
+"""Its right operand is signed."""
 
 
 def instruction_for(job: Job, root: Node) -> MatrixInstruction | None:
@@ -54,6 +57,9 @@ def instruction_for(job: Job, root: Node) -> MatrixInstruction | None:
     assert isinstance(device, DeviceProfile)
     if not device.compute_capability:
         return None
+    if isinstance(root.operator, BYTE_PRODUCTS):
+        # The tiles between the stages of a pipeline are floats.
+        return BYTES if job.is_one_product else None
     if dtype == DType.F16 or (dtype == DType.F32 and job.precision == DType.F16):
         return F16
     # TF32 holds every bfloat16. A single row waits only for its weights, so rounding it would gain nothing.

@@ -32,6 +32,8 @@ class DeviceProfile:
     max_image_size: tuple[int, int] = (8192, 8192)
     """Width and height; zeros for a device without images."""
     half_arithmetic: bool = False
+    integer_dot: bool = False
+    """Whether one instruction multiplies and adds four pairs of bytes. Kernels that count on it also run without."""
     double_precision: bool = False
     exact_division: bool = False
     """Whether it can round float32 division and square roots correctly."""
@@ -70,6 +72,7 @@ NVIDIA = replace(
     name="nvidia",
     local_memory_bytes=48 << 10,
     max_parameter_bytes=4096,
+    integer_dot=True,
     compute_capability=80,
     stretch_items=256,
     tried_on="NVIDIA H200",
@@ -84,8 +87,11 @@ INTEL = DeviceProfile(
     accumulators=32,
     max_image_size=(16384, 16384),
     half_arithmetic=True,
+    integer_dot=True,
 )
-MALI = DeviceProfile("mali", Rates(2e-5, 4e11, ((1 << 20, 1e11),), 2.5e10), compute_units=12, half_arithmetic=True)
+MALI = DeviceProfile(
+    "mali", Rates(2e-5, 4e11, ((1 << 20, 1e11),), 2.5e10), compute_units=12, half_arithmetic=True, integer_dot=True
+)
 ADRENO = replace(MALI, name="adreno", compute_units=4, accumulators=32, max_image_size=(16384, 16384))
 CPU = DeviceProfile(
     "cpu",

@@ -2,6 +2,10 @@
 
 from sketchfuse.codegen.cpu.microkernels import micro_kernel, window_kernel
 from sketchfuse.codegen.cpu.product import Direct
+from sketchfuse.codegen.opencl.mma import Mma
+from sketchfuse.codegen.opencl.product import ProductSchedule
+from sketchfuse.codegen.opencl.tensor_cores import instruction_for
+from sketchfuse.codegen.opencl.words import takes_words
 from sketchfuse.codegen.plan.planner import Plan
 from sketchfuse.codegen.step import Step
 from sketchfuse.codegen.target.cpu import CpuTarget
@@ -19,6 +23,12 @@ def describe_products(plan: Plan) -> list[dict[str, object]]:
     steps = [step for step in plan.steps if step.job.may_pack] if is_quantised(plan.graph) else []
     roots = ((step, root) for step in steps for root in step.sketch.roots if isinstance(root.operator, Contraction))
     return [_product(plan, step, root) for step, root in roots]
+
+
+def _on_device(step: Step) -> str | None:
+    if isinstance(step.schedule, Mma):
+        return f"mma of {instruction_for(step.job, step.sketch.roots[0])}"
+    return "dot of words" if isinstance(step.schedule, ProductSchedule) and takes_words(step.job) else None
 
 
 def _product(plan: Plan, step: Step, root: Node) -> dict[str, object]:
@@ -40,6 +50,6 @@ def _product(plan: Plan, step: Step, root: Node) -> dict[str, object]:
         "nodes": list(root.origins),
         "sketch": step.name,
         "integers": on_integers,
-        "micro_kernel": kernel and str(kernel),
+        "micro_kernel": str(kernel) if kernel else _on_device(step),
         "reason": reason,
     }

@@ -69,6 +69,12 @@ class Product:
         return self.sliding.size if self.sliding else ()
 
     @property
+    def fill(self) -> int:
+        """What the left operand's padding holds, if it has any."""
+        sliding = self.sliding
+        return self.operator.fill if sliding and any((*sliding.before, *sliding.after)) else 0
+
+    @property
     def taps(self) -> int:
         return static([index.product(self.window)])[0]
 

@@ -302,10 +302,10 @@ static sketchfuse_status released(State *state, sketchfuse_status status) {
     return status;
 }
 
-/* Kernels move vectors of four elements, or eight halves, through pointers. The driver aligns its own memory for that,
+/* Kernels move vectors of four elements, or of 16 bytes, through pointers. The driver aligns its own memory for that,
  * but a buffer made with CL_MEM_USE_HOST_PTR may be the caller's memory itself. */
 static bool is_aligned(const OpenCl *cl, Handle buffer, const sketchfuse_tensor *tensor) {
-    size_t vector_bytes = (tensor->element_bytes == 2 ? 8 : 4) * tensor->element_bytes;
+    size_t vector_bytes = tensor->element_bytes < 4 ? 16 : 4 * tensor->element_bytes;
     return query_number(cl->GetMemObjectInfo, buffer, CL_MEM_HOST_PTR) % vector_bytes == 0;
 }
 

@@ -2,15 +2,18 @@
 
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 from c_tools import qemu_aarch64, run
 from kernels import ONE_KERNEL, assert_close, packaged, plan_of
+from tensor_core_cases import TWINS
 
 from sketchfuse.codegen.build import build_variant
 from sketchfuse.codegen.cpu.architectures import LEVELS, cpu_target
 from sketchfuse.codegen.emission import kernel_source, tile_listing
+from sketchfuse.codegen.opencl import Direct, Mma, Tiled
 from sketchfuse.codegen.opencl.profiles import device_profile
 from sketchfuse.codegen.package import write_package
 from sketchfuse.codegen.program import Program
@@ -27,7 +30,8 @@ def with_features(level, *features):
 
 
 TARGETS = {
-    "vpdpbusd": with_features("x86-64-v4", "avx512vnni"),
+    "avx512vnni": with_features("x86-64-v4", "avx512vnni"),
+    "avxvnni": with_features("x86-64-v3", "avxvnni"),
     "avx512": LEVELS["x86-64-v4"],
     "avx2": LEVELS["x86-64-v3"],
     "sse": LEVELS["x86-64-v2"],
@@ -153,17 +157,77 @@ def run_here(cases, target, **settings):
     return plan
 
 
-@pytest.mark.parametrize("name", ["vpdpbusd", "avx512", "avx2", "sse"])
-def test_x86(name):
-    if not set(TARGETS[name].features) <= set(cpu_target().features):
-        pytest.skip(f"this CPU cannot run {name}")
+def runs_here(name):
+    """`native` leaves out AVX-VNNI where there is AVX-512."""
+    features = {*cpu_target().features, *Path("/proc/cpuinfo").read_text().replace("_", "").split()}
+    return TARGETS[name].architecture == "x86_64" and set(TARGETS[name].features) <= features
+
+
+@pytest.mark.parametrize("name", list(filter(runs_here, TARGETS)))
+def test_each_x86_form_that_this_cpu_has(name):
     used = set(re.findall(r"micro_kernel=(\w+)", tile_listing(run_here(usual_cases(), TARGETS[name]))))
-    assert used == {"multiply_add", *([name] if name == "vpdpbusd" else ["pmaddubsw", "pmaddwd"])}
+    assert used == {"multiply_add", *(["vpdpbusd"] if "vnni" in name else ["pmaddubsw", "pmaddwd"])}
 
 
 def test_opencl(opencl):
     for cases, profile in ((usual_cases(), "desktop"), (rarer_cases(), "cpu")):
         run_here(cases, device_profile(profile))
+
+
+def word_cases():
+    cases = Cases()
+    codes = cases.codes
+    cases.matmul("ragged", codes(U8, 13, 76), codes(I8, 76, 21))
+    cases.matmul("copied", codes(U8, 19, 144), codes(I8, 144, 40), shape=(index.symbol("N", 1, 40), 144))
+    cases.conv("filled", codes(U8, 1, 16, 5, 6), codes(I8, 10, 16, 3, 3), order=(0, 2, 3, 1), stride=2, pad=1)
+    cases.conv("grouped", codes(U8, 2, 24, 7), codes(I8, 6, 12, 3), (0, 0), pad=(2, 1), groups=2)
+    return cases
+
+
+def for_products(schedule):
+    """Keeps each product apart from the sums that correct for its zero points, and gives it this schedule."""
+    apart = frozenset({"reductions", "depth-first"})
+    return {"disable": apart, "schedules": lambda job: schedule if job.is_one_product else None}
+
+
+@pytest.mark.parametrize("schedule", [Direct(3, 4, 3, 2, 2, 2), Tiled(2, 4, 4, 4, 2, 2, 2, splits=2)], ids=str)
+def test_opencl_takes_four_bytes_at_a_time(opencl, schedule):
+    profile = replace(device_profile("desktop"), integer_dot=True)
+    plan = run_here(word_cases(), profile, pack_at_load=schedule.name == "tiled", **for_products(schedule))
+    assert tile_listing(plan).count("words=True") == 4
+
+
+DRIVERS = {
+    "khronos": """
+        #define __opencl_c_integer_dot_product_input_4x8bit_packed 1
+        #define dot_4x8packed_us_int(a, b) sum_of(convert_int4(as_uchar4(a)) * convert_int4(as_char4(b)))""",
+    "arm": """
+        #define cl_arm_integer_dot_product_int8 1
+        #define arm_dot signed_dot
+        int signed_dot(char4 a, char4 b) { return sum_of(convert_int4(a) * convert_int4(b)); }""",
+}
+"""Their functions, as the extensions define them."""
+
+
+@pytest.mark.parametrize("driver", DRIVERS)
+def test_each_drivers_dot_product_gives_exact_sums(opencl, driver, tmp_path):
+    cases = Cases()
+    cases.matmul("y", cases.codes(U8, 5, 64), cases.codes(I8, 64, 12))
+    variant = build_variant(plan_of(cases.graph(), device_profile("mali")), "model")
+    preamble = "int sum_of(int4 x) { return x.x + x.y + x.z + x.w; }" + DRIVERS[driver]
+    assert any("sf_dot_bytes" in source.text for source in variant.sources)
+    sources = tuple(replace(source, text=f"{preamble}\n{source.text}") for source in variant.sources)
+    write_package(Program("model", {}, (replace(variant, sources=sources),)), tmp_path)
+    with load(tmp_path, cache=False) as package:
+        check(cases, package.run(cases.inputs))
+
+
+@pytest.mark.parametrize("schedule", [Mma(16, 32, 1, 2, 1, 1, 2), Mma(16, 16, 1, 1, 1, 2, 2, splits=2)], ids=str)
+def test_tensor_cores(opencl, schedule):
+    cases = word_cases()
+    cases.matmul("computed", cases.codes(I8, 2, 5, 22), cases.codes(U8, 2, 22, 19), (-7, 120), is_constant=False)
+    cases.conv("stem", cases.codes(U8, 1, 3, 9, 6), cases.codes(I8, 10, 3, 3, 3), stride=2, pad=1)
+    assert tile_listing(run_here(cases, TWINS, **for_products(schedule))).count("instruction=bytes") == 6
 
 
 def test_rarer_forms():

@@ -12,10 +12,13 @@ from sketchfuse.ir.index import Index
 from ...tile.operations import Axis, Dot, Map, Panels, Read, Tile
 from ...tir.code import Expr
 from ...tir.lowering import Cell, Point
+from ...tir.opencl import words
 from ...tir.opencl.function import OpenClFunction
+from ...tir.scalar.vector import Vector
 from ...tir.vectors import lanes
 from ..configs import QUAD, GroupTiling, WarpTiling
 from ..limits import dividing
+from ..words import WORD_BYTES
 from .sharing import guarded
 from .team import Team
 
@@ -36,6 +39,8 @@ class Block(ABC, Generic[Config]):
             point.axis(dot.depth),
         )
         self.depth_count = self.depth.range.stop - self.depth.range.start
+        self.step_depth = config.depth
+        """The elements of depth that one step takes."""
 
     @abstractmethod
     def own_row(self, number: Index) -> Index: ...
@@ -59,7 +64,7 @@ class Block(ABC, Generic[Config]):
     def left(self, row: Index, piece: Index, width: int) -> Expr:
         """`width` elements from `piece * width` along the depth; zeros in the padding and past the end."""
         code, (read, is_inside) = self.code, self.left_at(row, piece, width)
-        fill = self.dot.convolution.operator.fill if self.dot.convolution else 0
+        fill = self.dot.convolution.fill if self.dot.convolution else 0
         vector = self.or_zeros(is_inside, width, lambda: self.elements.read(read.value, read.at), fill)
         if self.depth.variable.extent % width == 0:
             return vector
@@ -125,7 +130,7 @@ class Block(ABC, Generic[Config]):
         first, pieces = self.depth.range.start // width, index.ceiling_divide(self.depth.variable.extent, width)
         own: list[tuple[Index, Index]] = (
             []
-            if self.depth.is_whole or self.depth_count % self.config.depth == 0
+            if self.depth.is_whole or self.depth_count % self.step_depth == 0
             else [(piece + 1, self.depth_count // width)]
         )
         return [(first + piece + 1, pieces), *own]
@@ -162,6 +167,8 @@ class ItemBlock(Block[GroupTiling]):
         else:
             counts = (config.row_items, config.slices, config.column_items)
             self.row_item, self._slice, self.column_item = self.function.places(team.members.own, counts)
+        self.channels = dot.channels
+        """This many steps of depth are inside or outside the left operand together."""
         self.image = None
         if config.image and isinstance(dot.right, Panels):
             groups, depth, panels, width = map(index.largest, dot.right.tensor.shape)
@@ -176,6 +183,9 @@ class ItemBlock(Block[GroupTiling]):
 
     def own_vector(self, number: Index) -> Index:
         return number * self.config.column_items + self.column_item
+
+    def multiply_add(self, left: Expr, rights: Expr, sums: Expr) -> Expr:
+        return self.elements.multiply_add(self.dtype, left, rights, sums)
 
     def right(self, step: Index, vector: Index) -> Expr:
         """A vector of columns; zeros past the end of the depth."""
@@ -207,6 +217,34 @@ class ItemBlock(Block[GroupTiling]):
         assert not isinstance(right, Panels)
         here = self.point.at(self.depth.variable, depth).at(self.columns.variable, column)
         return self.elements.read(right.value, here.subscripts(right.at))
+
+
+class WordBlock(ItemBlock):
+    """A product of bytes as one of words, a quarter as deep. Its weights are packed as words."""
+
+    def __init__(self, team: Team, dot: Dot, point: Point) -> None:
+        super().__init__(team, dot, point)
+        self.step_depth, self.channels = self.config.depth * WORD_BYTES, dot.channels // WORD_BYTES
+
+    def multiply_add(self, left: Expr, rights: Expr, sums: Expr) -> Expr:
+        return words.add_products(self.code, left, rights, sums)
+
+    def left(self, row: Index, piece: Index, width: int) -> Expr:
+        quads = (ItemBlock.left(self, row, piece * width + word, WORD_BYTES) for word in range(width))
+        return Vector.join([Vector.of(self.code, words.packed(self.code, quad)) for quad in quads]).expr
+
+    def right(self, step: Index, vector: Index) -> Expr:
+        right, width = self.dot.right, self.config.width
+        assert isinstance(right, Panels)
+        panel = self.columns.range.start // right.width - self.point.index(right.first)
+        at = *self.point.subscripts(right.leading), panel, self.depth.range.start // WORD_BYTES + step
+        is_inside, packed = self.code.at_most(*self.within_depth(step, WORD_BYTES)), self.function.tensor(right.tensor)
+        return self.or_zeros(is_inside, width, lambda: packed.load(*at, vector * width + lanes(width)))
+
+
+def item_block(team: Team, dot: Dot, point: Point) -> ItemBlock:
+    assert isinstance(dot.config, GroupTiling)
+    return (WordBlock if dot.config.words else ItemBlock)(team, dot, point)
 
 
 def row_count(rows: Sequence[Axis]) -> int:

@@ -19,7 +19,7 @@ from .sharing import FAN_IN, fold, guarded, remaining, rounds, shared_loop
 
 def multiply(block: ItemBlock, carried: Mapping[Tile, Registers]) -> None:
     config, code, dot = block.config, block.code, block.dot
-    steps = index.ceiling_divide(block.depth_count, config.depth)
+    steps = index.ceiling_divide(block.depth_count, block.step_depth)
     sums = _Sums(block, steps * config.k0)
     if config.stages_right:
         is_settled = _add_staged(block, sums, steps)
@@ -67,7 +67,7 @@ class _Sums:
             ):
                 factors = converted(code.shuffle([code.bind(lefts[row])], [lane])), converted(rights[vector])
                 slot = row * config.vectors + vector
-                totals[slot] = block.elements.multiply_add(block.dtype, *factors, totals[slot])
+                totals[slot] = block.multiply_add(*factors, totals[slot])
 
     @contextmanager
     def in_half_precision(self) -> Iterator[None]:
@@ -90,7 +90,7 @@ class _Sums:
 
 def _add_direct(block: ItemBlock, sums: _Sums, steps: Dimension) -> None:
     code, config = block.code, block.config
-    width = QUAD if config.left_overruns else dividing(dividing(12, config.k0), block.dot.channels)
+    width = QUAD if config.left_overruns else dividing(dividing(12, config.k0), block.channels)
     width = width if width <= QUAD else dividing(QUAD, width)
     with code.loop("step", steps) as step:
         with (
@@ -146,7 +146,7 @@ class _Staging:
         config, memory = block.config, block.team.working_memory(block.dot, block.dtype)
         self.left = memory.carve(memory.offset, config.block_elements, pitch_of(config.depth), 1)
         self.right = memory.carve(memory.offset + config.left_elements, config.block_elements, config.columns, 1)
-        self.width = dividing(QUAD, block.dot.channels)
+        self.width = dividing(QUAD, block.channels)
         self.left_shape = (config.rows, config.depth // self.width)
         self.right_shape = (
             (config.depth // QUAD, config.columns)

@@ -14,7 +14,7 @@ from ..configs import AnyTiling, RowWarps, Teams, WarpTiling
 from ..limits import profile
 from ..local_memory import Layout, demands_of, lay_out, members_of
 from ..tensor_cores import WARP
-from .block import ItemBlock
+from .block import item_block
 from .dot import multiply
 from .fragments import Fragments, RowTeam
 from .mma import multiply_on_tensor_cores
@@ -100,7 +100,7 @@ class _Statements:
                 case tile.Dot(config=WarpTiling()):
                     multiply_on_tensor_cores(WarpBlock(team, statement, point), self.carried)
                 case tile.Dot():
-                    multiply(ItemBlock(team, statement, point), self.carried)
+                    multiply(item_block(team, statement, point), self.carried)
                 case tile.Window():
                     slide(team, statement, point)
                 case tile.Transform():
@@ -114,7 +114,7 @@ class _Statements:
         if not dots:
             self.team.map(operation, point)
             return
-        block = (WarpBlock if isinstance(dots[0].config, WarpTiling) else ItemBlock)(self.team, dots[0], point)
+        block = (WarpBlock if isinstance(dots[0].config, WarpTiling) else item_block)(self.team, dots[0], point)
         with block.own_results() as (row, vector, slot):
             block.finish(
                 operation, row, vector, None, {target: (cells, slot) for target, cells in self.carried.items()}

@@ -95,13 +95,20 @@ def _add_slices(block: WarpBlock, totals: Registers) -> Registers:
     memory = block.team.working_memory(block.dot, DType.F32)
     item = block.team.members.own - block.slice * items
     partials = memory.carve(memory.offset + item * width + lanes(width), totals.count * items * width, items * width)
+    is_float = block.dtype.is_float
     with code.loop("sum", totals.count, unroll=True) as number:
-        partials.store((block.slice, number), totals[number])
+        partials.store((block.slice, number), totals[number] if is_float else nvidia.as_floats(code, totals[number]))
     code.barrier()
-    own = block.function.registers("total", DType.F32, index.ceiling_divide(totals.count, config.slices), width)
+
+    def load(number: Index, part: Index) -> Expr:
+        bits = partials.load(part, number)
+        return bits if is_float else nvidia.as_integers(code, bits)
+
+    add = operator.add if is_float else partial(block.elements.apply, ops.Add(), block.dtype)
+    own = block.function.registers("total", block.dtype, index.ceiling_divide(totals.count, config.slices), width)
     with code.loop("sum", own.count, unroll=True) as turn:
         number = index.minimum(turn * config.slices + block.slice, totals.count - 1)
-        own[turn] = fold(code, config.slices, lambda part: partials.load(part, number), operator.add)
+        own[turn] = fold(code, config.slices, partial(load, number), add)
     return own
 
 
@@ -168,7 +175,7 @@ def _add_steps(block: WarpBlock, steps: index.Dimension, meanwhile: Callable[[],
 
 def zeroed_sums(block: WarpBlock, count: int) -> Registers:
     """Four for each instruction: two columns of two rows."""
-    sums = block.function.registers("sums", DType.F32, count, QUAD)
+    sums = block.function.registers("sums", block.dtype, count, QUAD)
     with block.code.loop("sum", count, unroll=True) as number:
         sums[number] = block.zero
     return sums
@@ -196,7 +203,7 @@ def right_fragments(
         half, line = function.places(lane.number, (2, FRAGMENT))
         position = right.position(start, deep * FRAGMENT + line, column // 8 + half)
         return function.nvidia.load_matrices(right.pointer(position), transposed=True)
-    if right.config.instruction.operand == DType.F16 or not (right.is_transposed or by_pairs):
+    if right.config.instruction.operand != DType.F32 or not (right.is_transposed or by_pairs):
         second, half, line = function.places(lane.number, (2, 2, 8))
         position = right.position(start, column + 8 * second + line, 2 * deep + half)
         return _rounded(right, function.nvidia.load_matrices(right.pointer(position)))
@@ -217,7 +224,7 @@ def as_rows(block: WarpBlock, sums: Registers, fragments: int) -> Registers:
     code, width = block.code, block.config.width
     pairs = width // 2
     vectors = sums.count // (fragments * pairs)
-    totals = block.function.registers("total", DType.F32, 2 * fragments * vectors, width)
+    totals = block.function.registers("total", block.dtype, 2 * fragments * vectors, width)
     with code.loop("fragment", fragments, unroll=True) as fragment, code.loop("vector", vectors, True) as vector:
         own = [code.bind(sums[(fragment * vectors + vector) * pairs + pair]) for pair in range(pairs)]
         for half in range(2):

@@ -17,12 +17,12 @@ from sketchfuse.ir.types import DType
 from ...kernels.accesses import in_memory
 from ...tile.operations import Panels, Read
 from ...tir.code import Expr, widen
-from ...tir.opencl import nvidia
+from ...tir.opencl import nvidia, words
 from ...tir.opencl.memory import AlignedArray
 from ...tir.vectors import lanes
 from ..configs import QUAD
 from ..limits import dividing
-from ..tensor_cores import TF32_ROUNDING
+from ..tensor_cores import BYTES, TF32_ROUNDING
 from .sharing import guarded
 from .warps import WarpBlock
 
@@ -45,7 +45,9 @@ class Operand:
         self.piece = cell if is_packed else dividing(cell, dot.channels)
         """How many elements along the depth are inside or outside the operand together."""
         read = dot.left if is_left else block.right_read
-        along_depth = self.piece == cell and self._is_copy(block, read, dot.depth.variable)
+        # A copy can fill the padding only with zeros.
+        is_filled = is_left and dot.convolution is not None and dot.convolution.fill != 0
+        along_depth = self.piece == cell and not is_filled and self._is_copy(block, read, dot.depth.variable)
         self.is_transposed = (
             not (is_left or along_depth)
             and dot.columns.is_aligned(cell)
@@ -66,8 +68,10 @@ class Operand:
         """A longer line is cut into pieces of this length, and the same pieces of all lines lie together."""
         self._turns = index.ceiling_divide(self.lines * self.cells, config.items)
         self._is_line_first = not self.is_copy and not self._runs_along_depth(block, read)
+        self._quads = 1 if config.instruction is BYTES else cell // QUAD
+        """The registers in which a cell waits. Bytes are packed at once, or they would take four times as many."""
         if not self.is_copy:
-            self._fetched = self.function.registers("fetched", DType.F32, self._turns * cell // QUAD, QUAD)
+            self._fetched = self.function.registers("fetched", DType.F32, self._turns * self._quads, QUAD)
 
     def position(self, start: Index, line: Index, cell: Index) -> Index:
         key = line // (BANK_CELLS // self.line_cells) % self.line_cells
@@ -91,18 +95,22 @@ class Operand:
                 self._copy(block, step, line, cell, self.pointer(self.position(start, line, cell)))
                 return
             # The compiler may join loads only where it sees that they are neighbours, so take the widest.
-            count = self.cell // self.piece
-            pieces = (self._read(block, line, (step * self.cells + cell) * count + at) for at in range(count))
-            values = nvidia.joined(self.code, *(widen(piece, self.piece) for piece in pieces))
-            for quad in range(self.cell // QUAD):
+            is_bytes = self.config.instruction is BYTES
+            width = min(self.piece, QUAD) if is_bytes else self.piece
+            count = self.cell // width
+            pieces = (self._read(block, line, (step * self.cells + cell) * count + at, width) for at in range(count))
+            values = nvidia.joined(self.code, *(widen(piece, width) for piece in pieces))
+            if is_bytes:
+                values = nvidia.as_floats(self.code, words.packed(self.code, values))
+            for quad in range(self._quads):
                 own = nvidia.picked(self.code, values, *range(QUAD * quad, QUAD * quad + QUAD))
-                self._fetched[turn * (self.cell // QUAD) + quad] = own
+                self._fetched[turn * self._quads + quad] = own
 
     def put(self, start: Index) -> None:
         """Finishes what `fetch` began, for an operand that passes through registers."""
         if self.is_copy:
             return
-        code, quads = self.code, self.cell // QUAD
+        code, quads = self.code, self._quads
         with self._share() as (turn, line, cell):
             values = nvidia.joined(code, *(self._fetched[turn * quads + quad] for quad in range(quads)))
             if self.config.instruction.operand == DType.F16:
@@ -125,18 +133,20 @@ class Operand:
         is_reused = self.is_left and block.dot.convolution is not None and block.dot.convolution.taps > 1
         self.function.nvidia.copy(to, source, is_inside, is_reused)
 
-    def _read(self, block: WarpBlock, line: Index, piece: Index) -> Expr:
+    def _read(self, block: WarpBlock, line: Index, piece: Index, width: int) -> Expr:
         if self.is_left:
-            return block.left(line, piece, self.piece)
-        read, is_inside = block.right_at(block.column_of(line), piece, self.piece)
-        return block.or_zeros(is_inside, self.piece, lambda: block.elements.read(read.value, read.at))
+            return block.left(line, piece, width)
+        read, is_inside = block.right_at(block.column_of(line), piece, width)
+        return block.or_zeros(is_inside, width, lambda: block.elements.read(read.value, read.at))
 
     def _is_copy(self, block: WarpBlock, read: Read, along: index.Variable) -> bool:
         located = self._located(block, read, along, self.cell)
         if located is None:
             return False
         array, address = located
-        return array.dtype == self.config.instruction.operand and array.vector_number(address) is not None
+        instruction = self.config.instruction
+        wanted = DType.I8 if instruction is BYTES and not self.is_left else instruction.operand
+        return array.dtype == wanted and array.vector_number(address) is not None
 
     def _located(
         self, block: WarpBlock, read: Read, along: index.Variable, width: int

@@ -6,7 +6,8 @@ import tvm
 
 from ...program import OpenClSource
 from ...target.device import DeviceProfile
-from .code import UNROLLED
+from . import words
+from .code import UNROLLED, helper_text
 from .function import ENTER, OpenClFunction
 
 new_function = OpenClFunction
@@ -20,12 +21,13 @@ def build(function: OpenClFunction) -> OpenClSource:
     profile, printed = function.profile, _printed(function)
     text = _as_kernel(function, printed)
     extensions = tuple(name for name in ("cl_khr_fp16", "cl_khr_fp64") if f"EXTENSION {name} : enable" in text)
+    helpers = function.nvidia.definitions if profile.compute_capability else ()
     return OpenClSource(
         text,
         (function.name,),
         _options(function),
         (*extensions, *_architecture(profile)),
-        function.nvidia.definitions if profile.compute_capability else (),
+        (*helpers, helper_text("words.cl")) if f"{words.DOT}(" in text else helpers,
         _as_part(printed, function.group_size) if profile.stretch_items else "",
     )
 

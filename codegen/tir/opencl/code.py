@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import reduce
+from functools import cache, reduce
+from pathlib import Path
 from typing import Any
 
 from tvm import tirx
@@ -16,6 +17,12 @@ from ..scalar.vector import Vector, exact
 
 UNROLLED = "unrolled_"
 """TVM prints no pragma for a loop. The backend adds one to each loop whose counter starts like this."""
+
+
+@cache
+def helper_text(name: str) -> str:
+    """One of the `.cl` files here."""
+    return (Path(__file__).parent / name).read_text("utf-8")
 
 
 class OpenClCode(Code):

@@ -1,5 +1,6 @@
 """An OpenCL kernel under construction. `OpenClLaunch` gives its calling convention."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -161,7 +162,9 @@ class OpenClFunction(Function):
         self.tensor_parameters += [parameter, offset]
         if view.fixed_offset % 4:
             return buffer, self.code.name(offset, MOST_ELEMENTS)
-        shift = 3 if 8 in self._vector_types(view.dtype) and view.fixed_offset % 8 == 0 else 2
+        # Tensor cores copy 16 bytes at a time.
+        cell = max(16 // view.dtype.size, 4) if self.profile.compute_capability else 4
+        shift = math.gcd(cell, view.fixed_offset).bit_length() - 1
         vectors = self.code.fresh("start", "int32")
         self.code.declare(tirx.Bind(vectors, tirx.RShift(offset, self.code.index(shift))))
         return buffer, (1 << shift) * self.code.name(vectors, MOST_ELEMENTS >> shift)

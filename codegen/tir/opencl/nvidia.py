@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from tvm import tirx
@@ -14,10 +13,11 @@ from sketchfuse.ir.ops.components.elementwise import Elementwise
 from sketchfuse.ir.types import DType
 
 from ...target.device import DeviceProfile
-from ..code import Code, Expr, lanes_of, vector_type
+from ..code import Code, Expr, element_type, lanes_of, vector_type
 from ..elements import Elements
 from ..memory import Registers
 from ..scalar.vector import Vector
+from .code import helper_text
 
 VECTOR_WIDTHS = (1, 2, 4, 8)
 """Those that vectors.cl has its functions for."""
@@ -73,7 +73,7 @@ class Instructions:
         """The OpenCL C that the calls so far need."""
         twins = self._profile.twins
         shapes = ((_wgmma_twin if twins else _wgmma)(*shape) for shape in self._wgmma_shapes)
-        return _file("twins.cl" if twins else "ptx.cl"), _file("vectors.cl"), *shapes
+        return helper_text("twins.cl" if twins else "ptx.cl"), helper_text("vectors.cl"), *shapes
 
     @property
     def uses_wgmma(self) -> bool:
@@ -101,7 +101,7 @@ class Instructions:
         return self._across("uint32x4", "sf_load_transposed" if transposed else "sf_load_matrices", cell)
 
     def mma(self, operand: str, left: Expr, right: Expr, sums: Expr) -> Expr:
-        return self._across("float32x4", f"sf_mma_{operand}", left, right, sums)
+        return self._across(vector_type(element_type(sums), 4), f"sf_mma_{operand}", left, right, sums)
 
     def has_wgmma(self) -> Expr:
         """A constant once the program is built."""
@@ -164,6 +164,11 @@ def as_floats(code: Code, words: Expr) -> Expr:
     return code.bind(tirx.call_pure_extern(vector_type("float32", count), _for_lanes("as_float", count), words))
 
 
+def as_integers(code: Code, words: Expr) -> Expr:
+    count = lanes_of(words)
+    return code.bind(tirx.call_pure_extern(vector_type("int32", count), _for_lanes("as_int", count), words))
+
+
 def scaled(code: Code, floats: Expr, factor: float) -> Expr:
     return (Vector.of(code, floats) * factor).expr
 
@@ -175,11 +180,6 @@ def flipped(code: Code, number: Index, bits: Index, below: int) -> Index:
 
 def _for_lanes(name: str, count: int) -> str:
     return name if count == 1 else f"{name}{count}"
-
-
-@cache
-def _file(name: str) -> str:
-    return (Path(__file__).parent / name).read_text("utf-8")
 
 
 def _wgmma(operand: str, columns: int) -> str:

@@ -1,5 +1,6 @@
 // NVIDIA's instructions, from compute capability 8.0 on. twins.cl says in plain OpenCL C what each one does.
 #define SF_INLINE static inline __attribute__((always_inline))
+#define SF_HAS_PTX
 #define SF_ADDRESS(pointer) ((uint)(size_t)(pointer))
 
 SF_INLINE uint sf_pack_f16(float2 x) {
@@ -50,17 +51,18 @@ SF_INLINE float sf_shuffle(float x, int distance) {
 SF_LOAD_MATRICES(sf_load_matrices, "")
 SF_LOAD_MATRICES(sf_load_transposed, ".trans")
 
-#define SF_MMA(name, shape, type)                                                                \
-  SF_INLINE float4 name(uint4 left, uint2 right, float4 sums) {                                  \
-    float a = sums.x, b = sums.y, c = sums.z, d = sums.w;                                        \
-    asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 "                 \
+#define SF_MMA(name, shape, types, sum, kept)                                                    \
+  SF_INLINE sum##4 name(uint4 left, uint2 right, sum##4 sums) {                                  \
+    sum a = sums.x, b = sums.y, c = sums.z, d = sums.w;                                          \
+    asm volatile("mma.sync.aligned." shape ".row.col." types " "                                 \
                  "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"               \
-                 : "+f"(a), "+f"(b), "+f"(c), "+f"(d)                                            \
+                 : kept(a), kept(b), kept(c), kept(d)                                            \
                  : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(right.x), "r"(right.y)); \
-    return (float4)(a, b, c, d);                                                                 \
+    return (sum##4)(a, b, c, d);                                                                 \
   }
-SF_MMA(sf_mma_f16, "m16n8k16", "f16")
-SF_MMA(sf_mma_tf32, "m16n8k8", "tf32")
+SF_MMA(sf_mma_f16, "m16n8k16", "f32.f16.f16.f32", float, "+f")
+SF_MMA(sf_mma_tf32, "m16n8k8", "f32.tf32.tf32.f32", float, "+f")
+SF_MMA(sf_mma_bytes, "m16n8k32", "s32.u8.s8.s32", int, "+r")
 
 // The driver compiles OpenCL C for sm_90, which refuses wgmma. So those instructions stand in comments, which the
 // runtime opens as it retargets the driver's PTX to sm_90a. If that fails, it builds without SF_WGMMA.

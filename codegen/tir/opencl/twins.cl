@@ -71,21 +71,40 @@ SF_INLINE uint sf_left_word(__local uint *warp, int row, int word) {
 }
 
 // The right fragment is 8 columns of 8 words. A lane has words lane % 4 and 4 further, of column lane / 4.
-// Its sums are columns 2 (lane % 4) and the next, of rows lane / 4 and 8 further.
+SF_INLINE uint sf_right_word(__local uint *warp, int column, int word) {
+  return warp[8 * (4 * column + word % 4) + 4 + word / 4];
+}
+
+// A lane's sums are columns 2 (lane % 4) and the next, of rows lane / 4 and 8 further.
 SF_INLINE float4 sf_mma(uint4 left, uint2 right, float4 sums, bool halves, __local float4 *shared) {
   __local uint *warp = sf_show(left, right, shared);
   float own[4] = {0, 0, 0, 0};
   for (int sum = 0; sum < 4; sum++) {
     int row = SF_LANE / 4 + 8 * (sum / 2), column = 2 * (SF_LANE % 4) + sum % 2;
     for (int word = 0; word < 8; word++)
-      own[sum] += sf_word_product(sf_left_word(warp, row, word), warp[8 * (4 * column + word % 4) + 4 + word / 4], halves);
+      own[sum] += sf_word_product(sf_left_word(warp, row, word), sf_right_word(warp, column, word), halves);
   }
   return sums + vload4(0, own);
 }
 #define sf_mma_f16(left, right, sums, shared) sf_mma(left, right, sums, true, shared)
 #define sf_mma_tf32(left, right, sums, shared) sf_mma(left, right, sums, false, shared)
 
-// The same for `tiles` right fragments, which lie in local memory from cell `start` of `block`, a line for each column.
+// Here a word holds four bytes: unsigned on the left, and signed on the right.
+SF_INLINE int4 sf_mma_bytes(uint4 left, uint2 right, int4 sums, __local float4 *shared) {
+  __local uint *warp = sf_show(left, right, shared);
+  int own[4];
+  for (int sum = 0; sum < 4; sum++) {
+    int row = SF_LANE / 4 + 8 * (sum / 2), column = 2 * (SF_LANE % 4) + sum % 2;
+    int4 each = 0;
+    for (int word = 0; word < 8; word++)
+      each += convert_int4(as_uchar4(sf_left_word(warp, row, word))) *
+              convert_int4(as_char4(sf_right_word(warp, column, word)));
+    own[sum] = each.x + each.y + each.z + each.w;
+  }
+  return as_int4(as_uint4(sums) + as_uint4(vload4(0, own)));
+}
+
+// The product of floats for `tiles` right fragments, which lie in local memory from cell `start` of `block`, a line for each column.
 // The hardware swizzles by the address: the bits above a cell's place in 128 bytes flip those of its place in a line.
 SF_INLINE void sf_wgmma(float4 *sums, int tiles, uint4 left, __local float4 *block, int start, int line_cells,
                         bool halves, __local float4 *shared) {
