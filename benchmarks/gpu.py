@@ -10,7 +10,7 @@ import json
 import multiprocessing
 import time
 from collections import defaultdict
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import geometric_mean
@@ -30,7 +30,7 @@ def batch_of(samples, batch):
     return samples[np.arange(batch) % len(samples)]
 
 
-def peer(name, inputs, precision, compressible, gpu_lock):
+def peer(name, inputs, precision, compressible):
     """A function that runs the model once and waits, and its error."""
     import torch
 
@@ -39,25 +39,11 @@ def peer(name, inputs, precision, compressible, gpu_lock):
     def allow_tf32(is_allowed):
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = is_allowed
 
-    def alone_on_the_gpu(graph, example):
-        """Its first run tunes kernels by timing them, which other processes must not disturb."""
-        compiled = torch._dynamo.lookup_backend("inductor")(graph, example)
-
-        def run(*arguments):
-            with gpu_lock:
-                results = compiled(*arguments)
-                if not torch.cuda.is_current_stream_capturing():
-                    torch.cuda.synchronize()
-                return results
-
-        return run
-
     torch.set_grad_enabled(False)
     model = gpu_models.build(name, compressible)[0].cuda()
     tensors = [torch.from_numpy(array).cuda() for array in inputs.values()]
     allow_tf32(False)
-    with gpu_lock:
-        expected = model(*(tensor[: gpu_models.SAMPLES] for tensor in tensors)).cpu().numpy()
+    expected = model(*(tensor[: gpu_models.SAMPLES] for tensor in tensors)).cpu().numpy()
     allow_tf32(precision == "tf32")
     if precision == "f16":
         model, tensors = model.half(), [tensor.half() if tensor.is_floating_point() else tensor for tensor in tensors]
@@ -65,7 +51,10 @@ def peer(name, inputs, precision, compressible, gpu_lock):
     import torch._inductor.config as settings
 
     settings.freezing = True
-    model, graph = torch.compile(model, backend=alone_on_the_gpu, dynamic=False), torch.cuda.CUDAGraph()
+    # What was tuned while other processes used the GPU must not be remembered.
+    settings.autotune_local_cache = False
+    torch.compiler.reset()
+    model, graph = torch.compile(model, dynamic=False), torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         for _ in range(3):
@@ -94,33 +83,26 @@ def medians(runs):
     return {name: 1e3 * float(np.median(each)) for name, each in times.items()}
 
 
-def measure(case, arguments, all_ready, gpu_lock):
-    """`case` is the folder MODEL/BATCH/PRECISION. Its process gets ready beside the others, and is then timed alone."""
+def measure(case, arguments):
+    """`case` is the folder MODEL/BATCH/PRECISION."""
     folder, batch, precision = case.parents[1], int(case.parent.name), case.name
     inputs = {name: batch_of(samples, batch) for name, samples in np.load(folder / "inputs.npz").items()}
     expected = batch_of(np.load(folder / "expected.npy"), batch)
     with ExitStack() as stack:
-        try:
-            start = time.perf_counter()
-            models = {path.name: stack.enter_context(load(path, device="gpu")) for path in sorted(case.iterdir())}
-            loading = time.perf_counter() - start
-            runs = {label: resident_call(model, inputs) for label, model in models.items()}
-            errors = {label: difference(model.run(inputs)["y"], expected) for label, model in models.items()}
-            if arguments.peer:
-                runs[PEER], errors[PEER] = peer(folder.name, inputs, precision, arguments.compressible, gpu_lock)
-        finally:
-            all_ready.wait()
-        with gpu_lock:
-            return {
-                "model": folder.name,
-                "batch": batch,
-                "precision": precision,
-                "device": next(iter(models.values())).device,
-                "load_seconds": loading,
-                "milliseconds": medians(runs),
-                "errors": errors,
-                "kernels": {label: _kernels(model, inputs) for label, model in models.items()},
-            }
+        models = {path.name: stack.enter_context(load(path, device="gpu")) for path in sorted(case.iterdir())}
+        runs = {label: resident_call(model, inputs) for label, model in models.items()}
+        errors = {label: difference(model.run(inputs)["y"], expected) for label, model in models.items()}
+        if arguments.peer:
+            runs[PEER], errors[PEER] = peer(folder.name, inputs, precision, arguments.compressible)
+        return {
+            "model": folder.name,
+            "batch": batch,
+            "precision": precision,
+            "device": next(iter(models.values())).device,
+            "milliseconds": medians(runs),
+            "errors": errors,
+            "kernels": {label: _kernels(model, inputs) for label, model in models.items()},
+        }
 
 
 def _kernels(model, inputs):
@@ -133,17 +115,18 @@ def _kernels(model, inputs):
 
 
 def _results(cases, arguments):
+    """Each case is tuned and timed with the GPU to itself. A first pass, side by side, only fills compilers' caches."""
     context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager:
-        for first in range(0, len(cases), arguments.jobs):
-            together = cases[first : first + arguments.jobs]
-            shared = manager.Barrier(len(together)), manager.Lock()
-            with ProcessPoolExecutor(len(together), context) as pool:
-                for case, future in [(case, pool.submit(measure, case, arguments, *shared)) for case in together]:
-                    if future.exception():
-                        print(f"{case} failed: {future.exception()!r:.2000}", flush=True)
-                    else:
-                        yield future.result()
+    if arguments.jobs > 1:
+        with ProcessPoolExecutor(arguments.jobs, context) as pool:
+            wait([pool.submit(measure, case, arguments) for case in cases])
+        print("The caches are filled.", flush=True)
+    with ProcessPoolExecutor(1, context) as pool:
+        for case in cases:
+            if (future := pool.submit(measure, case, arguments)).exception():
+                print(f"{case} failed: {future.exception()!r:.2000}", flush=True)
+            else:
+                yield future.result()
 
 
 def main():
@@ -151,7 +134,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--no-peer", dest="peer", action="store_false", help="time only the packages")
     parser.add_argument("--compressible", action="store_true", help="give the peer such weights too")
-    parser.add_argument("--jobs", type=int, default=1, help="cases that get ready at a time; more disturb the peer")
+    parser.add_argument("--jobs", type=int, default=1, help="processes that first fill the caches")
     parser.add_argument("--json", type=Path, help="also write the figures here, with each kernel's microseconds")
     arguments = parser.parse_args()
     cases = sorted({manifest.parents[1] for manifest in arguments.folder.glob("*/*/*/*/manifest.json")})

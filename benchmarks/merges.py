@@ -2,13 +2,13 @@
 
 A candidate is a legal merge that the `cost` policy priced, counted once for each form and shape. Both of its sides
 are built with the model's own layouts, and run after the kernel that comes before them. They differ beyond noise
-if their medians are 5% apart and every round of one beats every round of the other.
+if their medians are 5% apart and every round of one beats every round of the other. By chance alone that
+happens to one candidate in 10 with three rounds, and to one in 126 with five.
 """
 
 import statistics
 import tempfile
 from collections import Counter
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -89,18 +89,19 @@ def _build(graph, target, groups, folder):
     return {names: plan.steps[place].name for names, place in formed.items()}
 
 
+def _kernel_seconds(package, inputs, threads):
+    """Where an instance's memory happens to lie moves its times by some per cent, so each round loads it anew."""
+    with load(package, threads=threads, copy_weights=True) as model:
+        return {each["name"]: each["seconds"] for each in profile_kernels(model, inputs, 1)}
+
+
 def measure(graph, target, inputs, batch, threads, rounds):
     """For each candidate, its fused and its unfused seconds in each round."""
     sides = [[item.names for item in batch], [part for item in batch for part in item.parts]]
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+    with tempfile.TemporaryDirectory() as folder:
         packages = [Path(folder, name) for name in ("fused", "unfused")]
         fused, unfused = (_build(graph, target, *each) for each in zip(sides, packages, strict=True))
-        first = stack.enter_context(load(packages[0], threads=threads))
-        models = first, stack.enter_context(load(packages[1], share=first))
-        runs = [
-            [{each["name"]: each["seconds"] for each in profile_kernels(model, inputs, 1)} for model in models]
-            for _ in range(rounds)
-        ]
+        runs = [[_kernel_seconds(package, inputs, threads) for package in packages] for _ in range(rounds)]
     for item in batch:
         if item.names in fused and all(part in unfused for part in item.parts):
             apart = [sum(times[unfused[part]] for part in item.parts) for _, times in runs]
@@ -123,7 +124,7 @@ def _summary(outcomes):
 @click.command(help=__doc__)
 @suite.models_argument
 @click.option("--threads", default=2, type=click.IntRange(1), show_default=True)
-@click.option("--rounds", default=3, type=click.IntRange(2), show_default=True)
+@click.option("--rounds", default=5, type=click.IntRange(2), show_default=True)
 def main(models, threads, rounds):
     by_kind = {}
     for name in suite.names_of(models):
