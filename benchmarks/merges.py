@@ -35,7 +35,7 @@ class Candidate:
     parts: tuple[tuple[str, ...], ...]
     """Each part's components, by name."""
     saving: float
-    kind: str
+    kinds: tuple[str, ...]
 
     @property
     def names(self):
@@ -50,10 +50,10 @@ def candidates(graph, target):
         for proposal in grouping.proposals:
             if proposal and len(proposal.parts) > 1:
                 sketches = [group.sketch for group in (proposal.merged, *proposal.parts)]
-                whole, *kinds = map(kinds_in, sketches)
-                kind = "+".join(sorted(whole.difference(*kinds) or whole)) or "copy"
+                whole, *earlier = map(kinds_in, sketches)
+                kinds = tuple(sorted(whole.difference(*earlier) or whole or ["copy"]))
                 parts = tuple(tuple(node.output.name for node in group.nodes) for group in proposal.parts)
-                found.setdefault(tuple(each.signature for each in sketches), Candidate(parts, proposal.saving, kind))
+                found.setdefault(tuple(each.signature for each in sketches), Candidate(parts, proposal.saving, kinds))
 
     plan_graph(graph, target, Settings(Policy("recording", choose)))
     return list(found.values())
@@ -126,7 +126,7 @@ def _summary(outcomes):
 @click.option("--threads", default=2, type=click.IntRange(1), show_default=True)
 @click.option("--rounds", default=5, type=click.IntRange(2), show_default=True)
 def main(models, threads, rounds):
-    by_kind = {}
+    by_kind, in_all = {}, Counter()
     for name in suite.names_of(models):
         case = suite.case(name)
         options = Options(shapes=case.shapes)
@@ -136,16 +136,19 @@ def main(models, threads, rounds):
             for item, fused, unfused in measure(graph, target, case.inputs, batch, threads, rounds):
                 outcome = _outcome(item, fused, unfused)
                 outcomes[outcome] += 1
-                by_kind.setdefault(item.kind, Counter())[outcome] += 1
+                for kind in item.kinds:
+                    by_kind.setdefault(kind, Counter())[outcome] += 1
                 if outcome == "wrong":
                     saved = statistics.median(unfused) - statistics.median(fused)
                     savings = f"estimated to save {item.saving * 1e6:.1f} us, saved {saved * 1e6:.1f}"
-                    click.echo(f"  wrong: {item.kind} of {' | '.join(map(' '.join, item.parts))}: {savings}")
+                    parts = " | ".join(map(" ".join, item.parts))
+                    click.echo(f"  wrong: {' and '.join(item.kinds)} of {parts}: {savings}")
         click.echo(f"{name}: {_summary(outcomes)}")
+        in_all += outcomes
     click.echo()
     for kind, outcomes in sorted(by_kind.items()):
         click.echo(f"{kind}: {_summary(outcomes)}")
-    click.echo(f"In all: {_summary(sum(by_kind.values(), Counter()))}")
+    click.echo(f"In all: {_summary(in_all)}")
 
 
 if __name__ == "__main__":
