@@ -35,6 +35,8 @@ class Case:
     sizes: Sequence
     inputs: Callable[..., dict]
     """For one of the sizes."""
+    comparable: Callable[[dict], dict] = dict
+    """Takes out of the outputs whatever two correct runs may differ in."""
 
 
 def _noise(*shape):
@@ -49,6 +51,12 @@ def _sound(*shape):
 
 def _picture(name, size):
     return {name: images((1, 3, *size), seed=0)}
+
+
+def _by_position(detections):
+    """Boxes come in the order of their scores, of which two may differ only by rounding."""
+    order = np.argsort(detections["boxes"].sum(1))
+    return {name: array[order] for name, array in detections.items()}
 
 
 def _silero(size):
@@ -92,7 +100,11 @@ CASES = {
         "wav2vec2", {"dims": {"samples": "4000..160000"}}, [4000, 31111, 160000], lambda size: {"x": _sound(1, size)}
     ),
     "detector": Case(
-        "detector", {"dims": dict.fromkeys(("height", "width"), "96..960:32")}, _PICTURES, partial(_picture, "x")
+        "detector",
+        {"dims": dict.fromkeys(("height", "width"), "96..960:32")},
+        _PICTURES,
+        partial(_picture, "x"),
+        _by_position,
     ),
     "unet": Case(
         "unet",
@@ -143,7 +155,7 @@ def _measure(name, folder, target, threads, rounds, fixed):
     for size in case.sizes:
         inputs = case.inputs(size)
         own = {key: inputs[key] for key in model.inputs}
-        errors.append(engines.relative_error(model.run(own), engines.reference(path, inputs)))
+        errors.append(engines.relative_error(*map(case.comparable, (model.run(own), engines.reference(path, inputs)))))
         row = f"  {size!s:<14} error {errors[-1]:.1e}"
         if session:
             calls = {"ours": partial(model.run, own), "peer": partial(session.run, None, inputs)}

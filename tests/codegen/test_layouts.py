@@ -35,7 +35,10 @@ def test_a_group_norm_after_a_convolution_fills_its_vectors(channels, groups, si
 
 
 def test_a_group_norm_before_a_convolution_turns_its_result():
-    plan = check(model("c: f32[2, 40, 45, 45]", group_norm(40, 10, 45), "y, m"))
+    text = model("c: f32[2, 40, 45, 45]", group_norm(40, 10, 45), "y, m")
+    check(text)
+    # With a smaller cache these rows are split among tasks, and then not turned.
+    plan = plan_of(text, cpu_target("x86-64-v4"))
     assert "turned to" in tile_text(plan, plan.steps[0])
 
 
