@@ -22,6 +22,8 @@ from . import engines
 from .quantised_models import EXTRA, MODELS, pair
 
 PEERS = ("onnxruntime", "openvino")
+AVX2 = "x86-64-v3"
+"""OpenVINO can be held to this level. ONNX Runtime cannot, and then does not count as a peer."""
 COLUMNS = ("ours, ms", "ONNX Runtime", "OpenVINO", "speed ratio", "ours in float", "error", "ONNX Runtime's", "weights")
 
 
@@ -46,13 +48,18 @@ def measure(name, threads, rounds, samples, arch):
             for key, found in errors.items():
                 found.append(engines.relative_error(calls[key](), {first: expected}))
         weights = Path(folder, "ours/model.weights").stat().st_size / case.path.stat().st_size
+    peers = ["openvino"] if arch == AVX2 else [peer for peer in PEERS if peer in seconds]
     return {
         "model": name,
         "seconds": seconds,
-        "speed_ratio": min(seconds[peer] for peer in PEERS if peer in seconds) / seconds["ours"],
+        "speed_ratio": min(seconds[peer] for peer in peers) / seconds["ours"],
         "errors": {key: statistics.mean(found) for key, found in errors.items()},
         "weights_over_model": weights,
     }
+
+
+def _runs_on_avx2(name):
+    return name.endswith(("_int8", "_qdq"))
 
 
 def _print_row(first, cells):
@@ -77,7 +84,10 @@ def _cells(result):
 @click.option("--samples", default=8, type=click.IntRange(1), show_default=True, help="Inputs for the errors.")
 @click.option("--json", "json_path", type=click.Path(path_type=Path), help="Write every figure here too.")
 def main(models, json_path, **settings):
-    if settings["arch"] == "x86-64-v3":
+    if settings["arch"] == AVX2:
+        if unfit := [name for name in models if not _runs_on_avx2(name)]:
+            raise click.UsageError(f"held to AVX2, OpenVINO cannot run {', '.join(unfit)}")
+        models = models or list(filter(_runs_on_avx2, MODELS))
         os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
     report = {"hardware": hardware(), "versions": versions(PEERS), **settings, "models": []}
     click.echo(f"{report['hardware']}; " + ", ".join(f"{name} {number}" for name, number in report["versions"].items()))
