@@ -18,6 +18,7 @@ from sketchfuse.ir.operator import Operator
 from ..fusion.grouping import Grouping
 from ..fusion.kinds import forbid
 from ..fusion.policies import Policy, merge_whatever_is_legal
+from ..passes.decompose import decompose
 from ..passes.rewriting import remove_dead_code
 from ..planning import Settings, run_passes
 
@@ -47,7 +48,7 @@ class Draft:
     nodes: tuple[Node, ...] = ()
     outputs: Mapping[str, Value] = field(default_factory=dict)
     kernels: int = 0
-    """More than one only if the first operator is several by itself, as Softmax is in ACL."""
+    """More than one only if the first operator, prologues aside, is several by itself, as Softmax is in ACL."""
     newest: tuple[Value, ...] = ()
     """The results of the latest step, if that was an operator."""
 
@@ -107,9 +108,19 @@ class Draft:
         except UserError as error:
             raise Refusal("unsupported", str(error)) from error
         verdict = _merge_all(grouping)
-        if len(grouping.groups) > max(self.kernels, 1) and self.kernels:
+        count = max(len(grouping.groups), 1)
+        if self.kernels and count > self.kernels and count > self._needed_by_first_root(settings, scheduler):
             raise Refusal(verdict.rule, verdict.reason)
-        return max(len(grouping.groups), 1)
+        return count
+
+    def _needed_by_first_root(self, settings: Settings, scheduler: Scheduler) -> int:
+        """The kernels that the latest operator takes by itself, if only its prologues came before; otherwise 0."""
+        if not self.newest or self.outputs:
+            return 0
+        *earlier, latest = self.nodes
+        if any(map(is_root, decompose(Draft(tuple(earlier)).graph(latest.inputs)).nodes)):
+            return 0
+        return Draft((latest,))._kernels(self.newest, settings, scheduler)
 
     def _starts_anew(self, results: Sequence[Value]) -> bool:
         def ancestors(values: Iterable[Value]) -> set[Node]:

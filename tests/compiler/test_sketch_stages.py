@@ -35,3 +35,18 @@ def test_a_new_branch_is_refused_only_when_it_is_stored_apart():
     with pytest.raises(FusionError, match="one-domain"):
         sketch.output("totals", totals)
     sketch.output("y", sketch.add(ops.Mul(), product, sketch.add(ops.Reshape((7,)), totals)))
+
+
+def test_an_operator_of_several_kernels_may_have_a_prologue(opencl):
+    context = Context(target="opencl")
+    x, w = context.tensor("x", "f32", (1, 8, 9, 9)), context.tensor("w", "f32", (8, 6, 7, 7))
+    sketch = context.sketch()
+    sketch.output("y", sketch.add(ops.ConvTranspose(), sketch.add(ops.Relu(), x), w))
+    generator = np.random.default_rng(0)
+    given = {"x": generator.standard_normal(x.shape, np.float32), "w": generator.standard_normal(w.shape, np.float32)}
+    expected = np.zeros((1, 6, 15, 15))
+    for row, column in np.ndindex(7, 7):
+        products = np.einsum("nchw,co->nohw", np.maximum(given["x"], 0), given["w"][:, :, row, column])
+        expected[:, :, row : row + 9, column : column + 9] += products
+    with sketch.configure() as workload:
+        np.testing.assert_allclose(workload.run(given)["y"], expected, atol=1e-4)
