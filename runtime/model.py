@@ -4,7 +4,8 @@ import ctypes
 import math
 import os
 import struct
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from ctypes import c_size_t
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -22,7 +23,7 @@ from .errors import PackageError, listed
 from .library import Instance, LaunchTime, Message, Options, shape_pointers
 from .manifest import tensors
 from .opencl import check_process
-from .outputs import Recycler, callers_outputs
+from .outputs import Allocator, Recycler, callers_outputs
 
 Array: TypeAlias = NDArray[Any]
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
@@ -56,6 +57,7 @@ class _Signature(NamedTuple):
 
     pointers: Any
     outputs: tuple[tuple[str, tuple[int, ...], np.dtype[Any]], ...]
+    allocators: Mapping[str, Allocator]
 
 
 class Model:
@@ -75,10 +77,7 @@ class Model:
         self._output_pointers = struct.Struct(f"{len(self.outputs)}P").pack
         self._output_starts = [0, *accumulate(len(tensor.shape) for tensor in self.outputs.values())]
         self._signatures: dict[Shapes, _Signature] = {}
-        # An output whose size depends on data is shrunk in place afterwards, for which it must own its memory.
-        self._allocators: dict[str, Callable[[tuple[int, ...], np.dtype[Any]], Array]] = {
-            name: np.empty if instance.computes_shapes else Recycler().empty for name in self.outputs
-        }
+        self._recyclers: defaultdict[str, Recycler] = defaultdict(Recycler)
 
     def run(self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> dict[str, Array]:
         """Takes NumPy arrays or DLPack producers by name, and returns arrays in the model's order.
@@ -174,7 +173,9 @@ class Model:
 
     def close(self) -> None:
         """Release threads and memory, as soon as running calls and models that share them are done."""
-        self._instance, self._allocators = None, dict.fromkeys(self.outputs, np.empty)
+        self._instance = None
+        self._signatures.clear()
+        self._recyclers.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -237,7 +238,7 @@ class Model:
         signature = self._signatures.get(shapes) or self._signature(instance, shapes)
         given = {} if out is None else callers_outputs(out, signature.outputs, arrays)
         outputs = {
-            name: given[name] if name in given else self._allocators[name](shape, dtype)
+            name: given[name] if name in given else signature.allocators[name](shape, dtype)
             for name, shape, dtype in signature.outputs
         }
         input_pointers = self._input_pointers(*map(_address, arrays))
@@ -255,9 +256,14 @@ class Model:
         outputs = tuple(
             (name, shape, tensor.dtype) for (name, tensor), shape in zip(self.outputs.items(), results, strict=True)
         )
+        # An output whose size depends on data is shrunk in place afterwards, for which it must own its memory.
+        allocators: dict[str, Allocator] = {
+            name: np.empty if instance.computes_shapes else self._recyclers[name].allocator(shape, dtype)
+            for name, shape, dtype in outputs
+        }
         if len(self._signatures) >= _REMEMBERED_SHAPES:
             self._signatures.clear()
-        signature = self._signatures[shapes] = _Signature(pointers, outputs)
+        signature = self._signatures[shapes] = _Signature(pointers, outputs, allocators)
         return signature
 
     def _wrong_names(self, inputs: object) -> PackageError:

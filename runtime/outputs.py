@@ -3,14 +3,16 @@
 import math
 import weakref
 from collections import deque
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .arrays import as_array
 from .errors import PackageError, listed
+
+Allocator: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
 
 _ALIGNMENT = 64
 _SMALLEST_RECYCLED_BYTES = 64 << 10
@@ -26,10 +28,12 @@ class Recycler:
     def __init__(self) -> None:
         self._spare: deque[memoryview] = deque(maxlen=1)
 
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    def allocator(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Allocator:
+        is_small = math.prod(shape) * dtype.itemsize < _SMALLEST_RECYCLED_BYTES
+        return np.empty if is_small else self._empty
+
+    def _empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         elements = math.prod(shape)
-        if elements * dtype.itemsize < _SMALLEST_RECYCLED_BYTES:
-            return np.empty(shape, dtype)
         block = self._block(elements * dtype.itemsize)
         flat = np.frombuffer(block, dtype, elements)
         # Every view of the result has this array as its base, and so keeps it alive.

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from sketchfuse.ir import index
 from sketchfuse.ir.fusion import placement
-from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.index import Index
 from sketchfuse.ir.types import DType
 
@@ -12,10 +11,6 @@ from ..kernels.accesses import Views, addresses, in_memory, may_overrun, reads
 from ..tile.microkernel import MicroKernel
 from ..tile.operations import Dot, Formula, Read
 from .configs import RegisterTiling, Staging
-
-
-def is_padded(product: Product) -> bool:
-    return product.sliding is not None and any((*product.sliding.before, *product.sliding.after))
 
 
 def with_operands(dot: Dot, config: RegisterTiling, views: Views) -> Dot:
@@ -45,7 +40,7 @@ def left_staging(dot: Dot, kernel: MicroKernel, views: Views) -> Staging:
         return Staging.IN_PLACE if can_stay and is_even else Staging.ROWS
     anywhere = Read(value, placement.variables(value.shape))
     is_contiguous = _stride(formula, anywhere, anywhere.at[1], views) in (0, 1)
-    if can_stay and is_contiguous and not is_padded(product):
+    if can_stay and is_contiguous and not product.is_padded:
         return Staging.IN_PLACE
     if kernel.depth == 1 and not is_contiguous and _stride(formula, anywhere, anywhere.at[-1], views) is not None:
         return Staging.PLANES
@@ -54,7 +49,7 @@ def left_staging(dot: Dot, kernel: MicroKernel, views: Views) -> Staging:
         across, along = (_stride(formula, anywhere, anywhere.at[axis], views) for axis in (1, -1))
         if along == 1 or (across, along) == (1, product.channels):
             return Staging.PIXELS_OF_PLANES if along == 1 else Staging.PIXELS
-    return Staging.BAND if product.taps > 1 or is_padded(product) else Staging.ROWS
+    return Staging.BAND if product.taps > 1 or product.is_padded else Staging.ROWS
 
 
 def _is_panel(dot: Dot, config: RegisterTiling) -> bool:

@@ -25,7 +25,7 @@ from ..tile.operations import Dot, Grid, TileProgram
 from .configs import RegisterTiling, Staging
 from .loops import cpu, native_lanes, shares_of
 from .microkernels import micro_kernel
-from .operands import is_padded, left_staging, with_operands
+from .operands import left_staging, with_operands
 from .pricing import best_of_each_width, imbalance, product_cycles, seconds_of, task_count, tile_shapes, with_streaming
 
 UNROLL = 4
@@ -168,7 +168,7 @@ class Direct(TileSchedule):
         )
         kernel, product, left = micro_kernel(job, root), Product.of(root), root.inputs[0]
         is_converted = kernel.operand != left.dtype.arithmetic or product.channels % kernel.depth != 0
-        if is_padded(product) or is_converted or has_prologue:
+        if product.is_padded or is_converted or has_prologue:
             copied += index.likely(left.type.elements) * left.dtype.size * stagings
         if kernel.inner and kernel.inner.instruction:
             copied += index.likely(left.type.elements) * ROUNDING_BYTES * stagings

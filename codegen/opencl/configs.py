@@ -8,6 +8,7 @@ from .tensor_cores import BYTES, FRAGMENT, WARP, MatrixInstruction
 
 QUAD = 4
 """Local memory is read four elements at a time."""
+WORD_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,15 @@ class GroupTiling:
         return self.k0 * self.slices
 
     @property
+    def packing(self) -> int:
+        """How many of the product's elements one unit of depth holds."""
+        return WORD_BYTES if self.words else 1
+
+    @property
+    def step_elements(self) -> int:
+        return self.depth * self.packing
+
+    @property
     def items(self) -> int:
         return self.row_items * self.column_items * self.slices
 
@@ -133,6 +143,10 @@ class WarpTiling:
     def depth(self) -> int:
         """Of one step."""
         return self.k0 * self.slices * self.instruction.depth
+
+    @property
+    def step_elements(self) -> int:
+        return self.depth
 
     @property
     def items(self) -> int:

@@ -201,7 +201,8 @@ def side_of(job: Job, sketch: Sketch, root: Node, number: int, instruction: Matr
         return Side(True)
     product, nodes = Product.of(root), sketch.part([root.inputs[number]])
     may_turn = number == 1 and instruction is not BYTES
-    piece = max(dividing(instruction.cell, extent) for extent in (product.channels, product.columns)[: may_turn + 1])
+    runs = (product.channels, product.columns) if may_turn else (product.channels,)
+    piece = max(dividing(instruction.cell, extent) for extent in runs)
     is_as_stored = all(map(is_floating, nodes.nodes)) and not (number == 0 and product.fill)
     return Side(piece == instruction.cell and is_as_stored, piece, operations_in(nodes))
 

@@ -21,12 +21,12 @@ from ..kernels.product import Blocking, partial_types, product_grid, split_depth
 from ..schedule import Job, Tensors, within
 from ..tile.operations import Dot, Grid, Operation, Read, TileProgram, configured
 from . import timing
-from .configs import QUAD, GroupTiling, Teams
+from .configs import QUAD, WORD_BYTES, GroupTiling, Teams
 from .limits import DeviceSchedule, dividing, power_of_two, profile, usual_group_size, vector_width, with_overhead
 from .tensor_cores import instruction_for
 from .tiles import SPLITS, best_direct, best_staged, direct_width
 from .timing import Problem
-from .words import WORD_BYTES, as_words, takes_words
+from .words import as_words, takes_words
 
 SHORTEST_HALF_STEP = 16
 """Over fewer products, widening their sum costs what half arithmetic saved."""
@@ -88,7 +88,6 @@ class ProductSchedule(DeviceSchedule):
     def _grid(self, job: Job, tensors: Tensors, tiling: GroupTiling) -> Grid:
         blocking = Blocking(partial(blocks, size=tiling.rows), partial(blocks, size=tiling.columns), tiling.columns)
         grid = product_grid(job.sketch, job.stages, blocking, next(iter(tensors.packed), None))
-        tiling = replace(tiling, words=takes_words(job))
         return configured(grid, partial(with_tiling, tiling=tiling, views=tensors.views), Teams(tiling.items))
 
 
@@ -158,7 +157,7 @@ class Direct(ProductSchedule):
             [tensors.views[value].dtype for value in (operand, *tensors.packed)] if operand in job.sketch.inputs else []
         )
         halves = _offers_halves(job) and self.k0 >= SHORTEST_HALF_STEP and stored == [DType.F16] * 2
-        return (self._grid(job, tensors, replace(self.tiling(job), halves=halves)),)
+        return (self._grid(job, tensors, replace(self.tiling(job), halves=halves, words=takes_words(job))),)
 
 
 @dataclass(frozen=True)
@@ -208,11 +207,11 @@ class Tiled(Staged):
         return partial_types(job.sketch, self.splits)
 
     def program(self, job: Job, tensors: Tensors) -> TileProgram:
-        tiling = self.tiling(job)
+        tiling = replace(self.tiling(job), words=takes_words(job))
         grid = self._grid(job, tensors, tiling)
         if self.splits == 1:
             return (grid,)
-        step = tiling.depth * (WORD_BYTES if takes_words(job) else 1)
+        step = tiling.step_elements
         first, *adding = split_depth(grid, job.stages, tensors.temporaries, step, partial(dividing, QUAD))
         return first, *(replace(later, config=Teams(1, usual_group_size(job))) for later in adding)
 

@@ -11,9 +11,8 @@ from sketchfuse.ir.types import DType
 
 from ..kernels.panels import is_packed
 from ..schedule import Job
+from .configs import WORD_BYTES
 from .limits import dividing, profile
-
-WORD_BYTES = 4
 
 
 def takes_words(job: Job) -> bool:

@@ -69,10 +69,13 @@ class Product:
         return self.sliding.size if self.sliding else ()
 
     @property
+    def is_padded(self) -> bool:
+        return self.sliding is not None and any((*self.sliding.before, *self.sliding.after))
+
+    @property
     def fill(self) -> int:
         """What the left operand's padding holds, if it has any."""
-        sliding = self.sliding
-        return self.operator.fill if sliding and any((*sliding.before, *sliding.after)) else 0
+        return self.operator.fill if self.is_padded else 0
 
     @property
     def taps(self) -> int:

@@ -16,9 +16,8 @@ from ...tir.opencl import words
 from ...tir.opencl.function import OpenClFunction
 from ...tir.scalar.vector import Vector
 from ...tir.vectors import lanes
-from ..configs import QUAD, GroupTiling, WarpTiling
+from ..configs import QUAD, WORD_BYTES, GroupTiling, WarpTiling
 from ..limits import dividing
-from ..words import WORD_BYTES
 from .sharing import guarded
 from .team import Team
 
@@ -39,8 +38,6 @@ class Block(ABC, Generic[Config]):
             point.axis(dot.depth),
         )
         self.depth_count = self.depth.range.stop - self.depth.range.start
-        self.step_depth = config.depth
-        """The elements of depth that one step takes."""
 
     @abstractmethod
     def own_row(self, number: Index) -> Index: ...
@@ -130,7 +127,7 @@ class Block(ABC, Generic[Config]):
         first, pieces = self.depth.range.start // width, index.ceiling_divide(self.depth.variable.extent, width)
         own: list[tuple[Index, Index]] = (
             []
-            if self.depth.is_whole or self.depth_count % self.step_depth == 0
+            if self.depth.is_whole or self.depth_count % self.config.step_elements == 0
             else [(piece + 1, self.depth_count // width)]
         )
         return [(first + piece + 1, pieces), *own]
@@ -167,7 +164,7 @@ class ItemBlock(Block[GroupTiling]):
         else:
             counts = (config.row_items, config.slices, config.column_items)
             self.row_item, self._slice, self.column_item = self.function.places(team.members.own, counts)
-        self.channels = dot.channels
+        self.channels = dot.channels // config.packing
         """This many steps of depth are inside or outside the left operand together."""
         self.image = None
         if config.image and isinstance(dot.right, Panels):
@@ -189,8 +186,9 @@ class ItemBlock(Block[GroupTiling]):
 
     def right(self, step: Index, vector: Index) -> Expr:
         """A vector of columns; zeros past the end of the depth."""
-        right, width, depth = self.dot.right, self.config.width, self.depth.range.start + step
-        is_inside = self.code.at_most(*self.within_depth(step, 1))
+        right, width, packing = self.dot.right, self.config.width, self.config.packing
+        depth = self.depth.range.start // packing + step
+        is_inside = self.code.at_most(*self.within_depth(step, packing))
         if not isinstance(right, Panels):
             return self.or_zeros(is_inside, width, lambda: self._read_right(depth, self.columns_of(vector, width)))
         leading = self.point.subscripts(right.leading)
@@ -222,24 +220,12 @@ class ItemBlock(Block[GroupTiling]):
 class WordBlock(ItemBlock):
     """A product of bytes as one of words, a quarter as deep. Its weights are packed as words."""
 
-    def __init__(self, team: Team, dot: Dot, point: Point) -> None:
-        super().__init__(team, dot, point)
-        self.step_depth, self.channels = self.config.depth * WORD_BYTES, dot.channels // WORD_BYTES
-
     def multiply_add(self, left: Expr, rights: Expr, sums: Expr) -> Expr:
         return words.add_products(self.code, left, rights, sums)
 
     def left(self, row: Index, piece: Index, width: int) -> Expr:
         quads = (ItemBlock.left(self, row, piece * width + word, WORD_BYTES) for word in range(width))
         return Vector.join([Vector.of(self.code, words.packed(self.code, quad)) for quad in quads]).expr
-
-    def right(self, step: Index, vector: Index) -> Expr:
-        right, width = self.dot.right, self.config.width
-        assert isinstance(right, Panels)
-        panel = self.columns.range.start // right.width - self.point.index(right.first)
-        at = *self.point.subscripts(right.leading), panel, self.depth.range.start // WORD_BYTES + step
-        is_inside, packed = self.code.at_most(*self.within_depth(step, WORD_BYTES)), self.function.tensor(right.tensor)
-        return self.or_zeros(is_inside, width, lambda: packed.load(*at, vector * width + lanes(width)))
 
 
 def item_block(team: Team, dot: Dot, point: Point) -> ItemBlock:

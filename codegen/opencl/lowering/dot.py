@@ -19,7 +19,7 @@ from .sharing import FAN_IN, fold, guarded, remaining, rounds, shared_loop
 
 def multiply(block: ItemBlock, carried: Mapping[Tile, Registers]) -> None:
     config, code, dot = block.config, block.code, block.dot
-    steps = index.ceiling_divide(block.depth_count, block.step_depth)
+    steps = index.ceiling_divide(block.depth_count, config.step_elements)
     sums = _Sums(block, steps * config.k0)
     if config.stages_right:
         is_settled = _add_staged(block, sums, steps)

@@ -159,7 +159,7 @@ class Fragments:
                 words = nvidia.to_halves(code, pairs, saturates=not config.left_is_small)
             else:
                 pairs = nvidia.picked(code, nvidia.joined(code, own(0, deep), own(1, deep)), 0, 2, 1, 3)
-                words = nvidia.as_words(code, nvidia.scaled(code, pairs, TF32_ROUNDING))
+                words = nvidia.viewed(code, nvidia.scaled(code, pairs, TF32_ROUNDING), DType.U32)
             lefts[fragment * config.k0 + deep] = words
         return lefts
 

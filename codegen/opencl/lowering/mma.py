@@ -1,6 +1,5 @@
 """A `dot` on tensor cores, with both operands passing through local memory."""
 
-import operator
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -95,16 +94,14 @@ def _add_slices(block: WarpBlock, totals: Registers) -> Registers:
     memory = block.team.working_memory(block.dot, DType.F32)
     item = block.team.members.own - block.slice * items
     partials = memory.carve(memory.offset + item * width + lanes(width), totals.count * items * width, items * width)
-    is_float = block.dtype.is_float
     with code.loop("sum", totals.count, unroll=True) as number:
-        partials.store((block.slice, number), totals[number] if is_float else nvidia.as_floats(code, totals[number]))
+        partials.store((block.slice, number), nvidia.viewed(code, totals[number], DType.F32))
     code.barrier()
 
     def load(number: Index, part: Index) -> Expr:
-        bits = partials.load(part, number)
-        return bits if is_float else nvidia.as_integers(code, bits)
+        return nvidia.viewed(code, partials.load(part, number), block.dtype)
 
-    add = operator.add if is_float else partial(block.elements.apply, ops.Add(), block.dtype)
+    add = partial(block.elements.apply, ops.Add(), block.dtype)
     own = block.function.registers("total", block.dtype, index.ceiling_divide(totals.count, config.slices), width)
     with code.loop("sum", own.count, unroll=True) as turn:
         number = index.minimum(turn * config.slices + block.slice, totals.count - 1)
@@ -216,7 +213,7 @@ def right_fragments(
         cell, pair = function.places(lane.across, (2, 2))
         places = [(column + 8 * second + lane.down, 2 * deep + cell) for second in range(2)]
         parts = [right.floats(right.position(start, *place), 2 * pair + lanes(2)) for place in places]
-    return _rounded(right, nvidia.as_words(code, nvidia.joined(code, *parts)))
+    return _rounded(right, nvidia.viewed(code, nvidia.joined(code, *parts), DType.U32))
 
 
 def as_rows(block: WarpBlock, sums: Registers, fragments: int) -> Registers:
@@ -237,4 +234,5 @@ def _rounded(operand: Operand, words: Expr) -> Expr:
     code = operand.code
     if not operand.needs_rounding:
         return words
-    return nvidia.as_words(code, nvidia.scaled(code, nvidia.as_floats(code, words), TF32_ROUNDING))
+    floats = nvidia.viewed(code, words, DType.F32)
+    return nvidia.viewed(code, nvidia.scaled(code, floats, TF32_ROUNDING), DType.U32)

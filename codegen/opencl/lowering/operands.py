@@ -101,7 +101,7 @@ class Operand:
             pieces = (self._read(block, line, (step * self.cells + cell) * count + at, width) for at in range(count))
             values = nvidia.joined(self.code, *(widen(piece, width) for piece in pieces))
             if is_bytes:
-                values = nvidia.as_floats(self.code, words.packed(self.code, values))
+                values = nvidia.viewed(self.code, words.packed(self.code, values), DType.F32)
             for quad in range(self._quads):
                 own = nvidia.picked(self.code, values, *range(QUAD * quad, QUAD * quad + QUAD))
                 self._fetched[turn * self._quads + quad] = own
@@ -114,7 +114,7 @@ class Operand:
         with self._share() as (turn, line, cell):
             values = nvidia.joined(code, *(self._fetched[turn * quads + quad] for quad in range(quads)))
             if self.config.instruction.operand == DType.F16:
-                values = nvidia.as_floats(code, nvidia.to_halves(code, values, saturates=True))
+                values = nvidia.viewed(code, nvidia.to_halves(code, values, saturates=True), DType.F32)
             elif self._rounds:
                 values = nvidia.scaled(code, values, TF32_ROUNDING)
             self.memory.store([self.position(start, line, cell) * QUAD + lanes(QUAD)], values)

@@ -16,6 +16,7 @@ from ...target.device import DeviceProfile
 from ..code import Code, Expr, element_type, lanes_of, vector_type
 from ..elements import Elements
 from ..memory import Registers
+from ..scalar.storage import register_type
 from ..scalar.vector import Vector
 from .code import helper_text
 
@@ -154,19 +155,8 @@ def picked(code: Code, vector: Expr, *lanes: int) -> Expr:
     return Vector.of(code, vector).pick(lanes).expr
 
 
-def as_words(code: Code, floats: Expr) -> Expr:
-    count = lanes_of(floats)
-    return code.bind(tirx.call_pure_extern(vector_type("uint32", count), _for_lanes("as_uint", count), floats))
-
-
-def as_floats(code: Code, words: Expr) -> Expr:
-    count = lanes_of(words)
-    return code.bind(tirx.call_pure_extern(vector_type("float32", count), _for_lanes("as_float", count), words))
-
-
-def as_integers(code: Code, words: Expr) -> Expr:
-    count = lanes_of(words)
-    return code.bind(tirx.call_pure_extern(vector_type("int32", count), _for_lanes("as_int", count), words))
+def viewed(code: Code, vector: Expr, dtype: DType) -> Expr:
+    return Vector.of(code, vector).view(register_type(dtype)).expr
 
 
 def scaled(code: Code, floats: Expr, factor: float) -> Expr:

@@ -104,7 +104,8 @@ SF_INLINE int4 sf_mma_bytes(uint4 left, uint2 right, int4 sums, __local float4 *
   return as_int4(as_uint4(sums) + as_uint4(vload4(0, own)));
 }
 
-// The product of floats for `tiles` right fragments, which lie in local memory from cell `start` of `block`, a line for each column.
+// The product of floats for `tiles` right fragments, which lie in local memory from cell `start` of `block`, a line for
+// each column.
 // The hardware swizzles by the address: the bits above a cell's place in 128 bytes flip those of its place in a line.
 SF_INLINE void sf_wgmma(float4 *sums, int tiles, uint4 left, __local float4 *block, int start, int line_cells,
                         bool halves, __local float4 *shared) {
