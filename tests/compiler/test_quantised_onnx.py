@@ -294,6 +294,17 @@ def test_nibbles_cross_the_interface_and_sf_files(target, tmp_path):
     assert result.dtype == U4 and np.array_equal(result.astype(np.float32), expected)
 
 
+@pytest.mark.parametrize("dtype", [U4, I4])
+def test_a_float_cast_to_a_nibble_keeps_the_low_bits(dtype, target):
+    net = Net()
+    reals = np.arange(-19.5, 19, dtype=np.float32)
+    net.node("Cast", net.given(reals), to=onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+    plan = plan_of(read_onnx(net.model()), cpu_target() if target == "cpu" else device_profile("cpu"))
+    with packaged(plan) as folder, load(folder) as package:
+        (result,) = package.run(net.inputs).values()
+    assert result.dtype == dtype and np.array_equal(result.astype(np.int64) % 16, reals.astype(np.int64) % 16)
+
+
 @pytest.mark.parametrize(
     ("scale", "attributes", "message"),
     [

@@ -42,7 +42,8 @@ def _cast(x: Vector, dtype: DType) -> Vector:
     if dtype == DType.BOOL:
         return _truth(~x.equals(0), x)
     if dtype.is_nibble:
-        return codes.nibble(_cast(x, dtype.arithmetic))
+        # ONNX's node cases expect a negative float to wrap in u4. On the way through an unsigned byte it would be 0.
+        return codes.nibble(_cast(x, DType.I8).to(register_type(dtype)))
     if dtype.arithmetic != dtype:
         return halves.rounded(x, dtype)
     if x.is_float and dtype.is_integer:
