@@ -70,7 +70,7 @@ class Product:
 
     @property
     def is_padded(self) -> bool:
-        return self.sliding is not None and any((*self.sliding.before, *self.sliding.after))
+        return self.sliding is not None and self.sliding.is_padded
 
     @property
     def fill(self) -> int:

@@ -76,6 +76,10 @@ class Sliding:
         """How many input positions lie from a window's first element to its last."""
         return tuple((size - 1) * gap + 1 for size, gap in zip(self.size, self.dilation, strict=True))
 
+    @property
+    def is_padded(self) -> bool:
+        return any((*self.before, *self.after))
+
     def moves(self, axis: int) -> bool:
         """Whether this axis is more than carried through."""
         return (self.size[axis], self.stride[axis], self.before[axis], self.after[axis]) != (1, 1, 0, 0)

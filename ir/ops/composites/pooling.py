@@ -48,7 +48,7 @@ class Pool(Composite):
             return self.combined(Term(builder, x), "max").value
         total, space = self.combined(real(builder, x), "sum"), x.shape[2:]
         sliding = self._sliding(self.size, space)
-        if index.symbols(*space) and any((*sliding.before, *sliding.after)):
+        if index.symbols(*space) and sliding.is_padded:
             return (total / self._counts_in_this_run(total, sliding, space)).cast(x.dtype).value
         share = 1 / np.maximum(self._counts(sliding, space), 1)
         return total.apply(Mul(), builder.constant(share, total.dtype, "share")).cast(x.dtype).value
@@ -119,7 +119,7 @@ class Pool(Composite):
 
     def _counts(self, sliding: Sliding, extents: Shape) -> Array:
         """How many elements each window averages. An axis along which that never varies has extent 1."""
-        if not any((*sliding.before, *sliding.after)):
+        if not sliding.is_padded:
             return np.full((1,) * len(extents), math.prod(sliding.size))
         space = static(extents, "an axis of a padded average")
         before, after = padding(self.pad, len(space))
