@@ -7,7 +7,8 @@ from typing import Any
 
 from sketchfuse.ir import host, ops
 from sketchfuse.ir.errors import UserError
-from sketchfuse.ir.graph import Value
+from sketchfuse.ir.graph import Graph, Value
+from sketchfuse.ir.types import TensorType
 
 from .emission import backend_of, emit
 from .opencl.stretches import join_stretches
@@ -92,11 +93,12 @@ def assemble(plan: Plan, codes: Mapping[str, Code]) -> Variant:
     products = dict.fromkeys(function.product for _, function in functions)
     sources = [product for product in products if isinstance(product, OpenClSource)]
     kernels, sources = join_stretches(plan.stretches, plan.views, plan.arena, kernels, sources, plan.graph.symbols)
+    inputs, outputs = _model_types(plan.graph)
     return Variant(
         target=plan.target,
         symbols=plan.graph.symbols,
-        inputs={value.name: value.type for value in plan.graph.inputs},
-        outputs={output: value.type for output, value in plan.graph.outputs.items()},
+        inputs=inputs,
+        outputs=outputs,
         weights=tuple(plan.weights[storage] for storage in weights),
         prepared_bytes=tuple(storage.bytes for storage in prepared),
         arena_bytes=plan.workspace_bytes,
@@ -105,7 +107,19 @@ def assemble(plan: Plan, codes: Mapping[str, Code]) -> Variant:
         objects=tuple(product for product in products if isinstance(product, bytes)),
         sources=_programs(sources),
         host=_host_program(plan),
+        state=plan.graph.state,
     )
+
+
+def _model_types(graph: Graph) -> tuple[dict[str, TensorType], dict[str, TensorType]]:
+    """Of the inputs and the outputs, with the state's axes back in the model's order."""
+    inputs = {value.name: value.type for value in graph.inputs}
+    outputs = {name: value.type for name, value in graph.outputs.items()}
+    for state in graph.state:
+        for types, position in ((inputs, state.input), (outputs, state.output)):
+            name, stored = list(types.items())[position]
+            types[name] = stored.with_shape([stored.shape[axis] for axis in state.model_order(stored.rank)])
+    return inputs, outputs
 
 
 def _host_program(plan: Plan) -> HostProgram | None:

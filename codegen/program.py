@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum
 
+from sketchfuse.ir.graph import State
 from sketchfuse.ir.host import Buffer, Statement
 from sketchfuse.ir.index import Dimension, Symbol, symbols
 from sketchfuse.ir.types import Array, TensorType
@@ -167,6 +168,8 @@ class Variant:
     sources: tuple[OpenClSource, ...] = ()
     host: HostProgram | None = None
     """Without one, each kernel runs once, in order."""
+    state: tuple[State, ...] = ()
+    """Its tensors are the last inputs and outputs. Their types are the model's, however their axes are stored."""
 
     @property
     def given_symbols(self) -> list[Symbol]:

@@ -1,9 +1,10 @@
 """From a graph of operators to a plan. Nothing here loads TVM."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
+from sketchfuse.codegen.plan.forms import Forms
 from sketchfuse.codegen.plan.planner import Plan, make_plan
 from sketchfuse.codegen.plan.scheduler import Choice, CostModel, Scheduler, built_in_templates, own_estimate
 from sketchfuse.codegen.schedule import Job, Schedule
@@ -23,12 +24,15 @@ from .fusion.policies import POLICIES, Policy
 from .fusion.reasons import decisions
 from .passes.blocks import cut_into_blocks, in_each_block
 from .passes.copies import add_copies
+from .passes.state import put_growing_axes_first
+from .passes.tables import tie_tables
 
 KINDS = (
     *MERGES,
     "index-maps",
     "concat",
     *passes.OPTIONAL,
+    "tie-tables",
     "winograd",
     "thin",
     "masks",
@@ -56,6 +60,8 @@ class Settings:
     cost_model: CostModel = own_estimate
     schedules: Callable[[Job], Schedule | None] | None = None
     """Overrules the choice of a finished sketch's schedule, as a plan file or a tuning log does."""
+    forms: Forms = field(default_factory=dict)
+    """Of the weights that this variant shares with others."""
     fit: "Callable[[Graph, Target], Settings] | None" = None
     """Set where the settings depend on the model, as those of a plan in an earlier format do."""
 
@@ -66,7 +72,10 @@ class Settings:
 def plan_graph(graph: Graph, target: Target, settings: Settings | None = None, observe: Observer | None = None) -> Plan:
     settings = settings or Settings()
     scheduler = make_scheduler(target, settings)
-    grouping = fuse(run_passes(graph, settings, observe), scheduler, settings)
+    graph = run_passes(graph, settings, observe)
+    if not settings.pack_at_load and "tie-tables" not in settings.disable:
+        graph, scheduler = tie_tables(graph, scheduler)
+    grouping = fuse(graph, scheduler, settings)
     plan = plan_groups(grouping, scheduler, settings)
     return replace(plan, decisions=tuple(decisions(grouping, settings.fusion.name)))
 
@@ -98,7 +107,8 @@ def make_scheduler(target: Target, settings: Settings) -> Scheduler:
         target = replace(target, stretch_items=0)
     templates = (*settings.templates, *built_in_templates(target))
     enabled = tuple(template for template in templates if template.name not in settings.disable)
-    return Scheduler(target, enabled, settings.precision, settings.fast_math, settings.cost_model, settings.disable)
+    arithmetic = settings.precision, settings.fast_math
+    return Scheduler(target, enabled, *arithmetic, settings.cost_model, settings.disable, settings.forms)
 
 
 def run_passes(graph: Graph, settings: Settings, observe: Observer | None = None) -> Graph:
@@ -110,7 +120,7 @@ def run_passes(graph: Graph, settings: Settings, observe: Observer | None = None
         concat_in_place=not apart and "concat" not in settings.disable,
     )
     verify(graph, "reading the model")
-    graph = cut_into_blocks(graph)
+    graph = cut_into_blocks(put_growing_axes_first(graph))
     sequence: dict[str, passes.Pass] = {**passes.REQUIRED, **passes.OPTIONAL, "copies": copies}
     for name, run in sequence.items():
         if name not in settings.disable:

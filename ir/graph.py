@@ -88,6 +88,23 @@ class Node:
         return frozenset(own).union(*(node.symbols for body in self.bodies for node in body.nodes))
 
 
+class State(NamedTuple):
+    """The positions of an input and of the output that becomes it in the next run."""
+
+    input: int
+    output: int
+    axis: int | None
+    """The model's, along which the output is the input with something appended. None if it is anything else."""
+
+    def stored_order(self, rank: int) -> tuple[int, ...]:
+        """The model's axes as they lie in memory: the one that grows is the outermost."""
+        return tuple(sorted(range(rank), key=lambda axis: axis != self.axis))
+
+    def model_order(self, rank: int) -> tuple[int, ...]:
+        """The permutation that undoes `stored_order`."""
+        return tuple(map(self.stored_order(rank).index, range(rank)))
+
+
 @dataclass(frozen=True, eq=False)
 class Graph:
     """Nodes stand in an order in which they can run.
@@ -101,6 +118,8 @@ class Graph:
     nodes: tuple[Node, ...]
     outputs: Mapping[str, Value]
     metadata: Mapping[str, str] = field(default_factory=dict)
+    state: tuple[State, ...] = ()
+    """What a package keeps from run to run. To the interpreter, these are inputs and outputs like any other."""
 
     @cached_property
     def producers(self) -> Mapping[Value, Node]:

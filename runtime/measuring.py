@@ -17,7 +17,7 @@ import numpy as np
 
 from .errors import PackageError
 from .model import Array, Model, load
-from .observing import difference, hardware, resident_call
+from .observing import Replay, difference, hardware, resident_call
 
 FORMAT = 1
 TRIALS, RESULTS = "trials.json", "results.json"
@@ -107,9 +107,9 @@ def _compare(
     with np.load(folder / request.inputs) as stored:
         inputs = {
             name: stored[f"arr_{number}"].view(tensor.dtype).reshape(request.shapes[number])
-            for number, (name, tensor) in enumerate(untuned.inputs.items())
+            for number, (name, tensor) in enumerate((untuned.inputs | untuned.state).items())
         }
-    expected = untuned.run(inputs)
+    expected = Replay(untuned, inputs).results()
     if not any(np.isfinite(array).any() for array in expected.values()):
         raise PackageError("its outputs hold no finite number to check trials against; give `tune` real --input")
     patience = _PATIENCE_SECONDS + _PATIENCE_FACTOR * (time.perf_counter() - start)
@@ -130,7 +130,7 @@ def _compare(
 
 
 def _check(trial: Model, inputs: Mapping[str, Array], expected: Mapping[str, Array], tolerance: float) -> None:
-    for name, array in trial.run(inputs).items():
+    for name, array in Replay(trial, inputs).results().items():
         if not (error := difference(array, expected[name])) <= tolerance:
             raise PackageError(f"wrong output: {name!r} has a relative error of {error:.2g}")
 
@@ -139,8 +139,9 @@ class _Timer:
     def __init__(self, model: Model, inputs: Mapping[str, Array]) -> None:
         self.whole: list[float] = []
         self.kernels: dict[str, list[float]] = {}
-        self._profile = partial(model.profile, inputs)
-        self._call = resident_call(model, inputs) if model.device else partial(model.run, inputs)
+        replay = Replay(model, inputs)
+        self._profile = replay.profile
+        self._call = resident_call(model, inputs) if model.device else replay.run
 
     def take_turn(self) -> None:
         self._call()  # The other package has just had the caches.

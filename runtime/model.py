@@ -4,8 +4,10 @@ import ctypes
 import math
 import os
 import struct
+import threading
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from ctypes import c_size_t
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -24,6 +26,7 @@ from .library import Instance, LaunchTime, Message, Options, shape_pointers
 from .manifest import tensors
 from .opencl import check_process
 from .outputs import Allocator, Recycler, callers_outputs
+from .state import read_state, write_state
 
 Array: TypeAlias = NDArray[Any]
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
@@ -67,6 +70,7 @@ class Model:
         self.manifest = contents.manifest
         self.id = contents.id
         self.inputs, self.outputs = tensors(self.manifest["inputs"]), tensors(self.manifest["outputs"])
+        self.state = tensors(self.manifest.get("state", []))
         instance = Instance(contents, options, share._open() if share else None)
         device = instance.ask("device", ctypes.c_char_p)
         self.device: str | None = device.decode(errors="replace") if device is not None else None
@@ -77,6 +81,8 @@ class Model:
         self._output_pointers = struct.Struct(f"{len(self.outputs)}P").pack
         self._output_starts = [0, *accumulate(len(tensor.shape) for tensor in self.outputs.values())]
         self._signatures: dict[Shapes, _Signature] = {}
+        # With a state, the outputs' shapes hold only until another thread's run changes it.
+        self._turn: AbstractContextManager[object] = threading.RLock() if self.state else nullcontext()
         self._recyclers: defaultdict[str, Recycler] = defaultdict(Recycler)
 
     def run(self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> dict[str, Array]:
@@ -85,13 +91,35 @@ class Model:
         Outputs that `out` names are written into the caller's arrays. The others are new.
         """
         instance = self._open()
-        _held, outputs, arguments = self._arguments(instance, inputs, out)
-        if instance.computes_shapes:
-            return self._run_shaped(instance, outputs, arguments, out or ())
-        message = Message()
-        if status := instance.run(instance.handle, *arguments, message):
-            raise instance.library.failure(status, message)
-        return outputs
+        with self._turn:
+            _held, outputs, arguments = self._arguments(instance, inputs, out)
+            if instance.computes_shapes:
+                return self._run_shaped(instance, outputs, arguments, out or ())
+            message = Message()
+            if status := instance.run(instance.handle, *arguments, message):
+                raise instance.library.failure(status, message)
+            return outputs
+
+    def reset(self, keep: int = 0) -> None:
+        """Puts the state back as it was at load, or keeps only the first `keep` positions that runs appended."""
+        instance = self._open()
+        if not isinstance(keep, int | np.integer) or not 0 <= keep < 2**63:
+            raise PackageError(f"keep must be a whole number of positions, not {keep!r}")
+        if self.state:
+            with self._turn:
+                instance.library.call("reset", instance.handle, ctypes.c_int64(int(keep)))
+        elif keep:
+            raise PackageError("this package has no state, so it has no positions to keep; see --state")
+
+    def get_state(self) -> dict[str, Array]:
+        """A copy of each tensor of the state, named as the model's input was."""
+        with self._turn:
+            return read_state(self._open(), self.state)
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Replaces these tensors of the state with copies of the arrays. If one is refused, none is replaced."""
+        with self._turn:
+            write_state(self._open(), self.state, state)
 
     def seed(self, seed: int) -> None:
         """Restarts the model's random numbers. A model that is newly loaded has the seed 0."""
@@ -135,6 +163,12 @@ class Model:
         for name, dtype in self._input_types:
             if not isinstance(inputs[name], DeviceArray) or inputs[name].dtype != dtype:
                 raise PackageError(f"input '{name}' must be a device array of {dtype}; make one with to_device")
+        with self._turn:
+            return self._enqueue(instance, inputs, outputs)
+
+    def _enqueue(
+        self, instance: Instance, inputs: Mapping[str, DeviceArray], outputs: Mapping[str, DeviceArray] | None
+    ) -> dict[str, DeviceArray]:
         shapes = tuple(inputs[name].shape for name in self.inputs)
         signature = self._signatures.get(shapes) or self._signature(instance, shapes)
         results: dict[str, DeviceArray] = {}
@@ -205,8 +239,9 @@ class Model:
     def _profile_launches(self, inputs: Mapping[str, Any]) -> list[tuple[Mapping[str, Any], list[LaunchTime]]]:
         """Runs once, and gives each kernel's entry in the manifest with its launches."""
         instance = self._open()
-        _held, _outputs, arguments = self._arguments(instance, inputs)
-        variant, launches = instance.profile(*arguments)
+        with self._turn:
+            _held, _outputs, arguments = self._arguments(instance, inputs)
+            variant, launches = instance.profile(*arguments)
         kernels = self.manifest["variants"][variant]["kernels"]
         return [(kernel, launches.get(number, [])) for number, kernel in enumerate(kernels)]
 
@@ -252,7 +287,10 @@ class Model:
                     f"input '{name}' has shape {_text(shape)}, but the package takes {_text(tensor.shape)}"
                 )
         pointers = shape_pointers(shapes)
-        results = self._shapes_from(instance, "output_shapes", pointers)
+        if self.state:
+            results = self._shapes_from(instance, "next_output_shapes", instance.handle, pointers)
+        else:
+            results = self._shapes_from(instance, "output_shapes", pointers)
         outputs = tuple(
             (name, shape, tensor.dtype) for (name, tensor), shape in zip(self.outputs.items(), results, strict=True)
         )
@@ -261,13 +299,16 @@ class Model:
             name: np.empty if instance.computes_shapes else self._recyclers[name].allocator(shape, dtype)
             for name, shape, dtype in outputs
         }
+        signature = _Signature(pointers, outputs, allocators)
         if len(self._signatures) >= _REMEMBERED_SHAPES:
             self._signatures.clear()
-        signature = self._signatures[shapes] = _Signature(pointers, outputs, allocators)
+        if not self.state:
+            self._signatures[shapes] = signature
         return signature
 
     def _wrong_names(self, inputs: object) -> PackageError:
         takes = f"the package takes {listed(self.inputs) or 'no inputs'}"
+        takes += ", and keeps its state itself; see set_state" if self.state else ""
         if not isinstance(inputs, Mapping):
             return PackageError(f"pass the inputs as a dict from name to array; {takes}")
         wrong = {

@@ -73,7 +73,9 @@ def test_commands(text):
     run_commands(text)
 
 
-@pytest.mark.parametrize("page", ["cli", "python", "operators", "onnx", "quantised", "jit", "extending", "pytorch"])
+@pytest.mark.parametrize(
+    "page", ["cli", "python", "operators", "onnx", "quantised", "jit", "extending", "pytorch", "state"]
+)
 def test_python(page):
     if page == "pytorch":
         pytest.importorskip("torch", reason="no PyTorch; install it with `pip install '.[torch]'`")

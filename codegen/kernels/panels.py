@@ -6,7 +6,7 @@ import numpy as np
 
 from sketchfuse.ir import index, ops
 from sketchfuse.ir.builder import Builder
-from sketchfuse.ir.fusion.blocks import BlockWeights, block_weights
+from sketchfuse.ir.fusion.blocks import block_weights
 from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.graph import Node, Value
 from sketchfuse.ir.interpreter import interpret
@@ -14,7 +14,8 @@ from sketchfuse.ir.ops.components.quantised import LARGEST_SMALL_PAIR
 from sketchfuse.ir.types import Array
 
 from ..schedule import Job
-from ..tile.microkernel import WORD_BITS, MicroKernel
+from ..tile.microkernel import MicroKernel
+from .block_panels import BlockPanels, in_panels
 
 
 def is_packed(job: Job, root: Node) -> bool:
@@ -77,8 +78,10 @@ def pack_weights(job: Job, builder: Builder, roots: Sequence[Node], columns: int
     if not kernel.blocks:
         return pack_panels(builder, roots, columns, kernel)
     found = (block_weights(job.sketch, root) for root in roots)
-    panels = [_block_panels(weights, columns, kernel) for weights in found if weights]
-    return builder.constant(np.concatenate(panels, 1), name=roots[0].inputs[1].name)
+    assert kernel.inner is not None
+    depth = kernel.inner.depth
+    panels = [builder.add(BlockPanels(weights, columns, depth), *weights.operands) for weights in found if weights]
+    return builder.add(ops.Concat(1), *panels) if panels[1:] else panels[0]
 
 
 def _with_headers(builder: Builder, panels: Value, roots: Sequence[Node], columns: int, kernel: MicroKernel) -> Value:
@@ -90,9 +93,9 @@ def _with_headers(builder: Builder, panels: Value, roots: Sequence[Node], column
         weights = _in_steps(root, kernel.depth)
         if kernel.left_shift:
             sums = weights.sum((1, 2), np.int32)[:, None] * np.int32(kernel.left_shift)
-            return _in_panels(sums, columns).view(np.int8)
+            return in_panels(sums, columns).view(np.int8)
         is_large = np.abs(weights[:, :, 0::2].astype(np.int16) + weights[:, :, 1::2]) > LARGEST_SMALL_PAIR
-        flags = _in_panels(np.asarray(is_large.any(2)), columns).any(-1).astype(np.int8)
+        flags = in_panels(np.asarray(is_large.any(2)), columns).any(-1).astype(np.int8)
         padded = np.pad(flags, ((0, 0), (0, 0), (0, room * kernel.depth * columns - steps)))
         return padded.reshape(*flags.shape[:2], room, -1)
 
@@ -107,29 +110,3 @@ def _in_steps(root: Node, depth: int) -> Array:
     (matrices,) = interpret(builder.finish({"matrices": as_matrices(builder, root)}), {}).values()
     filled = np.pad(matrices, ((0, 0), (0, 0), (0, 0), (0, -matrices.shape[-1] % depth)))
     return filled.reshape(*filled.shape[:2], -1, depth).transpose(0, 2, 3, 1)
-
-
-def _block_panels(weights: BlockWeights, columns: int, kernel: MicroKernel) -> Array:
-    """`[groups, panels, blocks, bytes]`. A block has its words of codes, then its scales, then any zero points.
-
-    A word holds neighbouring codes of one column. One shift and one mask give the inner kernel's next operand.
-    """
-    assert kernel.inner is not None
-    format, depth = weights.format, kernel.inner.depth
-    codes, scales, zeros = (part.reshape(-1, *part.shape[-2:]) for part in weights.arrays())
-    groups, blocks, breadth = scales.shape
-    codes = np.pad(codes, ((0, 0), (0, blocks * format.size - codes.shape[1]), (0, 0)))
-    parts = WORD_BITS // format.bits // depth
-    fields = codes.reshape(groups, -1, parts, depth, breadth)
-    words = np.zeros((groups, fields.shape[1], breadth), np.uint32)
-    for part, slot in np.ndindex(parts, depth):
-        words |= fields[:, :, part, slot].astype(np.uint32) << np.uint32(slot * WORD_BITS // depth + part * format.bits)
-    pieces = (words, scales.view(f"u{scales.itemsize}"), *([zeros] if format.zero is None else []))
-    as_bytes = [_in_panels(piece, columns).view(np.uint8) for piece in pieces]
-    return np.concatenate([piece.reshape(*piece.shape[:2], blocks, -1) for piece in as_bytes], -1)
-
-
-def _in_panels(matrices: Array, columns: int) -> Array:
-    """From `[groups, depth, all columns]` to `[groups, panels, depth, columns]`."""
-    padded = np.pad(matrices, ((0, 0), (0, 0), (0, -matrices.shape[-1] % columns)))
-    return np.ascontiguousarray(padded.reshape(*padded.shape[:2], -1, columns).swapaxes(1, 2))

@@ -1,7 +1,8 @@
 """What a caller sees of a program, across its variants: tensors, the shapes it takes, and the manifest."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sketchfuse.ir import index
@@ -26,15 +27,59 @@ class Port:
     largest_bytes: int
 
 
+@dataclass(frozen=True)
+class KeptTensor:
+    """A tensor of the state."""
+
+    input: Port
+    output: Port
+    axis: int | None
+    first_shape: tuple[int | None, ...]
+    """In a new instance. None for an extent that the first run's inputs give."""
+    largest_shape: tuple[int, ...]
+
+
 def ports(program: Program) -> tuple[list[Port], list[Port]]:
+    """The inputs and outputs that a caller passes."""
+    first, (inputs, outputs) = program.variants[0], _all_ports(program)
+    return inputs[: len(inputs) - len(first.state)], outputs[: len(outputs) - len(first.state)]
+
+
+def kept_tensors(program: Program) -> list[KeptTensor]:
+    inputs, outputs = _all_ports(program)
+    kept = []
+    for state in program.variants[0].state:
+        before, after = inputs[state.input], outputs[state.output]
+        read = [variant.inputs[before.name].shape for variant in program.variants]
+        written = [variant.outputs[after.name].shape for variant in program.variants]
+        smallest = tuple(min(index.bounds(extent)[0] for extent in extents) for extents in zip(*read, strict=True))
+        largest = tuple(max(map(index.largest, extents)) for extents in zip(*read, *written, strict=True))
+        first = tuple(
+            least if isinstance(extent, int) or least == 0 or axis == state.axis else None
+            for axis, (extent, least) in enumerate(zip(before.shape, smallest, strict=True))
+        )
+        before = replace(before, example_shape=smallest, largest_bytes=math.prod(largest) * before.dtype.size)
+        kept.append(KeptTensor(before, after, state.axis, first, largest))
+    return kept
+
+
+def _all_ports(program: Program) -> tuple[list[Port], list[Port]]:
     variants = program.variants
-    return _ports([each.inputs for each in variants], variants[0]), _ports(
-        [each.outputs for each in variants], variants[0]
-    )
+    inputs, outputs = [variant.inputs for variant in variants], [variant.outputs for variant in variants]
+    return _ports(inputs, variants[0]), _ports(outputs, variants[0])
+
+
+def _split(tensors: Mapping[str, TensorType], variant: Variant) -> tuple[dict[str, TensorType], dict[str, TensorType]]:
+    """The caller's, and the state's."""
+    items, count = list(tensors.items()), len(tensors) - len(variant.state)
+    return dict(items[:count]), dict(items[count:])
 
 
 def _ports(alternatives: Sequence[Mapping[str, TensorType]], first: Variant) -> list[Port]:
     lowest = {symbol: min(max(symbol.low, 1), symbol.high) for symbol in first.symbols}
+    # Examples must suit a new instance, whose state is at its smallest.
+    kept = index.symbols(*(extent for tensor in _split(first.inputs, first)[1].values() for extent in tensor.shape))
+    lowest |= {symbol: symbol.low for symbol in kept}
     result = []
     for name, example in alternatives[0].items():
         types = [alternative[name] for alternative in alternatives]
@@ -50,8 +95,9 @@ def _ports(alternatives: Sequence[Mapping[str, TensorType]], first: Variant) -> 
     return result
 
 
-def shapes_taken(variant: Variant) -> str:
-    shapes = ", ".join(f"{name}{shape_text(tensor.shape)}" for name, tensor in variant.inputs.items())
+def shapes_taken(variant: Variant, with_state: bool = False) -> str:
+    inputs = variant.inputs if with_state else _split(variant.inputs, variant)[0]
+    shapes = ", ".join(f"{name}{shape_text(tensor.shape)}" for name, tensor in inputs.items())
     ranges = ", ".join(f"{symbol.name} in {symbol.range_text}" for symbol in variant.given_symbols)
     return f"{shapes} with {ranges}" if ranges else shapes
 
@@ -75,6 +121,7 @@ def manifest(program: Program, architecture: str) -> dict[str, Any]:
         "architecture": architecture,
         "inputs": list(map(_port_entry, inputs)),
         "outputs": list(map(_port_entry, outputs)),
+        **({"state": state} if (state := list(map(_state_entry, kept_tensors(program)))) else {}),
         "metadata": dict(program.metadata),
         "variants": list(map(_variant_entry, program.variants)),
     }
@@ -82,6 +129,10 @@ def manifest(program: Program, architecture: str) -> dict[str, Any]:
 
 def _port_entry(port: Port) -> dict[str, Any]:
     return {"name": port.name, "dtype": str(port.dtype), "shape": port.shape, "example_shape": port.example_shape}
+
+
+def _state_entry(kept: KeptTensor) -> dict[str, Any]:
+    return {**_port_entry(kept.input), "output": kept.output.name, "axis": kept.axis}
 
 
 def _variant_entry(variant: Variant) -> dict[str, Any]:
@@ -96,16 +147,17 @@ def _variant_entry(variant: Variant) -> dict[str, Any]:
 
     outputs = index.symbols(*(extent for tensor in variant.outputs.values() for extent in tensor.shape))
     statements = every_statement(variant.host.statements if variant.host else ())
-    hosted = {
+    optional = {
         "computed_symbols": ranges(symbol for symbol in outputs if symbol not in variant.given_symbols),
         "loops": sum(isinstance(statement, Repeat) for statement in statements),
+        "state": shapes(_split(variant.inputs, variant)[1]),
     }
     return {
         "target": variant.target.name,
         "symbols": ranges(variant.given_symbols),
-        **{key: entry for key, entry in hosted.items() if entry},
-        "inputs": shapes(variant.inputs),
-        "outputs": shapes(variant.outputs),
+        **{key: entry for key, entry in optional.items() if entry},
+        "inputs": shapes(_split(variant.inputs, variant)[0]),
+        "outputs": shapes(_split(variant.outputs, variant)[0]),
         "workspace_bytes": variant.arena_bytes,
         "prepared_bytes": sum(variant.prepared_bytes),
         "prepare": list(map(_kernel_entry, variant.prepare)),

@@ -11,7 +11,7 @@ from sketchfuse.ir.index import Dimension
 from ..program import Argument, CpuLaunch, OpenClLaunch, OpenClSource, Program, Space, Variant
 from ..target.features import required_features
 from .host import host_function
-from .interface import Port, ports, shapes_taken, target_kind, workspace_bytes
+from .interface import KeptTensor, Port, kept_tensors, ports, shapes_taken, target_kind, workspace_bytes
 from .spelling import c_size, c_string
 from .weights import WeightsFile
 
@@ -78,7 +78,7 @@ class _Tables:
         return _braces(
             c_string(variant.target.name),
             _counted("Feature", features),
-            _number(self.shape_sets, shapes_taken(variant)),
+            _number(self.shape_sets, shapes_taken(variant, with_state=True)),
             _counted("Symbol", _symbols(variant)),
             f"evaluate_{position}",
             f"program_{position}" if variant.host else 0,
@@ -167,6 +167,17 @@ def _tensor(port: Port) -> str:
     )
 
 
+def _tensors(passed: Sequence[Port], kept: Iterable[Port]) -> str:
+    """The count is of the caller's alone."""
+    return f"{len(passed)}, {_array('sketchfuse_tensor', map(_tensor, (*passed, *kept)))}"
+
+
+def _kept(kept: KeptTensor) -> str:
+    first = ("OPEN_EXTENT" if extent is None else extent for extent in kept.first_shape)
+    axis = -1 if kept.axis is None else kept.axis
+    return _braces(axis, _array("int64_t", first), _array("int64_t", kept.largest_shape))
+
+
 def _source(source: OpenClSource) -> str:
     return _braces(*map(c_string, (source.text, source.options, " ".join(source.extensions))))
 
@@ -175,13 +186,13 @@ def tables_source(program: Program, weights: WeightsFile, embed_weights: bool) -
     tables = _Tables()
     variants = program.variants
     rows = [tables.variant(position, variant, weights.numbers[position]) for position, variant in enumerate(variants)]
-    inputs, outputs = ports(program)
+    (inputs, outputs), state = ports(program), kept_tensors(program)
     description = _braces(
         c_string(program.name),
         c_string(target_kind(program)),
-        c_string("; or ".join(tables.shape_sets)),
-        _counted("sketchfuse_tensor", map(_tensor, inputs)),
-        _counted("sketchfuse_tensor", map(_tensor, outputs)),
+        c_string("; or ".join(dict.fromkeys(map(shapes_taken, variants)))),
+        _tensors(inputs, (kept.input for kept in state)),
+        _tensors(outputs, (kept.output for kept in state)),
         _counted("sketchfuse_property", (_braces(*map(c_string, item)) for item in program.metadata.items())),
         workspace_bytes(program),
         weights.size,
@@ -193,7 +204,7 @@ def tables_source(program: Program, weights: WeightsFile, embed_weights: bool) -
     definition = _braces(
         description,
         f"&{target_kind(program)}_backend",
-        int(len(tables.shape_sets) > 1 or any(variant.given_symbols for variant in variants)),
+        int(any(isinstance(extent, str) for port in inputs for extent in port.shape)),
         max(len(variant.symbols) for variant in variants),
         tables.most_values,
         max((launch.scratch_bytes for launch in launches if isinstance(launch, CpuLaunch)), default=0),
@@ -206,6 +217,7 @@ def tables_source(program: Program, weights: WeightsFile, embed_weights: bool) -
         _counted("Source", map(_source, tables.sources)),
         _counted("Image", tables.images),
         _counted("char *const", map(c_string, tables.lookups)),
+        _counted("Kept", map(_kept, state)),
     )
     declarations = ['#include "tables.h"', f"extern const unsigned char {embedded}[];", *tables.definitions]
     return "\n".join([*declarations, f"const Tables tables = {definition};\n"])

@@ -23,7 +23,7 @@ from .tables import embedded_weights_symbol, tables_source
 from .toolchain import Toolchain
 from .weights import WeightsFile, write_weights
 
-_COMMON_FILES = ("model", "host", "system", "pool", "weights")
+_COMMON_FILES = ("model", "shapes", "kept", "host", "system", "pool", "weights")
 _RUNTIME_FILES = {
     "cpu": (*_COMMON_FILES, "cpu"),
     "opencl": (*_COMMON_FILES, "opencl", "opencl_driver", "opencl_limits", "opencl_programs", "opencl_stretches"),

@@ -17,6 +17,7 @@ from sketchfuse.ir.interpreter import interpret
 from sketchfuse.ir.types import Array, DType, TensorType
 
 from .. import cost
+from ..kernels.block_panels import BlockPanels
 from ..opencl.stretches import stretches_of
 from ..program import Space, Weight
 from ..schedule import Job, stored_precision
@@ -145,7 +146,8 @@ class _Planner:
         stored = self._stored_type(value, packing.inputs)
         # Dequantised weights would make the package larger.
         widens = any(isinstance(node.operator, ops.Dequantize) for node in packing.nodes)
-        if is_constant and not self.pack_at_load and not widens:
+        needs_folding = any(isinstance(node.operator, BlockPanels) for node in packing.nodes)
+        if needs_folding or (is_constant and not self.pack_at_load and not widens):
             self._add_weight(packing, value, stored)
             return
         self.views[value] = dense_view(stored, Space.PREPARED if is_constant else Space.ARENA)

@@ -1,7 +1,7 @@
 """Chooses a sketch's schedule: the cheapest config that some template supports."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from typing import TypeAlias
 
 from sketchfuse.ir.fusion.sketch import Sketch
@@ -12,6 +12,10 @@ from .. import cpu, opencl
 from ..schedule import Job, Schedule
 from ..target import Target
 from ..target.cpu import CpuTarget
+from .forms import Forms, bytes_apart, demands_on, weights_of
+
+SECONDS_FOR_A_BYTE_APART = 1e-6
+"""So much that no merge is worth a second copy of a weight."""
 
 CostModel: TypeAlias = Callable[[Job, Schedule], float]
 """Seconds for one run."""
@@ -29,6 +33,12 @@ def own_estimate(job: Job, schedule: Schedule) -> float:
 class Choice:
     schedule: Schedule
     seconds: float
+    penalty: float = 0
+    """In seconds too, for needing weights in another form than the scheduler was given."""
+
+    @property
+    def price(self) -> float:
+        return self.seconds + self.penalty
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +49,7 @@ class Scheduler:
     fast_math: bool = False
     cost_model: CostModel = own_estimate
     disabled: frozenset[str] = frozenset()
+    forms: Forms = field(default_factory=dict)
     _chosen: dict[Hashable, Choice | Verdict] = field(default_factory=dict)
 
     def job(self, sketch: Sketch, may_pack: bool = True) -> Job:
@@ -46,11 +57,38 @@ class Scheduler:
 
     def choose(self, job: Job) -> Choice | Verdict:
         """The best choice, or why there is none."""
-        key = job.sketch.signature, job.may_pack, tuple(value in job.channels_last for value in job.sketch.inputs)
+        layouts = tuple(value in job.channels_last for value in job.sketch.inputs)
+        key = job.sketch.signature, job.may_pack, layouts, demands_on(job, self.forms)
         if key not in self._chosen:
             ranked = self.rank(job)
-            self._chosen[key] = ranked if isinstance(ranked, Verdict) else ranked[0]
+            self._chosen[key] = ranked if isinstance(ranked, Verdict) else self._keeping_to_forms(job, ranked)
         return self._chosen[key]
+
+    def _keeping_to_forms(self, job: Job, ranked: list[Choice]) -> Choice:
+        if not self.forms or not bytes_apart(job, ranked[0].schedule, self.forms):
+            return ranked[0]
+        found = []
+        for choice in ranked:
+            found.append(self._penalised(job, choice))
+            if not found[-1].penalty:
+                break
+        # A template offers only the configs that suit this job best, and none of those may read the form.
+        for example in dict.fromkeys(self.forms[key].example for key in weights_of(job).values() if key in self.forms):
+            own = next((choice.schedule for choice in ranked if type(choice.schedule) is type(example)), example)
+            found += self._between(job, example, own)
+        return min(found, key=lambda choice: choice.price)
+
+    def _between(self, job: Job, start: Schedule, goal: Schedule) -> list[Choice]:
+        """`start`, with each setting of `goal` that makes it cheaper; nothing if none of those can be built."""
+        best: list[Choice] = []
+        for names in ((), *([setting.name] for setting in fields(start))):
+            mixed = replace(best[0].schedule if best else start, **{name: getattr(goal, name) for name in names})
+            if isinstance(choice := self.price(job, mixed), Choice):
+                best = [min([*best, self._penalised(job, choice)], key=lambda each: each.price)]
+        return best
+
+    def _penalised(self, job: Job, choice: Choice) -> Choice:
+        return replace(choice, penalty=bytes_apart(job, choice.schedule, self.forms) * SECONDS_FOR_A_BYTE_APART)
 
     def rank(self, job: Job) -> list[Choice] | Verdict:
         """Every config that can be built, the cheapest first, or why there is none."""

@@ -3,16 +3,18 @@
 import itertools
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
 from sketchfuse.ir.errors import UserError
+from sketchfuse.ir.types import shape_text
 from sketchfuse.runtime.manifest import MANIFEST
 
 from ..driver import api
+from ..driver.tensors import summarised
 from . import flags
 from .process import notify
 from .terminal import counted, progress_bar, say, size
@@ -37,11 +39,19 @@ def compile_command(model: Path, output: Path, **given: Any) -> None:
     manifest = json.loads((output / MANIFEST).read_bytes())
     say(f"Wrote {output} in {time.perf_counter() - start:.1f} s, with {size(manifest['weights']['bytes'])} of weights.")
     for variant in manifest["variants"]:
-        shapes = ", ".join(f"{name}[{', '.join(map(str, shape))}]" for name, shape in variant["inputs"].items())
+        shapes = summarised({name: shape_text(shape) for name, shape in variant["inputs"].items()}, separator="")
         kernels = counted(len(variant["kernels"]), "kernel")
         say(
             f"  {shapes or 'no inputs'} on {variant['target']}: {kernels}, workspace {size(variant['workspace_bytes'])}"
         )
+    for entries, kind in _state_by_kind(manifest.get("state", [])):
+        say(f"  {kind}: {summarised({entry['name']: shape_text(entry['shape']) for entry in entries}, separator='')}")
+
+
+def _state_by_kind(entries: Sequence[Mapping[str, Any]]) -> Iterator[tuple[list[Mapping[str, Any]], str]]:
+    for is_appended, kind in ((True, "state that runs append to"), (False, "state that runs replace")):
+        if chosen := [entry for entry in entries if (entry["axis"] is not None) == is_appended]:
+            yield chosen, kind
 
 
 def _stage_times(starts: Mapping[str, float], end: float) -> str:

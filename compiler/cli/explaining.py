@@ -9,14 +9,15 @@ from sketchfuse.codegen.emission import tile_listing
 from sketchfuse.ir.errors import UserError
 
 from ..driver import api
-from ..driver.tensors import example_of_graph
+from ..frontends.bindings import shell_word
+from ..frontends.state import step_sizes
 from ..overrides.plan_file import plan_text
 from ..system.files import write_text
 from ..workbench.report import describe, generated_sources
 from ..workbench.timing import profile_kernels
 from . import flags
 from .process import notify
-from .subject import compiled, inputs_of
+from .subject import compiled, graph_inputs
 from .terminal import counted, duration, progress_bar, say, say_json, say_table, size
 
 _PROFILE_ROUNDS = 3
@@ -45,17 +46,21 @@ def explain(
         flags.warn_of_no_package(given, "without --profile, `explain`")
     if len(options.bindings) * len(options.targets) > 1:
         notify("These options make several variants; this is the first.")
-        options = options.first_variant()
+        options = options.first_target()
     with progress_bar() as progress:
-        (graph,) = api.read_graphs(model, options, progress)
-        progress("Fusing", 0, 1)
-        plan = api.make_plan(graph, options.targets[0], options)
+        graphs = api.read_graphs(model, options, progress)
+        # The others are planned too, since the weights that they share have a say in its schedules.
+        first = len(graphs) - len(options.bindings)
+        graph, plan = graphs[first], api.make_plans(graphs, options.targets, options, progress)[first]
+        if first:
+            sizes = " ".join(f"--dim {shell_word(f'{name}={size}')}" for name, size in step_sizes(graph).items())
+            notify(f"Single steps have a variant of their own; to see it, give {sizes}.")
     if not profile:
         api.warn_of_unused_tuning([plan], options)
     measured = {}
     if profile:
-        inputs = inputs_of(given["input_files"], example_of_graph(graph))
-        with compiled([graph], options, placement) as loaded:
+        inputs = graph_inputs(given["input_files"], graph)
+        with compiled(graphs, options, placement) as loaded:
             measured = {each["name"]: each["seconds"] for each in profile_kernels(loaded, inputs, _PROFILE_ROUNDS)}
     report = describe(plan, measured)
     if plan_path:

@@ -97,6 +97,9 @@ compiling = _all_of(
     ),
     _word("--device-profile", metavar="NAME|FILE", help="The OpenCL device to schedule for; see `devices`."),
     binding,
+    click.option(
+        "--state", multiple=True, metavar="OUTPUT=INPUT", help="Keep a tensor from run to run; * matches any text."
+    ),
     _word("--name", metavar="NAME", help="Starts the package's files and C symbols. By default model."),
     click.option("--precision", type=click.Choice(PRECISIONS, case_sensitive=False), help="By default f32."),
     click.option(

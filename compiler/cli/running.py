@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +9,9 @@ import click
 import numpy as np
 
 from sketchfuse.ir.types import TensorType
-from sketchfuse.runtime.observing import hardware, resident_call
+from sketchfuse.runtime.observing import Replay, hardware, resident_call
 
-from ..driver.tensors import write_arrays
+from ..driver.tensors import summarised, write_arrays
 from ..workbench import timing
 from . import flags
 from .subject import opened
@@ -30,12 +29,16 @@ _SHOWN_ELEMENTS = 8
 def run(subject: Path, output: Path | None, **given: Any) -> None:
     """Run a package, or compile a model and run that."""
     with opened(subject, given) as (model, inputs):
-        outputs = model.run(inputs)
+        outputs = Replay(model, inputs).results()
     if output:
         write_arrays(output, outputs)
-    for name, array in outputs.items():
+    for name in model.outputs:
+        array = outputs[name]
         first = np.array2string(array.reshape(-1)[:_SHOWN_ELEMENTS], max_line_width=1000, precision=5)[1:-1].split()
         say(f"{name} {TensorType.of(array)}: {' '.join(first)}{' ...' if array.size > _SHOWN_ELEMENTS else ''}")
+    if model.state:
+        kept = {name: TensorType.of(array) for name, array in outputs.items() if name not in model.outputs}
+        say(f"State: {summarised(kept)}")
 
 
 @click.command()
@@ -49,7 +52,7 @@ def run(subject: Path, output: Path | None, **given: Any) -> None:
 def bench(subject: Path, profile: bool, as_json: bool, rounds: int, **given: Any) -> None:
     """Time a package or a model."""
     with opened(subject, given) as (model, inputs):
-        calls: dict[str, Callable[[], object]] = {"call": partial(model.run, inputs)}
+        calls: dict[str, Callable[[], object]] = {"call": Replay(model, inputs).run}
         if model.device is not None:
             calls["resident"] = resident_call(model, inputs)
         timings = timing.time_alternately(calls, rounds)

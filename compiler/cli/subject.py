@@ -1,7 +1,7 @@
 """Opens what a command was given, a package or a model, and gathers its inputs."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -75,7 +75,7 @@ def opened(subject: Path, given: Mapping[str, Any]) -> Iterator[tuple[Model, dic
         flags.warn_of_unkept_package(given)
         options = _for_this_device(flags.options_of(given), given)
         graphs = graphs_of(subject, options)
-        inputs = inputs_of(given["input_files"], tensors.example_of_graph(graphs[0]))
+        inputs = graph_inputs(given["input_files"], graphs[0])
         with compiled(graphs, options, flags.placement_of(given)) as model:
             yield model, inputs
 
@@ -90,14 +90,20 @@ def package_inputs(model: Model, given: Mapping[str, Any]) -> dict[str, Array]:
     bindings, *others = flags.options_of(given).bindings
     if others or not all(isinstance(size, int) for size in bindings.dimensions.values()):
         raise UserError("--dim: a package runs on one size at a time; give a single number")
-    return inputs_of(given["input_files"], tensors.example_of_package(model, bindings))
+    return _inputs_of(given["input_files"], tensors.example_of_package(model, bindings), model.state)
 
 
-def inputs_of(files: Sequence[str], example: Mapping[str, TensorType]) -> dict[str, Array]:
+def graph_inputs(files: Sequence[str], graph: Graph) -> dict[str, Array]:
+    """With the state, which is as in a new instance unless it is given or seeded."""
+    state = [graph.inputs[kept.input].name for kept in graph.state]
+    return tensors.with_first_state(graph, _inputs_of(files, tensors.example_of_graph(graph), state))
+
+
+def _inputs_of(files: Sequence[str], example: Mapping[str, TensorType], optional: Collection[str]) -> dict[str, Array]:
     if files:
-        return tensors.conform(tensors.read_arrays(files, example, "input"), example, notify)
+        arrays = tensors.read_arrays(files, example, "input")
+        wanted = {name: type for name, type in example.items() if name in arrays or name not in optional}
+        return tensors.conform(arrays, wanted, notify)
     if example:
-        notify(
-            f"No --input given, so using seeded ones: {', '.join(f'{name} {each}' for name, each in example.items())}."
-        )
+        notify(f"No --input given, so using seeded ones: {tensors.summarised(example)}.")
     return tensors.seeded(example)

@@ -20,7 +20,7 @@ from ..tuning.search import Search
 from ..tuning.session import Limits, Session
 from . import flags
 from .process import notify
-from .subject import check_placement, inputs_of
+from .subject import check_placement, graph_inputs
 from .terminal import counted, duration, progress_bar, say, say_table
 
 _BUDGET_SECONDS = 300
@@ -79,17 +79,17 @@ def tune(
         log = replace(log, entries={**options.tuning_log.entries, **log.entries})
 
     def inputs(graph: Graph) -> Mapping[str, Array]:
-        example = tensors.example_of_graph(graph)
-        if files and tensors.takes(graph, arrays := inputs_of(files, example)):
+        if files and tensors.takes(graph, arrays := graph_inputs(files, graph)):
             return arrays
-        if files and len(options.bindings) == 1:
-            raise UserError(f"--input: the model takes {', '.join(f'{name} {each}' for name, each in example.items())}")
-        return inputs_of((), example)
+        if files and len(graphs) == 1:
+            raise UserError(f"--input: the model takes {tensors.summarised(tensors.example_of_graph(graph))}")
+        return graph_inputs((), graph)
 
     most = trials if trials is not None else _EXPORTED_TRIALS if export else math.inf
     limits = Limits(_BUDGET_SECONDS if budget is None else budget, most)
     with progress_bar() as progress, options.loaded_plugins.blamed():
-        session = Session(api.read_graphs(model, options, progress), options, log, output, progress, notify)
+        graphs = api.read_graphs(model, options, progress)
+        session = Session(graphs, options, log, output, progress, notify)
         if is_local:
             session.tune(inputs, limits, **placement)
         if results:

@@ -13,7 +13,7 @@ import numpy as np
 from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.types import Array, DType, TensorType
 from sketchfuse.runtime import Model, PackageError
-from sketchfuse.runtime.observing import difference
+from sketchfuse.runtime.observing import Replay, difference
 
 from ..driver import tensors
 from ..driver.options import Options
@@ -30,7 +30,7 @@ from ..workbench.verify import (
     without_winograd,
 )
 from . import flags
-from .subject import compiled, graphs_of, inputs_of, package, package_inputs
+from .subject import compiled, graph_inputs, graphs_of, package, package_inputs
 from .terminal import say
 
 MISMATCH = 1
@@ -58,7 +58,7 @@ def verify(subject: Path, expect: Sequence[str], tolerance: float | None, reprod
     graphs = graphs_of(subject, options)
     # Seeded inputs try every variant; files hold the data for one.
     tried = graphs[:1] if files or expect else graphs
-    cases = [inputs_of(files, tensors.example_of_graph(graph)) for graph in tried]
+    cases = [graph_inputs(files, graph) for graph in tried]
     expected = _expected(expect, list(graphs[0].outputs))
     for graph in () if expected else tried:
         check_interpretable(graph)
@@ -67,7 +67,7 @@ def verify(subject: Path, expect: Sequence[str], tolerance: float | None, reprod
     with compiled(graphs, options, placement) as model:
         inquiry = _Inquiry(model, options, placement, tolerance, reproducer)
         for inputs in cases:
-            outputs = model.run(inputs)
+            outputs = Replay(model, inputs).results()
             reference = Reference(next(graph for graph in graphs if tensors.takes(graph, inputs)), inputs, ordinary)
             has_flips = inquiry.is_only_flips(reference, outputs, expected)
             if _agree(outputs, expected or reference.plain, tolerance, bool(expected), has_flips):
@@ -136,7 +136,7 @@ class _Inquiry:
         if all(np.array_equal(array, reference.inputs[name]) for name, array in floats.items()):
             return None
         try:
-            outputs = self.model.run(seeded.inputs)
+            outputs = Replay(self.model, seeded.inputs).results()
         except PackageError:
             return None  # The model makes indices of its floats.
         if seeded.error(outputs) <= self.tolerance:
@@ -148,7 +148,7 @@ class _Inquiry:
         if (options := without_winograd(reference.graph, self.options, cause)) is None:
             return False
         with compiled([reference.graph], options, self.placement) as model:
-            return reference.accepts(model.run(reference.inputs), self.tolerance)
+            return reference.accepts(Replay(model, reference.inputs).results(), self.tolerance)
 
     def _say_ill_conditioned(
         self, reference: Reference, outputs: Mapping[str, Array], others: Mapping[str, Array]
@@ -170,8 +170,8 @@ def _verify_package(
                 f"{folder} is a package, which holds no graph to interpret or reproduce; "
                 "give only --input and --expect, or verify the model's file"
             )
-        expected = _expected(expect, list(model.outputs))
-        outputs = model.run(package_inputs(model, given))
+        expected = _expected(expect, [*model.outputs, *(entry["output"] for entry in model.manifest.get("state", []))])
+        outputs = Replay(model, package_inputs(model, given)).results()
     if _agree(outputs, expected, _tolerance_of(model) if tolerance is None else tolerance, True):
         return 0
     say("To find the kernel, run `sketchfuse verify` on the model's file, with the options that built this package.")

@@ -4,21 +4,25 @@ import itertools
 import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from sketchfuse.codegen.emission import tile_listing
 from sketchfuse.codegen.package import check_destination, check_name
+from sketchfuse.codegen.plan.forms import Forms
 from sketchfuse.codegen.plan.planner import Plan
+from sketchfuse.codegen.plan.sharing import common_forms, keeps_to
 from sketchfuse.codegen.target import Target
 from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.graph import Graph
 from sketchfuse.ir.printer import to_text
 
+from ..frontends.state import step_sizes, with_state
 from ..fusion.policies import POLICIES
 from ..overrides.tuned import TuningWarning, tuned, unused_choices
-from ..planning import Observer, plan_graph
+from ..planning import Observer, make_scheduler, plan_graph
 from ..system.files import write_text
 from ..system.limits import memory_blamed
 from . import building, cache
@@ -51,10 +55,14 @@ def compile(model: object, output: PathName, *, progress: Progress = silent, **o
 
 
 def read_graphs(model: object, options: Options, progress: Progress = silent) -> list[Graph]:
-    """The model under each of the options' bindings."""
+    """The model under each of the options' bindings. If its state grows by a range, single steps come first."""
     progress("Reading the model", 0, 1)
-    source = source_of(model)
-    return [read_source(source, options, bindings) for bindings in options.bindings]
+    patterns, source = options.state_patterns, source_of(model)
+    graphs = with_state([read_source(source, options, bindings) for bindings in options.bindings], patterns)
+    if single := step_sizes(graphs[0]):
+        stepping = replace(options, dims={**options.dims, **single})
+        graphs = with_state([*(read_source(source, options, each) for each in stepping.bindings), *graphs], patterns)
+    return graphs
 
 
 def compile_graphs(graphs: Sequence[Graph], output: PathName, options: Options, progress: Progress = silent) -> None:
@@ -76,33 +84,47 @@ def compile_graphs(graphs: Sequence[Graph], output: PathName, options: Options, 
     package = options.name, options.embed_weights, options.runner, options.host_architecture
     files = [] if options.fusion in POLICIES else [Path(options.fusion)]
     tuning = sorted(options.tuning_log.choices.items()) if options.tuning_log else []
-    key = cache.fingerprint(graphs, (options.targets, choices, package, tuning), files)
+    key = cache.fingerprint(graphs, (options.targets, choices, package, tuning, graphs[0].state), files)
     if cache.provide(key, output, write_for_cache):
         for pair in itertools.product(graphs, options.targets):
             settings.fitted_to(*pair)  # For its notices.
-        warn_of_unused_tuning(
-            (make_plan(*pair, options) for pair in itertools.product(graphs, options.targets)), options
-        )
+        if options.tuning_log:
+            warn_of_unused_tuning(make_plans(graphs, options.targets, options), options)
 
 
 def _write(graphs: Sequence[Graph], options: Options, progress: Progress, output: PathName) -> None:
-    pairs = list(itertools.product(graphs, options.targets))
-    labels = [f" (variant {number} of {len(pairs)})" if len(pairs) > 1 else "" for number in range(1, len(pairs) + 1)]
-    plans = []
-    for number, ((graph, target), label) in enumerate(zip(pairs, labels, strict=True), 1):
-        progress(f"Fusing{label}", 0, 1)
-        plans.append(make_plan(graph, target, options, f"variant{number}" if label else ""))
+    plans = make_plans(graphs, options.targets, options, progress)
     warn_of_unused_tuning(plans, options)
     building.build_package(plans, options, output, graphs[0].metadata, progress)
 
 
-def make_plan(graph: Graph, target: Target, options: Options, dump_part: str = "") -> Plan:
+def make_plans(
+    graphs: Sequence[Graph], targets: Sequence[Target], options: Options, progress: Progress = silent
+) -> list[Plan]:
+    """For each graph on each target. Those for one target agree on the forms of their weights."""
+    pairs = list(itertools.product(graphs, targets))
+    parts = [f"variant{number}" if len(pairs) > 1 else "" for number in range(1, len(pairs) + 1)]
+    plans = []
+    for number, (pair, part) in enumerate(zip(pairs, parts, strict=True), 1):
+        progress(f"Fusing (variant {number} of {len(pairs)})" if part else "Fusing", 0, 1)
+        plans.append(make_plan(*pair, options, part))
+    for first, target in enumerate(targets if len(graphs) > 1 else ()):
+        progress("Sharing weights", first, len(targets))
+        with options.loaded_plugins.blamed():
+            forms = common_forms(plans[first :: len(targets)], make_scheduler(target, options.settings))
+        for number in range(first, len(plans), len(targets)):
+            if not keeps_to(plans[number], forms):
+                plans[number] = make_plan(*pairs[number], options, parts[number], forms)
+    return plans
+
+
+def make_plan(graph: Graph, target: Target, options: Options, dump_part: str = "", forms: Forms | None = None) -> Plan:
     dumps = None if options.dump_ir is None else Path(options.dump_ir, dump_part)
     observe = None if dumps is None else _dumper(dumps)
     if observe:
         observe("input", graph)
     with options.loaded_plugins.blamed():
-        settings, log = options.settings.fitted_to(graph, target), options.tuning_log
+        settings, log = replace(options.settings.fitted_to(graph, target), forms=forms or {}), options.tuning_log
         plan = plan_graph(graph, target, tuned(settings, target, log.choices) if log else settings, observe)
     if dumps:
         write_text(dumps / "tiles.txt", tile_listing(plan))

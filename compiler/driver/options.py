@@ -15,6 +15,7 @@ from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.types import DType
 
 from ..frontends.bindings import Bindings
+from ..frontends.state import patterns_of
 from ..frontends.variants import Sizes, variant_bindings
 from ..fusion.policies import POLICIES
 from ..overrides.plan_file import read_plan
@@ -58,6 +59,7 @@ class Options:
     outputs: str | Sequence[str] = ()
     data_bound: int | None = None
     quantize_weights: str | None = None
+    state: str | Sequence[str] | Mapping[str, str] = ()
 
     def __post_init__(self) -> None:
         for option, given, choices in (("target", self.target, TARGETS), ("precision", self.precision, PRECISIONS)):
@@ -95,12 +97,12 @@ class Options:
         """One for each combination of the listed sizes."""
         return variant_bindings(self.shapes, self.dims, self.constants, self.outputs, self.data_bound)
 
-    def first_variant(self) -> "Options":
-        dims = {
-            name: size if isinstance(size, int) else self.dims[name]
-            for name, size in self.bindings[0].dimensions.items()
-        }
-        return replace(self, arch=_words(self.arch)[:1], dims=dims)
+    @cached_property
+    def state_patterns(self) -> tuple[tuple[str, str], ...]:
+        return patterns_of(self.state)
+
+    def first_target(self) -> "Options":
+        return replace(self, arch=_words(self.arch)[:1])
 
     @cached_property
     def loaded_plugins(self) -> Plugins:

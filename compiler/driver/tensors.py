@@ -9,7 +9,7 @@ import numpy as np
 
 from sketchfuse.ir import index
 from sketchfuse.ir.errors import UserError
-from sketchfuse.ir.graph import Graph
+from sketchfuse.ir.graph import Graph, Value, defining_axes
 from sketchfuse.ir.interpreter import sizes_of_symbols
 from sketchfuse.ir.types import Array, DType, Shape, TensorType, shape_text, static
 from sketchfuse.runtime import Model
@@ -20,6 +20,9 @@ from ..frontends.bindings import Bindings
 from ..frontends.variants import formula
 from ..system.files import replacing
 from ..system.limits import require_memory
+
+_MOST_ALIKE = 4
+_MOST_SUMMARISED = 8
 
 
 def seeded(types: Mapping[str, TensorType]) -> dict[str, Array]:
@@ -44,6 +47,36 @@ def example_of_graph(graph: Graph) -> dict[str, TensorType]:
     }
 
 
+def with_first_state(graph: Graph, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    """Adds zeros for each tensor of the state that is missing, as a new instance would start with."""
+    given = [value for value in graph.inputs if value.name in inputs]
+    sizes: dict[Any, index.Index] = {symbol: symbol.low for symbol in graph.symbols}
+    for symbol, (number, axis, factor, constant) in defining_axes(value.shape for value in given).items():
+        if symbol.low and axis < inputs[given[number].name].ndim:
+            sizes[symbol] = min(max((inputs[given[number].name].shape[axis] - constant) // factor, 0), symbol.high)
+
+    def zeros(value: Value) -> Array:
+        return np.zeros(static([index.substitute(extent, sizes) for extent in value.shape]), value.dtype.numpy)
+
+    return {value.name: inputs[value.name] if value in given else zeros(value) for value in graph.inputs}
+
+
+def summarised(tensors: Mapping[str, object], separator: str = " ") -> str:
+    """Names with their types or shapes. Of many that are alike, as a decoder's cache is, only the first is named."""
+    alike: dict[str, list[str]] = {}
+    for name, type in tensors.items():
+        alike.setdefault(str(type), []).append(name)
+    entries = []
+    for name, type in tensors.items():
+        first, *others = alike[str(type)]
+        if len(others) < _MOST_ALIKE:
+            entries.append(f"{name}{separator}{type}")
+        elif name == first:
+            entries.append(f"{name}{separator}{type} and {len(others)} more like it")
+    unlisted = len(entries) - _MOST_SUMMARISED
+    return ", ".join(entries[:_MOST_SUMMARISED]) + (f", and {unlisted} others" if unlisted > 0 else "")
+
+
 def takes(graph: Graph, inputs: Mapping[str, Array]) -> bool:
     """Whether the inputs, which are of the right ranks, have sizes that the graph allows."""
     try:
@@ -56,20 +89,20 @@ def takes(graph: Graph, inputs: Mapping[str, Array]) -> bool:
 def example_of_package(model: Model, bindings: Bindings | None = None) -> dict[str, TensorType]:
     """As `example_of_graph`, for the first variant that the bindings fit."""
     bindings = bindings or Bindings()
-    refusals = []
+    refusals, tensors = [], model.inputs | model.state
     for variant in model.manifest["variants"]:
         try:
             shapes = _shapes_in(variant, bindings)
         except UserError as refusal:
             refusals.append(refusal)
         else:
-            return {name: TensorType(DType.of(tensor.dtype), shapes[name]) for name, tensor in model.inputs.items()}
+            return {name: TensorType(DType.of(tensor.dtype), shapes[name]) for name, tensor in tensors.items()}
     shapes_taken = [f"{name}[{', '.join(map(str, tensor.shape))}]" for name, tensor in model.inputs.items()]
     raise UserError(f"{refusals[0]}; the package takes {listed(shapes_taken, str)}")
 
 
 def _shapes_in(variant: Mapping[str, Any], bindings: Bindings) -> dict[str, Shape]:
-    inputs, sizes = variant["inputs"], dict[str, index.Dimension]()
+    inputs, sizes = variant["inputs"] | variant.get("state", {}), dict[str, index.Dimension]()
     for name, (low, high, *step) in variant["symbols"].items():
         allowed = range(low, high + 1, *step)
         sizes[name] = allowed[len(allowed) // 2]

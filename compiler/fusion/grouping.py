@@ -34,7 +34,7 @@ class Group:
 
     @property
     def seconds(self) -> float:
-        return self.choice.seconds if self.choice else 0
+        return self.choice.price if self.choice else 0
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,8 @@ def options_for_here(given: Mapping[str, Any], threads: int | None, device: str 
     known = [field.name for field in fields(Options)]
     for name in given.keys() - known:
         raise UserError(f"there is no option {name!r}{suggestion(name, (*known, 'threads', 'device'))}")
+    if given.get("state"):
+        raise UserError("state is for a package, which `compile` writes; a compiled function keeps nothing")
     target = given.get("target", "cpu")
     for name, placement, needed in (("threads", threads, "cpu"), ("device", device, "opencl")):
         if placement is not None and target != needed:

@@ -15,7 +15,7 @@ from sketchfuse.ir import host, index, ops
 from sketchfuse.ir.builder import Builder
 from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.fusion.sketch import is_floating
-from sketchfuse.ir.graph import Graph, Node, Value
+from sketchfuse.ir.graph import Graph, Node, State, Value
 from sketchfuse.ir.host import Block, Buffer, HostedGraph, Place, Statement
 from sketchfuse.ir.index import Dimension, Symbol
 from sketchfuse.ir.ops.components.serial import Serial
@@ -54,6 +54,16 @@ def _with_blocks(graph: HostedGraph, blocks: Sequence[Block]) -> HostedGraph:
         distinct.append(replace(block, graph=block.graph.renamed(named)) if is_changed else block)
     nodes = tuple(node for block in distinct if not block.serial for node in block.graph.nodes)
     return replace(graph, nodes=nodes, blocks=tuple(distinct))
+
+
+def _with_own_state(block: Block, graph: HostedGraph) -> Block:
+    """A block that both reads and writes a tensor of the state can append to it in place."""
+    own = []
+    for state in graph.state:
+        source, destination = Place(graph.input_buffers[state.input]), Place(graph.output_buffers[state.output])
+        if source in block.sources and destination in block.destinations:
+            own.append(State(block.sources.index(source), block.destinations.index(destination), state.axis))
+    return replace(block, graph=replace(block.graph, state=tuple(own)))
 
 
 @dataclass(eq=False)
@@ -146,6 +156,7 @@ class _Cutter:
             (),
             graph.outputs,
             graph.metadata,
+            graph.state,
             program=_statements(steps, numbers),
             input_buffers=tuple(place.buffer for place in inputs),
             output_buffers=tuple(place.buffer for place in outputs),
@@ -156,7 +167,7 @@ class _Cutter:
             for node in block.graph.nodes:
                 for symbol in node.symbols - known:
                     raise UserError(f"the dimension {symbol.name!r} is in no input's shape, and no node defines it")
-        return _with_blocks(hosted, [blocks[draft] for draft in numbers])
+        return _with_blocks(hosted, [_with_own_state(blocks[draft], hosted) for draft in numbers])
 
     def _scope(self, graph: Graph, given: Sequence[_Tensor], destinations: Sequence[Place]) -> list[_Step]:
         """The steps that leave the graph's results at the destinations."""

@@ -67,14 +67,17 @@ def _copy_outputs(graph: Graph) -> Graph:
 
 
 def _copy_concat_operands(graph: Graph, in_place: bool) -> Graph:
-    taken = set(graph.returned)
+    taken, outputs = set(graph.returned), list(graph.outputs.values())
+    # A state that grows shares one buffer with its output, and so lies at the start of that already.
+    pasts = {outputs[state.output]: graph.inputs[state.input] for state in graph.state if state.axis is not None}
 
     def copy_operands(rewriter: Rewriter, node: Node) -> Value | None:
         if not isinstance(node.operator, ops.Concat):
             return None
         operands = []
-        for value in node.inputs:
+        for position, value in enumerate(node.inputs):
             is_free = in_place and value not in taken and _is_written(graph, value)
+            is_free |= position == 0 and value is pasts.get(node.output)
             operands.append(value if is_free else _copy(rewriter, value, node, value.name))
             taken.add(value)
         return rewriter.add(node.operator, *operands)

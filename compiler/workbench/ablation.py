@@ -5,14 +5,13 @@ import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from sketchfuse.ir.types import Array
 from sketchfuse.runtime import Model, load
-from sketchfuse.runtime.observing import hardware
+from sketchfuse.runtime.observing import Replay, hardware
 
 from ..driver.api import Progress, compile_graphs, read_graphs, silent
 from ..driver.options import Options
@@ -60,12 +59,12 @@ def ablate(
                 model.close()
                 shutil.rmtree(package)
         progress("Timing", 0, 1)
-        inputs = {name: seeded(example_of_package(model)) for name, model in models.items()}
+        replays = {name: Replay(model, seeded(example_of_package(model))) for name, model in models.items()}
         start = Clocks.now()
-        samples = sample_alternately({name: partial(each.run, inputs[name]) for name, each in models.items()}, rounds)
+        samples = sample_alternately({name: replay.run for name, replay in replays.items()}, rounds)
         other_load = Clocks.now().others_share_since(start)
         timings = {name: summarise(own) for name, own in samples.items()}
-        outputs: dict[str, dict[str, Array]] = {name: each.run(inputs[name]) for name, each in models.items()}
+        outputs: dict[str, dict[str, Array]] = {name: replay.results() for name, replay in replays.items()}
         first, rows = next(iter(variants)), []
         for name, twin in twins.items():
             model, timing = models[twin], timings[twin]

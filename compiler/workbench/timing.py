@@ -15,6 +15,7 @@ import numpy as np
 
 from sketchfuse.ir.types import Array
 from sketchfuse.runtime.model import KernelTime, Model
+from sketchfuse.runtime.observing import Replay
 
 PAUSE_SECONDS = 0.25
 """An engine's idle threads spin for a while, and would take the next one's cores."""
@@ -120,8 +121,9 @@ class Clocks:
 def profile_kernels(model: Model, inputs: Mapping[str, Array], rounds: int) -> list[dict[str, Any]]:
     """Each kernel with its median time and its rates, in the order of running."""
     runs: list[list[KernelTime]] = []
-    _sample(lambda: model.profile(inputs), 1, WARM_UP_SECONDS)
-    _sample(lambda: runs.append(model.profile(inputs)), rounds * CALLS_PER_ROUND, rounds * ROUND_SECONDS)
+    replay = Replay(model, inputs)
+    _sample(replay.profile, 1, WARM_UP_SECONDS)
+    _sample(lambda: runs.append(replay.profile()), rounds * CALLS_PER_ROUND, rounds * ROUND_SECONDS)
     kernels = []
     for samples in zip(*runs, strict=True):
         kernel, seconds = samples[0], statistics.median(each.seconds for each in samples)

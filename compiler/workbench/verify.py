@@ -86,7 +86,8 @@ def find_cause(
     reference: Reference, options: Options, outputs: Mapping[str, Array], tolerance: float, placement: Mapping[str, Any]
 ) -> Culprit | str | None:
     """Why the compiled graph's `outputs` are not the interpreter's: a kernel, a sentence, or None if only rounding."""
-    graph, inputs = reference.graph, reference.inputs
+    # A probe returns every tensor, and so keeps none.
+    graph, inputs = replace(reference.graph, state=()), reference.inputs
     for plan in _plans_here(graph, options):
         if plan.blocks:
             return None if reference.accepts(outputs, tolerance) else NOT_LOCATED

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 import numpy as np
 
 from .. import index, ops
-from ..graph import Node
+from ..graph import Node, Value
 from ..interpreter import evaluate
+from ..operator import Operator
 from ..ops.components.index_maps import IndexMap, Subscripts
 from ..types import Array, DType, broadcast_subscripts, static
 from . import placement
@@ -44,24 +45,33 @@ class BlockFormat:
 
 @dataclass(frozen=True)
 class BlockWeights:
-    format: BlockFormat
-    dequantiser: Node
-    index_maps: tuple[Node, ...]
-    """From the dequantiser to the matmul."""
+    """Equal for weights that differ only in their contents."""
 
-    def arrays(self) -> tuple[Array, Array, Array]:
-        """The codes as `[..., depth, columns]`, and the scales and zero points as `[..., blocks, columns]`."""
-        codes, scales, zeros, *shifts = (np.asarray(value.data) for value in self.dequantiser.inputs)
-        lowest = DType.of(codes.dtype).limits[0]
+    format: BlockFormat
+    operands: tuple[Value, ...] = field(compare=False)
+    """The dequantiser's."""
+    index_maps: tuple[Operator, ...]
+    """From the dequantiser to the matmul."""
+    shape: tuple[int, ...]
+    """As the matmul sees them."""
+
+    def arrays(self, *contents: Array) -> tuple[Array, Array, Array]:
+        """Given those of the operands, in any type that holds them.
+
+        The codes are `[..., depth, columns]`, and the scales and zero points `[..., blocks, columns]`.
+        """
+        codes, scales, zeros, *shifts = contents
+        lowest = self.operands[0].dtype.limits[0]
         codes, zeros = ((part.astype(np.int16) - lowest).astype(np.uint8) for part in (codes, zeros))
         codes = codes >> (shifts[0] & 7) & 15 if shifts else codes
-        firsts = (..., slice(None, None, self.format.size), slice(None))
+        scales, firsts = scales.astype(self.format.scale.numpy), (..., slice(None, None, self.format.size), slice(None))
         return self._as_operand(codes), self._as_operand(scales)[firsts], self._as_operand(zeros)[firsts]
 
     def _as_operand(self, array: Array) -> Array:
-        bits = np.broadcast_to(array.view(f"u{array.itemsize}"), static(self.dequantiser.output.shape))
-        for node in self.index_maps:
-            (bits,) = evaluate(node.operator, [bits])
+        whole = np.broadcast_shapes(*(static(value.shape) for value in self.operands))
+        bits = np.broadcast_to(array.view(f"u{array.itemsize}"), whole)
+        for index_map in self.index_maps:
+            (bits,) = evaluate(index_map, [bits])
         return bits.view(array.dtype)
 
 
@@ -98,4 +108,5 @@ def _in_blocks(dequantiser: Node, index_maps: tuple[Node, ...]) -> BlockWeights 
     if size is None or bits > 8 or depth < SIZES[-1]:
         return None
     shared = int(np.asarray(zero.data).item()) - codes.dtype.limits[0] if is_literal(zero) else None
-    return BlockWeights(BlockFormat(bits, size, scale.dtype, shared), dequantiser, index_maps)
+    format, operators = BlockFormat(bits, size, scale.dtype, shared), tuple(node.operator for node in index_maps)
+    return BlockWeights(format, dequantiser.inputs, operators, (*leading, depth, columns))

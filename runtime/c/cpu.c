@@ -13,7 +13,7 @@ typedef struct {
 typedef struct {
     sketchfuse_pool *own_pool;
     Weights weights;
-    Mapping own_arena, scratch;
+    Mapping own_arena, scratch, kept;
     unsigned char *arena;
     size_t scratch_stride;
     int64_t *status; /* a word for each lookup */
@@ -94,6 +94,22 @@ static sketchfuse_status check_options(const sketchfuse_options *options, sketch
     return SKETCHFUSE_OK;
 }
 
+static sketchfuse_status allocate_kept(package_instance *instance, Mapping *memory, sketchfuse_error *error) {
+    size_t bytes = 0;
+    for (size_t at = 0; at < tables.kept_count; at++)
+        bytes += round_up(kept_tensor(at)->largest_bytes, ALIGNMENT) * (tables.kept[at].axis < 0 ? 2 : 1);
+    unsigned char *free_from = (*memory = map_memory(bytes)).start;
+    if (!free_from) return out_of_memory(error);
+    for (size_t at = 0; at < tables.kept_count; at++) {
+        size_t room = round_up(kept_tensor(at)->largest_bytes, ALIGNMENT);
+        instance->kept[at].current = free_from;
+        if (tables.kept[at].axis < 0) free_from += room;
+        instance->kept[at].next = free_from;
+        free_from += room;
+    }
+    return SKETCHFUSE_OK;
+}
+
 static sketchfuse_status create(package_instance *instance, const sketchfuse_options *options,
                                 sketchfuse_error *error) {
     TRY(check_options(options, error));
@@ -111,6 +127,7 @@ static sketchfuse_status create(package_instance *instance, const sketchfuse_opt
     state->scratch = map_memory(state->scratch_stride * instance->threads);
     state->status = calloc(tables.lookup_count + 1, sizeof *state->status);
     if (!state->arena || !state->scratch.start || !state->status) return out_of_memory(error);
+    if (tables.kept_count) TRY(allocate_kept(instance, &state->kept, error));
 
     SELECTION(selection);
     for (size_t number = 0; number < tables.variant_count; number++) {
@@ -142,6 +159,7 @@ static void destroy(package_instance *instance) {
     unmap(&state->weights.owned);
     unmap(&state->own_arena);
     unmap(&state->scratch);
+    unmap(&state->kept);
     free(state->status);
     free(state);
 }
@@ -160,16 +178,28 @@ static sketchfuse_status read_for(Host *host, const Argument *from, size_t bytes
 
 static sketchfuse_status run(package_instance *instance, const Call *call, sketchfuse_error *error) {
     Bound *bound = &((State *)instance->state)->variants[call->selection.variant];
-    pool_acquire(instance->pool);
     for (size_t at = 0; at < bound->movable_count; at++) {
         const Argument *argument = &tables.variants[call->selection.variant].arguments[bound->movable[at]];
         const void *start =
             argument->space == SPACE_INPUT ? call->inputs[argument->number] : call->outputs[argument->number];
         bound->tensors[bound->movable[at]] = (void *)((uintptr_t)start + argument->offset);
     }
-    sketchfuse_status status = host_run(&(Host){instance, call, error, .launch = launch_for, .read = read_for});
-    pool_release(instance->pool);
-    return status;
+    return host_run(&(Host){instance, call, error, .launch = launch_for, .read = read_for});
 }
 
-const Backend cpu_backend = {.create = create, .destroy = destroy, .run = run};
+static sketchfuse_status acquire(package_instance *instance, sketchfuse_error *error) {
+    (void)error;
+    pool_acquire(instance->pool);
+    return SKETCHFUSE_OK;
+}
+
+static void release(package_instance *instance) { pool_release(instance->pool); }
+
+static sketchfuse_status transfer(package_instance *instance, void *buffer, void *host, size_t bytes, bool stores,
+                                  sketchfuse_error *error) {
+    (void)instance, (void)error;
+    memcpy(stores ? buffer : host, stores ? host : buffer, bytes);
+    return SKETCHFUSE_OK;
+}
+
+const Backend cpu_backend = {create, destroy, acquire, release, run, transfer, NULL, NULL};

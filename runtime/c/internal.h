@@ -98,7 +98,15 @@ typedef struct {
     int64_t *sizes, *values;
 } Selection;
 
+/* A tensor of the state. The backend owns its memory. A run reads `current` and writes `next`, which is the same
+ * buffer if runs append. */
+typedef struct {
+    void *current, *next;
+    int64_t *shape;
+} Held;
+
 struct package_instance {
+    Held *kept;
     bool *usable; /* for each variant: whether it is the best that this CPU can run for its shapes */
     int threads;
     sketchfuse_pool *pool;
@@ -126,7 +134,13 @@ struct Backend {
     /* `destroy` follows even when `create` fails. */
     sketchfuse_status (*create)(package_instance *, const sketchfuse_options *, sketchfuse_error *);
     void (*destroy)(package_instance *);
+    /* These two keep other calls out. The functions after them are called between the two. */
+    sketchfuse_status (*acquire)(package_instance *, sketchfuse_error *);
+    void (*release)(package_instance *);
     sketchfuse_status (*run)(package_instance *, const Call *, sketchfuse_error *);
+    /* Copies between a buffer of the state and the host's memory, and waits. */
+    sketchfuse_status (*transfer)(package_instance *, void *buffer, void *host, size_t bytes, bool stores,
+                                  sketchfuse_error *);
     sketchfuse_status (*finish)(package_instance *, sketchfuse_error *);
     sketchfuse_status (*binaries)(package_instance *, void **, size_t *, sketchfuse_error *);
 };
@@ -136,20 +150,40 @@ struct Backend {
     int64_t name##_sizes[tables.most_symbols + 1], name##_values[tables.most_values + 1]; \
     Selection name = {0, name##_sizes, name##_values}
 
-void select_largest(size_t variant, Selection *selection);
-/* Tensors are numbered through the inputs and on through the outputs. */
-const sketchfuse_tensor *tensor_at(size_t number);
-size_t tensor_bytes(const Selection *selection, size_t number);
-/* Of tasks or work-groups. */
-int64_t task_count(const Selection *selection, const Launch *launch);
+sketchfuse_status acquire_instance(package_instance *instance, sketchfuse_error *error);
+/* Releases the instance, and passes the status on. */
+sketchfuse_status released(package_instance *instance, sketchfuse_status status);
 /* Backends call this for every launch of a timed call, outside the prepare stage. A loop's turns add up. */
 void report_time(const Call *call, const Launch *launch, int64_t elapsed_nanoseconds);
 /* Explains a status word that a kernel has set. */
 sketchfuse_status bad_index(size_t lookup, int64_t status, sketchfuse_error *error);
 
+/* shapes.c */
+
+/* Tensors are numbered through the inputs and on through the outputs. */
+const sketchfuse_tensor *tensor_at(size_t number);
+const Value *extents_of(size_t variant, size_t number);
+size_t tensor_bytes(const Selection *selection, size_t number);
+/* Of tasks or work-groups. */
+int64_t task_count(const Selection *selection, const Launch *launch);
+void select_largest(size_t variant, Selection *selection);
+/* For the shapes of the caller's inputs. Without an instance, any variant will do, and the state is as at creation. */
+sketchfuse_status select_variant(const package_instance *instance, const int64_t *const *shapes, Selection *selection,
+                                 sketchfuse_error *error);
+void add_shape(const int64_t *shape, size_t rank, sketchfuse_error *error);
+
+/* kept.c */
+
+const sketchfuse_tensor *kept_tensor(size_t number);
+/* This comes before the backend's `create`, which fills in the buffers. */
+sketchfuse_status kept_create(package_instance *instance, sketchfuse_error *error);
+sketchfuse_status kept_clear(package_instance *instance, sketchfuse_error *error);
+/* What a run has written becomes the state. */
+void kept_advance(package_instance *instance, const Selection *selection);
+
 /* host.c */
 
-/* A backend's part in a run. It holds whatever keeps other runs out. */
+/* A backend's part in a run. */
 struct Host {
     package_instance *instance;
     const Call *call;

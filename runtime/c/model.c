@@ -21,33 +21,6 @@ const char *package_status_text(sketchfuse_status status) {
     return "unknown status";
 }
 
-const sketchfuse_tensor *tensor_at(size_t number) {
-    const sketchfuse_description *model = &tables.description;
-    return number < model->input_count ? &model->inputs[number] : &model->outputs[number - model->input_count];
-}
-
-static const Value *extents_of(size_t variant, size_t number) {
-    const Value *extents = tables.variants[variant].extents;
-    for (size_t before = 0; before < number; before++) extents += tensor_at(before)->rank;
-    return extents;
-}
-
-size_t tensor_bytes(const Selection *selection, size_t number) {
-    const Value *extents = extents_of(selection->variant, number);
-    size_t bytes = tensor_at(number)->element_bytes;
-    for (size_t axis = 0; axis < tensor_at(number)->rank; axis++) bytes *= selection->values[extents[axis]];
-    return bytes;
-}
-
-int64_t task_count(const Selection *selection, const Launch *launch) {
-    int64_t tasks = 1;
-    for (uint32_t axis = 0; axis < (launch->rank ? launch->rank : 1); axis++) {
-        int64_t count = selection->values[launch->counts[axis]];
-        tasks *= count > 0 ? count : 0;
-    }
-    return tasks;
-}
-
 void report_time(const Call *call, const Launch *launch, int64_t elapsed_nanoseconds) {
     const Variant *variant = &tables.variants[call->selection.variant];
     size_t position = launch - variant->launches - variant->prepare_count;
@@ -56,149 +29,6 @@ void report_time(const Call *call, const Launch *launch, int64_t elapsed_nanosec
     if (position >= call->launch_room) return;
     call->launches[position].tasks = task_count(&call->selection, launch);
     call->launches[position].seconds += seconds;
-}
-
-void select_largest(size_t number, Selection *selection) {
-    const Variant *variant = &tables.variants[selection->variant = number];
-    for (size_t at = 0; at < variant->symbol_count; at++) selection->sizes[at] = variant->symbols[at].high;
-    variant->evaluate(selection->sizes, selection->values);
-}
-
-static bool takes_shapes(size_t number, const int64_t *const *shapes, Selection *selection) {
-    const Variant *variant = &tables.variants[selection->variant = number];
-    for (size_t at = 0; at < variant->symbol_count; at++) {
-        const Symbol *symbol = &variant->symbols[at];
-        int64_t size = symbol->low;
-        if (symbol->factor && shapes[symbol->input][symbol->axis] < 0) return false;
-        if (symbol->factor) size = floor_divide(shapes[symbol->input][symbol->axis] - symbol->constant, symbol->factor);
-        if (size < symbol->low || size > symbol->high) return false;
-        selection->sizes[at] = size;
-    }
-    variant->evaluate(selection->sizes, selection->values);
-    const Value *extent = variant->extents;
-    for (size_t input = 0; shapes && input < tables.description.input_count; input++)
-        for (size_t axis = 0; axis < tensor_at(input)->rank; axis++)
-            if (shapes[input][axis] != selection->values[*extent++]) return false;
-    return true;
-}
-
-/* An axis of an input. `number` counts through those of all inputs. Past the last, `input` is their count. */
-typedef struct {
-    size_t input, axis, number;
-} Axis;
-
-static bool exists(Axis at) { return at.input < tables.description.input_count; }
-
-static Axis skip_ended_inputs(Axis at) {
-    while (exists(at) && at.axis == tensor_at(at.input)->rank) at.input++, at.axis = 0;
-    return at;
-}
-
-static Axis first_axis(void) { return skip_ended_inputs((Axis){0, 0, 0}); }
-static Axis next_axis(Axis at) { return skip_ended_inputs((Axis){at.input, at.axis + 1, at.number + 1}); }
-
-static bool is_within_bounds(size_t variant, const int64_t *const *shapes, Axis at) {
-    const InputAxis *allowed = &tables.variants[variant].input_axes[at.number];
-    int64_t size = shapes[at.input][at.axis];
-    return allowed->low <= size && size <= allowed->high && (size - allowed->low) % allowed->step == 0;
-}
-
-static Axis first_out_of_bounds(size_t variant, const int64_t *const *shapes) {
-    Axis at = first_axis();
-    while (exists(at) && is_within_bounds(variant, shapes, at)) at = next_axis(at);
-    return at;
-}
-
-static bool any_variant_allows(const int64_t *const *shapes, Axis at) {
-    for (size_t variant = 0; variant < tables.variant_count; variant++)
-        if (is_within_bounds(variant, shapes, at)) return true;
-    return false;
-}
-
-/* The variant that allows the most axes in a row; if `required` is given, among those that allow that axis. */
-static size_t closest_variant(const int64_t *const *shapes, const Axis *required) {
-    size_t closest = 0, longest = 0;
-    for (size_t variant = 0; variant < tables.variant_count; variant++) {
-        size_t length = first_out_of_bounds(variant, shapes).number;
-        if (length >= longest && (!required || is_within_bounds(variant, shapes, *required)))
-            closest = variant, longest = length;
-    }
-    return closest;
-}
-
-static void add_shape(const int64_t *shape, size_t rank, sketchfuse_error *error) {
-    for (size_t axis = 0; axis < rank; axis++) add_to_message(error, axis ? ", %lld" : "[%lld", (long long)shape[axis]);
-    add_to_message(error, "]");
-}
-
-static void blame(const int64_t *const *shapes, Axis at, sketchfuse_error *error) {
-    fail(error, SKETCHFUSE_BAD_SHAPE, "input '%s' has shape ", tensor_at(at.input)->name);
-    add_shape(shapes[at.input], tensor_at(at.input)->rank, error);
-    add_to_message(error, ", but axis %zu must be ", at.axis);
-}
-
-/* Lists the sizes that `at` may have in the variants that allow the first `agreed` axes as they are. */
-static void list_sizes(const int64_t *const *shapes, Axis at, size_t agreed, sketchfuse_error *error) {
-    InputAxis sizes[tables.variant_count];
-    size_t count = 0;
-    for (size_t variant = 0; variant < tables.variant_count; variant++) {
-        InputAxis allowed = tables.variants[variant].input_axes[at.number];
-        bool is_new = first_out_of_bounds(variant, shapes).number >= agreed;
-        for (size_t seen = 0; seen < count; seen++)
-            is_new &= sizes[seen].low != allowed.low || sizes[seen].high != allowed.high;
-        if (is_new) sizes[count++] = allowed;
-    }
-    for (size_t number = 0; number < count; number++) {
-        long long low = sizes[number].low, high = sizes[number].high;
-        add_to_message(error, "%s", !number ? "" : number + 1 < count ? ", " : " or ");
-        if (low == high) add_to_message(error, "%lld", low);
-        else add_to_message(error, "from %lld to %lld", low, high);
-        if (sizes[number].step > 1) add_to_message(error, " in steps of %lld", (long long)sizes[number].step);
-    }
-}
-
-/* Blames one axis: one whose size no variant allows, or else one that disagrees with another. */
-static void explain_shapes(const int64_t *const *shapes, Selection *selection, sketchfuse_error *error) {
-    for (Axis at = first_axis(); exists(at); at = next_axis(at)) {
-        if (any_variant_allows(shapes, at)) continue;
-        blame(shapes, at, error);
-        list_sizes(shapes, at, 0, error);
-        add_to_message(error, ", as in ");
-        add_shape(tensor_at(at.input)->example_shape, tensor_at(at.input)->rank, error);
-        add_to_message(error, "; compile with --shape or --dim for other sizes");
-        return;
-    }
-    size_t closest = closest_variant(shapes, NULL);
-    Axis at = first_out_of_bounds(closest, shapes);
-    if (exists(at)) {
-        /* The variants that allow this size were ruled out by an earlier axis. */
-        Axis other = first_out_of_bounds(closest_variant(shapes, &at), shapes);
-        blame(shapes, at, error);
-        list_sizes(shapes, at, at.number, error);
-        add_to_message(error, " to agree with axis %zu of '%s'", other.axis, tensor_at(other.input)->name);
-        return;
-    }
-    const Variant *variant = &tables.variants[closest];
-    takes_shapes(closest, shapes, selection); /* evaluates its extents */
-    at = first_axis();
-    while (shapes[at.input][at.axis] == selection->values[variant->extents[at.number]]) at = next_axis(at);
-    blame(shapes, at, error);
-    add_to_message(error, "%lld to agree with %s", (long long)selection->values[variant->extents[at.number]],
-                   variant->input_axes[at.number].tied_to);
-}
-
-static sketchfuse_status select_variant(const bool *usable, const int64_t *const *shapes, Selection *selection,
-                                        sketchfuse_error *error) {
-    const sketchfuse_description *model = &tables.description;
-    if (!shapes && tables.shapes_vary)
-        return fail(error, SKETCHFUSE_BAD_ARGUMENT, "this package takes several shapes, so pass that of each input");
-    for (size_t input = 0; shapes && input < model->input_count; input++)
-        if (!shapes[input] && model->inputs[input].rank)
-            return fail(error, SKETCHFUSE_BAD_ARGUMENT, "the shape of '%s' is NULL", model->inputs[input].name);
-    for (size_t number = 0; number < tables.variant_count; number++)
-        if ((!usable || usable[number]) && takes_shapes(number, shapes, selection)) return SKETCHFUSE_OK;
-    explain_shapes(shapes, selection, error);
-    return SKETCHFUSE_BAD_SHAPE;
 }
 
 sketchfuse_status bad_index(size_t lookup, int64_t status, sketchfuse_error *error) {
@@ -220,19 +50,30 @@ static sketchfuse_status check_room_for_shapes(int64_t *const *output_shapes, sk
 }
 
 static void write_output_shapes(const Selection *selection, int64_t *const *output_shapes) {
-    const Value *extent = extents_of(selection->variant, tables.description.input_count);
+    const Value *extent = extents_of(selection->variant, input_count());
     for (size_t output = 0; output < tables.description.output_count; output++)
         for (size_t axis = 0; axis < tables.description.outputs[output].rank; axis++)
             output_shapes[output][axis] = selection->values[*extent++];
 }
 
-sketchfuse_status package_output_shapes(const int64_t *const *shapes, int64_t *const *output_shapes,
-                                        sketchfuse_error *error) {
+static sketchfuse_status find_output_shapes(const package_instance *instance, const int64_t *const *shapes,
+                                            int64_t *const *output_shapes, sketchfuse_error *error) {
     SELECTION(selection);
-    TRY(select_variant(NULL, shapes, &selection, error));
+    TRY(select_variant(instance, shapes, &selection, error));
     TRY(check_room_for_shapes(output_shapes, error));
     write_output_shapes(&selection, output_shapes);
     return SKETCHFUSE_OK;
+}
+
+sketchfuse_status package_output_shapes(const int64_t *const *shapes, int64_t *const *output_shapes,
+                                        sketchfuse_error *error) {
+    return find_output_shapes(NULL, shapes, output_shapes, error);
+}
+
+sketchfuse_status package_next_output_shapes(package_instance *instance, const int64_t *const *shapes,
+                                             int64_t *const *output_shapes, sketchfuse_error *error) {
+    TRY(acquire_instance(instance, error));
+    return released(instance, find_output_shapes(instance, shapes, output_shapes, error));
 }
 
 static sketchfuse_status choose_levels(bool *usable, sketchfuse_error *error) {
@@ -267,7 +108,9 @@ sketchfuse_status package_create(const sketchfuse_options *options, package_inst
     if (!instance) return out_of_memory(error);
     instance->usable = (bool *)(instance + 1);
     sketchfuse_status status = choose_levels(instance->usable, error);
+    if (status == SKETCHFUSE_OK) status = kept_create(instance, error);
     if (status == SKETCHFUSE_OK) status = tables.backend->create(instance, options, error);
+    if (status == SKETCHFUSE_OK) status = kept_clear(instance, error);
     if (status == SKETCHFUSE_OK) *result = instance;
     else package_destroy(instance);
     return status;
@@ -275,12 +118,14 @@ sketchfuse_status package_create(const sketchfuse_options *options, package_inst
 
 void package_destroy(package_instance *instance) {
     if (instance && instance->state) tables.backend->destroy(instance);
+    if (instance) free(instance->kept);
     free(instance);
 }
 
 static sketchfuse_status check_buffers(const Call *call, sketchfuse_error *error) {
-    size_t inputs = tables.description.input_count;
+    size_t inputs = input_count();
     for (size_t number = 0; number < inputs + tables.description.output_count; number++) {
+        if (number >= tables.description.input_count && number < inputs) continue;
         const sketchfuse_tensor *tensor = tensor_at(number);
         const void *const *buffers = number < inputs ? call->inputs : (const void *const *)call->outputs;
         const void *buffer = buffers ? buffers[number < inputs ? number : number - inputs] : NULL;
@@ -293,18 +138,41 @@ static sketchfuse_status check_buffers(const Call *call, sketchfuse_error *error
     return SKETCHFUSE_OK;
 }
 
-static sketchfuse_status check_instance(const package_instance *instance, bool needs_device, sketchfuse_error *error) {
+sketchfuse_status acquire_instance(package_instance *instance, sketchfuse_error *error) {
     if (!instance) return fail(error, SKETCHFUSE_BAD_ARGUMENT, "the instance is NULL");
-    if (needs_device && !instance->queue)
+    return tables.backend->acquire(instance, error);
+}
+
+sketchfuse_status released(package_instance *instance, sketchfuse_status status) {
+    tables.backend->release(instance);
+    return status;
+}
+
+static sketchfuse_status acquire_device(package_instance *instance, sketchfuse_error *error) {
+    if (instance && !instance->queue)
         return fail(error, SKETCHFUSE_BAD_ARGUMENT, "this package runs on the CPU; compile it with --target opencl");
+    return acquire_instance(instance, error);
+}
+
+/* Hands the backend the caller's buffers, and after them those of the state. */
+static sketchfuse_status run_with_state(package_instance *instance, Call call, sketchfuse_error *error) {
+    const sketchfuse_description *model = &tables.description;
+    const void *inputs[input_count() + 1];
+    void *outputs[output_count() + 1];
+    for (size_t at = 0; at < input_count(); at++)
+        inputs[at] = at < model->input_count ? call.inputs[at] : instance->kept[at - model->input_count].current;
+    for (size_t at = 0; at < output_count(); at++)
+        outputs[at] = at < model->output_count ? call.outputs[at] : instance->kept[at - model->output_count].next;
+    call.inputs = inputs, call.outputs = outputs;
+    TRY(tables.backend->run(instance, &call, error));
+    kept_advance(instance, &call.selection);
     return SKETCHFUSE_OK;
 }
 
-static sketchfuse_status start(package_instance *instance, const int64_t *const *shapes, Call call, size_t *variant,
-                               sketchfuse_error *error) {
-    TRY(check_instance(instance, call.on_device, error));
+static sketchfuse_status run_acquired(package_instance *instance, const int64_t *const *shapes, Call call,
+                                      size_t *variant, sketchfuse_error *error) {
     SELECTION(selection);
-    TRY(select_variant(instance->usable, shapes, &selection, error));
+    TRY(select_variant(instance, shapes, &selection, error));
     call.selection = selection;
     TRY(check_buffers(&call, error));
     if (variant) *variant = selection.variant;
@@ -313,9 +181,15 @@ static sketchfuse_status start(package_instance *instance, const int64_t *const 
         call.timings[at] = (sketchfuse_timing){at < chosen->kernel_count ? chosen->kernel_names[at] : NULL, 0};
     for (size_t at = 0; at < call.launch_room && chosen->prepare_count + at < chosen->launch_count; at++)
         call.launches[at] = (package_launch_timing){chosen->launches[chosen->prepare_count + at].kernel, 0, 0};
-    TRY(tables.backend->run(instance, &call, error));
+    TRY(run_with_state(instance, call, error));
     if (call.output_shapes) write_output_shapes(&selection, call.output_shapes);
     return SKETCHFUSE_OK;
+}
+
+static sketchfuse_status start(package_instance *instance, const int64_t *const *shapes, Call call, size_t *variant,
+                               sketchfuse_error *error) {
+    TRY(call.on_device ? acquire_device(instance, error) : acquire_instance(instance, error));
+    return released(instance, run_acquired(instance, shapes, call, variant, error));
 }
 
 sketchfuse_status package_run(package_instance *instance, const int64_t *const *shapes, const void *const *inputs,
@@ -377,15 +251,16 @@ sketchfuse_status package_enqueue_shaped(package_instance *instance, const int64
 }
 
 sketchfuse_status package_finish(package_instance *instance, sketchfuse_error *error) {
-    TRY(check_instance(instance, true, error));
-    return tables.backend->finish(instance, error);
+    TRY(acquire_device(instance, error));
+    return released(instance, tables.backend->finish(instance, error));
 }
 
 sketchfuse_status package_binaries(package_instance *instance, void **binaries, size_t *bytes,
                                    sketchfuse_error *error) {
-    TRY(check_instance(instance, true, error));
     if (!binaries || !bytes) return fail(error, SKETCHFUSE_BAD_ARGUMENT, "the place for the binaries is NULL");
-    return tables.backend->binaries(instance, binaries, bytes, error);
+    *binaries = NULL, *bytes = 0;
+    TRY(acquire_device(instance, error));
+    return released(instance, tables.backend->binaries(instance, binaries, bytes, error));
 }
 
 int package_threads(const package_instance *instance) { return instance ? instance->threads : 0; }

@@ -1,7 +1,13 @@
 /* The OpenCL backend. Each launch has a kernel object of its own, so that a run only has to enqueue them. */
 #include "opencl.h"
 
-static size_t tensor_count(void) { return tables.description.input_count + tables.description.output_count; }
+static size_t tensor_count(void) { return input_count() + output_count(); }
+
+/* Whether an input or output is the caller's, and not a part of the model's state. */
+static bool is_callers(size_t number) {
+    return number < input_count() ? number < tables.description.input_count
+                                  : number - input_count() < tables.description.output_count;
+}
 
 static Handle *handles(size_t count) { return calloc(count + 1, sizeof(Handle)); }
 
@@ -56,7 +62,7 @@ sketchfuse_status locate(State *state, size_t variant, const Argument *argument,
     case SPACE_ARENA:
         return need_buffer(&state->cl, *memory = &state->arena, CL_MEM_READ_WRITE, tables.description.workspace_bytes,
                            NULL, error);
-    case SPACE_OUTPUT: number += tables.description.input_count; break;
+    case SPACE_OUTPUT: number += input_count(); break;
     case SPACE_INPUT: break;
     }
     *memory = &state->transfers[number];
@@ -102,7 +108,7 @@ static sketchfuse_status rebind(State *state, const Call *call, sketchfuse_error
     memset(bound->sizes, -1, size_bytes); /* in case this fails half-way */
     bound->uses_transfers = false;
     const void *const *inputs = call->on_device ? call->inputs : (const void *const *)state->transfers;
-    void *const *outputs = call->on_device ? call->outputs : state->transfers + tables.description.input_count;
+    void *const *outputs = call->on_device ? call->outputs : state->transfers + input_count();
     for (size_t at = 0; at < variant->launch_count; at++) {
         const Launch *launch = &variant->launches[at];
         if (bound->stretches[at].count) TRY(rebind_stretch(state, call, at, inputs, outputs, error));
@@ -218,6 +224,34 @@ static size_t most_launches(void) {
     return most;
 }
 
+/* The state's buffers stand among the transfers, so that kernels stay bound to them. */
+static void place_kept(State *state) {
+    for (size_t at = 0; at < tables.kept_count; at++) {
+        const Held *held = &state->instance->kept[at];
+        Handle *input = &state->transfers[tables.description.input_count + at];
+        if (*input == held->current) continue;
+        *input = held->current;
+        state->transfers[input_count() + tables.description.output_count + at] = held->next;
+        for (size_t variant = 0; variant < tables.variant_count; variant++)
+            state->variants[variant].uses_transfers = false;
+    }
+}
+
+static sketchfuse_status allocate_transfers(State *state, sketchfuse_error *error) {
+    const OpenCl *cl = &state->cl;
+    for (size_t at = 0; at < tensor_count(); at++)
+        if (is_callers(at))
+            TRY(need_buffer(cl, &state->transfers[at], CL_MEM_READ_WRITE, tensor_at(at)->largest_bytes, NULL, error));
+    for (size_t at = 0; at < tables.kept_count; at++) {
+        Held *held = &state->instance->kept[at];
+        TRY(need_buffer(cl, &held->current, CL_MEM_READ_WRITE, kept_tensor(at)->largest_bytes, NULL, error));
+        if (tables.kept[at].axis >= 0) held->next = held->current;
+        TRY(need_buffer(cl, &held->next, CL_MEM_READ_WRITE, kept_tensor(at)->largest_bytes, NULL, error));
+    }
+    place_kept(state);
+    return SKETCHFUSE_OK;
+}
+
 static sketchfuse_status create(package_instance *instance, const sketchfuse_options *options,
                                 sketchfuse_error *error) {
     if (options->threads || options->pool || options->workspace || options->copy_weights)
@@ -244,8 +278,7 @@ static sketchfuse_status create(package_instance *instance, const sketchfuse_opt
     for (size_t at = 0; at < tables.source_count; at++)
         TRY(build_program(cl, &tables.sources[at], options, &state->programs[at], error));
     TRY(need_buffer(cl, &state->status, CL_MEM_READ_WRITE, status_bytes(), NULL, error));
-    for (size_t at = 0; at < tensor_count(); at++)
-        TRY(need_buffer(cl, &state->transfers[at], CL_MEM_READ_WRITE, tensor_at(at)->largest_bytes, NULL, error));
+    TRY(allocate_transfers(state, error));
     for (size_t at = 0; at < tables.variant_count; at++) {
         const Variant *variant = &tables.variants[at];
         Bound *bound = &state->variants[at];
@@ -271,7 +304,12 @@ static void release_objects(State *state) {
     release(cl->ReleaseProgram, state->programs, tables.source_count);
     release(cl->ReleaseMemObject, state->weights, tables.weight_count);
     release(cl->ReleaseMemObject, state->images, tables.image_count);
-    release(cl->ReleaseMemObject, state->transfers, tensor_count());
+    for (size_t at = 0; state->transfers && at < tensor_count(); at++)
+        if (is_callers(at)) release(cl->ReleaseMemObject, &state->transfers[at], 1);
+    for (Held *held = state->instance->kept; held < state->instance->kept + tables.kept_count; held++) {
+        if (held->next != held->current) release(cl->ReleaseMemObject, &held->next, 1);
+        release(cl->ReleaseMemObject, &held->current, 1);
+    }
     release(cl->ReleaseMemObject, &state->pool, 1);
     release(cl->ReleaseMemObject, &state->arena, 1);
     release(cl->ReleaseMemObject, &state->status, 1);
@@ -291,16 +329,14 @@ static void destroy(package_instance *instance) {
     free(state);
 }
 
-static sketchfuse_status acquire(State *state, sketchfuse_error *error) {
+static sketchfuse_status lock(package_instance *instance, sketchfuse_error *error) {
+    State *state = instance->state;
     if (state->process != getpid()) return fail(error, SKETCHFUSE_UNSUPPORTED, AFTER_FORK);
     pthread_mutex_lock(&state->lock);
     return SKETCHFUSE_OK;
 }
 
-static sketchfuse_status released(State *state, sketchfuse_status status) {
-    pthread_mutex_unlock(&state->lock);
-    return status;
-}
+static void unlock(package_instance *instance) { pthread_mutex_unlock(&((State *)instance->state)->lock); }
 
 /* Kernels move vectors of four elements, or of 16 bytes, through pointers. The driver aligns its own memory for that,
  * but a buffer made with CL_MEM_USE_HOST_PTR may be the caller's memory itself. */
@@ -318,17 +354,19 @@ static sketchfuse_status copy_tensor(const OpenCl *cl, const Call *call, size_t 
 
 static sketchfuse_status run_on_device(State *state, const Call *call, sketchfuse_error *error) {
     const OpenCl *cl = &state->cl;
-    size_t inputs = tables.description.input_count;
+    size_t inputs = input_count();
     Handle aligned[tensor_count() + 1]; /* the caller's buffers, or ours in their place */
     for (size_t at = 0; at < tensor_count(); at++) {
         Handle buffer = at < inputs ? (Handle)call->inputs[at] : call->outputs[at - inputs];
+        aligned[at] = buffer;
+        if (!buffer || !is_callers(at)) continue;
         size_t bytes = tensor_bytes(&call->selection, at);
-        if (buffer && (query_handle(cl->GetMemObjectInfo, buffer, CL_MEM_CONTEXT) != cl->context ||
-                       query_number(cl->GetMemObjectInfo, buffer, CL_MEM_SIZE) < bytes))
+        if (query_handle(cl->GetMemObjectInfo, buffer, CL_MEM_CONTEXT) != cl->context ||
+            query_number(cl->GetMemObjectInfo, buffer, CL_MEM_SIZE) < bytes)
             return fail(error, SKETCHFUSE_BAD_ARGUMENT,
                         "the buffer for '%s' must have %zu bytes, and share the model's OpenCL context",
                         tensor_at(at)->name, bytes);
-        aligned[at] = !buffer || is_aligned(cl, buffer, tensor_at(at)) ? buffer : state->transfers[at];
+        if (!is_aligned(cl, buffer, tensor_at(at))) aligned[at] = state->transfers[at];
     }
     for (size_t at = 0; at < inputs; at++) TRY(copy_tensor(cl, call, at, (Handle)call->inputs[at], aligned[at], error));
     Call staged = *call;
@@ -336,13 +374,15 @@ static sketchfuse_status run_on_device(State *state, const Call *call, sketchfus
     TRY(enqueue_run(state, cl->queue, &staged, error));
     for (size_t at = inputs; at < tensor_count(); at++)
         TRY(copy_tensor(cl, call, at, aligned[at], call->outputs[at - inputs], error));
+    /* The state must not take in what follows from an index out of range. */
+    if (tables.kept_count && state->must_read_status) return wait_for(state, cl->queue, error);
     return opencl_check(cl, cl->Flush(cl->queue), "running the kernels", "", error);
 }
 
 static sketchfuse_status run_from_host(State *state, Handle queue, const Call *call, sketchfuse_error *error) {
     const OpenCl *cl = &state->cl;
-    size_t inputs = tables.description.input_count;
-    for (size_t at = 0; at < inputs; at++) {
+    size_t inputs = input_count();
+    for (size_t at = 0; at < tables.description.input_count; at++) {
         size_t bytes = tensor_bytes(&call->selection, at);
         if (!bytes) continue;
         const void *input = call->inputs[at];
@@ -350,7 +390,7 @@ static sketchfuse_status run_from_host(State *state, Handle queue, const Call *c
         TRY(opencl_check(cl, code, "uploading", tensor_at(at)->name, error));
     }
     TRY(enqueue_run(state, queue, call, error));
-    for (size_t at = inputs; at < tensor_count(); at++) {
+    for (size_t at = inputs; at < inputs + tables.description.output_count; at++) {
         size_t bytes = tensor_bytes(&call->selection, at);
         if (!bytes) continue;
         void *output = call->outputs[at - inputs];
@@ -387,32 +427,36 @@ static void collect_times(State *state, const Call *call, size_t first, size_t l
 
 static sketchfuse_status run(package_instance *instance, const Call *call, sketchfuse_error *error) {
     State *state = instance->state;
-    TRY(acquire(state, error));
-    if (call->on_device) return released(state, run_on_device(state, call, error));
-    sketchfuse_status status = call->timed ? need_timed_queue(state, error) : SKETCHFUSE_OK;
-    if (status != SKETCHFUSE_OK) return released(state, status);
+    place_kept(state);
+    if (call->on_device) return run_on_device(state, call, error);
+    if (call->timed) TRY(need_timed_queue(state, error));
     Handle queue = call->timed ? state->timed_queue : state->cl.queue;
-    status = run_from_host(state, queue, call, error);
+    sketchfuse_status status = run_from_host(state, queue, call, error);
     /* Nothing may still refer to the caller's memory. */
     if (status != SKETCHFUSE_OK) state->cl.Finish(queue);
-    return released(state, status);
+    return status;
+}
+
+static sketchfuse_status transfer(package_instance *instance, void *buffer, void *host, size_t bytes, bool stores,
+                                  sketchfuse_error *error) {
+    const OpenCl *cl = &((State *)instance->state)->cl;
+    int32_t code = stores ? cl->EnqueueWriteBuffer(cl->queue, buffer, 1, 0, bytes, host, 0, NULL, NULL)
+                          : cl->EnqueueReadBuffer(cl->queue, buffer, 1, 0, bytes, host, 0, NULL, NULL);
+    return opencl_check(cl, code, "copying the state", "", error);
 }
 
 static sketchfuse_status finish(package_instance *instance, sketchfuse_error *error) {
     State *state = instance->state;
-    TRY(acquire(state, error));
-    return released(state, wait_for(state, state->cl.queue, error));
+    return wait_for(state, state->cl.queue, error);
 }
 
 static sketchfuse_status binaries(package_instance *instance, void **entries, size_t *bytes, sketchfuse_error *error) {
     State *state = instance->state;
-    *entries = NULL, *bytes = 0;
-    TRY(acquire(state, error));
     sketchfuse_status status = SKETCHFUSE_OK;
     for (size_t at = 0; at < tables.source_count && status == SKETCHFUSE_OK; at++)
         status = append_binary(&state->cl, &tables.sources[at], state->programs[at], entries, bytes, error);
     if (status != SKETCHFUSE_OK) free(*entries), *entries = NULL, *bytes = 0;
-    return released(state, status);
+    return status;
 }
 
-const Backend opencl_backend = {create, destroy, run, finish, binaries};
+const Backend opencl_backend = {create, destroy, lock, unlock, run, transfer, finish, binaries};

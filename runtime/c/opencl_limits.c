@@ -55,7 +55,7 @@ static sketchfuse_status check_memory(const OpenCl *cl, sketchfuse_error *error)
     const char *unit = "bytes in one buffer";
     uint64_t most = limit(cl, CL_DEVICE_MAX_MEM_ALLOC_SIZE);
     TRY(within(cl, "the workspace", tables.description.workspace_bytes, unit, most, error));
-    for (size_t at = 0; at < tables.description.input_count + tables.description.output_count; at++)
+    for (size_t at = 0; at < input_count() + output_count(); at++)
         TRY(within(cl, tensor_at(at)->name, tensor_at(at)->largest_bytes, unit, most, error));
     for (size_t at = 0; at < tables.weight_count; at++)
         TRY(within(cl, "a weight", tables.weights[at].bytes, unit, most, error));

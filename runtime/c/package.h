@@ -37,6 +37,26 @@ sketchfuse_status package_run_shaped(package_instance *instance, const int64_t *
 sketchfuse_status package_output_shapes(const int64_t *const *shapes, int64_t *const *output_shapes,
                                         sketchfuse_error *error);
 
+/* The same for an instance's next run. In a package with state, shapes may depend on how much of it there is. */
+sketchfuse_status package_next_output_shapes(package_instance *instance, const int64_t *const *shapes,
+                                             int64_t *const *output_shapes, sketchfuse_error *error);
+
+/* The tensors that an instance keeps from run to run. They are neither passed nor returned, and a run that fails leaves
+ * them as they were. Each is named as the model's input was, and its example shape is its smallest. */
+size_t package_state_count(void);
+const sketchfuse_tensor *package_describe_state(size_t number);
+
+/* Puts the state back as it was at creation. If `keep` is not 0, it keeps that many of the positions that runs appended. */
+sketchfuse_status package_reset(package_instance *instance, int64_t keep, sketchfuse_error *error);
+
+/* Writes one tensor's extents, and its elements too unless `data` is NULL. */
+sketchfuse_status package_get_state(package_instance *instance, size_t number, int64_t *shape, void *data,
+                                    sketchfuse_error *error);
+
+/* Replaces the whole state. `shapes` and `data` have an entry for each of its tensors. */
+sketchfuse_status package_set_state(package_instance *instance, const int64_t *const *shapes, const void *const *data,
+                                    sketchfuse_error *error);
+
 /* Restarts the model's random numbers. A new instance has the seed 0. */
 void package_seed(package_instance *instance, uint64_t seed);
 
@@ -72,7 +92,8 @@ sketchfuse_pool *package_pool(const package_instance *instance);
 const char *package_device(const package_instance *instance);
 void *package_queue(const package_instance *instance);
 
-/* Queues a run on cl_mem buffers. It waits only for the conditions and sizes that the model computes from data. */
+/* Queues a run on cl_mem buffers. It waits only for the conditions and sizes that the model computes from data, and,
+ * in a package with state, to see that no index was out of range. */
 sketchfuse_status package_enqueue(package_instance *instance, const int64_t *const *shapes, void *const *inputs,
                                   void *const *outputs, sketchfuse_error *error);
 sketchfuse_status package_enqueue_shaped(package_instance *instance, const int64_t *const *shapes,

@@ -190,16 +190,21 @@ static void write_device_profile(const Request *request) {
     printf("wrote the profile of %s to %s\n", cl.device_name, request->device_profile);
 }
 
+/* Of the caller's tensors alone, numbered through the inputs and on through the outputs. */
+static const sketchfuse_tensor *port(size_t number) {
+    return tensor_at(number < tables.description.input_count ? number : number + tables.kept_count);
+}
+
 static void name_file(Array *arrays, size_t first, size_t count, const char *option, const char *value) {
     for (size_t at = first; at < first + count; at++) {
-        size_t length = strlen(tensor_at(at)->name);
-        if (strncmp(value, tensor_at(at)->name, length) || value[length] != '=') continue;
+        size_t length = strlen(port(at)->name);
+        if (strncmp(value, port(at)->name, length) || value[length] != '=') continue;
         arrays[at].path = value + length + 1;
         return;
     }
     sketchfuse_error names = {""};
     for (size_t at = 0; at < count && at < MOST_LISTED_NAMES; at++)
-        add_to_message(&names, " '%s'", tensor_at(first + at)->name);
+        add_to_message(&names, " '%s'", port(first + at)->name);
     if (count > MOST_LISTED_NAMES) add_to_message(&names, " and %zu more", count - MOST_LISTED_NAMES);
     quit("%s %s: write NAME=FILE.npy, where NAME is one of%s", option, value, names.message);
 }
@@ -244,7 +249,7 @@ static void read_arrays(Array *arrays) {
     for (size_t at = 0; at < inputs; at++) given += arrays[at].path != NULL;
     if (!given && inputs) puts("no --input was given, so the inputs are zeros");
     for (size_t at = 0; at < inputs + tables.description.output_count; at++) {
-        const sketchfuse_tensor *tensor = tensor_at(at);
+        const sketchfuse_tensor *tensor = port(at);
         if (arrays[at].path) read_npy(&arrays[at], tensor, at < inputs);
         if (arrays[at].path || at >= inputs) continue;
         if (given) quit("the input '%s' is missing; give it with --input", tensor->name);
@@ -293,6 +298,7 @@ int main(int count, char **arguments) {
 
     int64_t *times = allocate(request.runs * sizeof *times);
     for (int run = 0; run < request.runs; run++) {
+        check(package_reset(instance, 0, &error), &error);
         start = nanoseconds();
         check(package_run(instance, shapes, inputs, outputs, &error), &error);
         times[run] = nanoseconds() - start;
@@ -303,6 +309,7 @@ int main(int count, char **arguments) {
                1e-6 * times[0]);
     if (request.profile) {
         sketchfuse_timing *timings = allocate(model->most_kernels * sizeof *timings);
+        check(package_reset(instance, 0, &error), &error);
         check(package_profile(instance, shapes, inputs, outputs, timings, NULL, &error), &error);
         for (size_t at = 0; at < model->most_kernels && timings[at].kernel; at++)
             printf("%10.3f ms  %s\n", 1e3 * timings[at].seconds, timings[at].kernel);

@@ -109,6 +109,15 @@ typedef struct {
     uint32_t width, height, half;
 } Image;
 
+/* A tensor of the model's state. To kernels it is one more input and one more output, which follow the caller's. */
+typedef struct {
+    int axis; /* along which runs append to it, and which is stored first; -1 if they replace it */
+    const int64_t *first_shape, *largest_shape;
+} Kept;
+
+/* In the shape of a state that no run has touched: an extent, such as a batch, that the next run's inputs will give. */
+#define OPEN_EXTENT (-1)
+
 typedef struct Backend Backend;
 extern const Backend cpu_backend, opencl_backend;
 
@@ -131,9 +140,15 @@ typedef struct {
     const Image *images;
     size_t lookup_count;
     const char *const *lookups; /* for each status word, the model's node that it is about */
+    size_t kept_count;
+    const Kept *kept;
 } Tables;
 
 extern const Tables tables;
+
+/* With those of the state, which the description's arrays hold too, past its counts. */
+static inline size_t input_count(void) { return tables.description.input_count + tables.kept_count; }
+static inline size_t output_count(void) { return tables.description.output_count + tables.kept_count; }
 
 static inline int64_t floor_divide(int64_t left, int64_t right) {
     return right > 0 ? left / right - (left % right < 0) : 0;

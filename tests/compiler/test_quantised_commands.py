@@ -98,13 +98,13 @@ def test_explain_says_which_products_run_on_integers():
     assert "--disable integers forbids it" in " ".join(sketchfuse("explain", path, "--disable", "integers").out.split())
 
 
-@pytest.mark.parametrize(("dtype", "worst", "usual"), [(DType.I8, 1 / 250, 0.0056), (DType.I4, 1 / 7.7, 0.088)])
+@pytest.mark.parametrize(("dtype", "worst", "usual"), [(DType.I8, 1 / 250, 0.0056), (DType.I4, 1 / 7.7, 0.083)])
 def test_the_stated_errors_of_quantised_weights(dtype, worst, usual):
-    weights = np.random.default_rng(0).standard_normal((320, 100), np.float32)
+    weights = np.random.default_rng(0).standard_normal((320, 2000), np.float32)
     weights[:32, 0], weights[32:64, 1] = 0, 1e-30
     codes, scales = in_blocks(weights, 0, dtype)
     restored = codes.astype(np.float32) * np.repeat(scales.astype(np.float32), 32, 0)
-    errors, sizes = (np.abs(array).reshape(10, 32, 100).max(1) for array in (restored - weights, weights))
+    errors, sizes = (np.abs(array).reshape(10, 32, -1).max(1) for array in (restored - weights, weights))
     assert np.all(errors <= worst * sizes) and difference(restored, weights) < usual
 
 

@@ -58,6 +58,21 @@ def test_a_host_program_under_the_sanitizers(tmp_path):
     assert run("setarch", platform.machine(), "-R", "./a.out", cwd=package) == ""
 
 
+def test_a_state_under_the_sanitizers(tmp_path, target):
+    text = """model m(log: f32[2, past], x: f32[2, 1], total: f32[2, 1]) -> (longer, row, sum) {
+        longer = concat(log, x, axis=1); sum = total + x; row = reduce(longer, kind=max, axes=[0])
+        row = reshape(row, shape=[-1]) }"""
+    flags = ("-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+    options = {"state": ["longer=log", "sum=total"], "dims": {"past": "0..5"}, "cc": " ".join(("gcc", *flags))}
+    package = compile(written(tmp_path / "m.sf", text), tmp_path / "package", target=target, runner=True, **options)
+    quiet = {"ASAN_OPTIONS": f"detect_leaks={int(target == 'cpu')}:use_sigaltstack=0"}
+    for caller in (CALLERS / "state.c", "example.c"):
+        run("gcc", *STRICT, *flags, "-I.", caller, "libmodel.a", *LIBRARIES, cwd=package)
+        run("setarch", platform.machine(), "-R", "./a.out", cwd=package, **quiet)
+    command = ("setarch", platform.machine(), "-R", "./model-runner", "--profile")
+    assert "median of 25 runs" in run(*command, cwd=package, ASAN_OPTIONS="detect_leaks=0:use_sigaltstack=0")
+
+
 @pytest.mark.parametrize("arch", ["native", "aarch64"])
 def test_results_do_not_depend_on_any_threads_floating_point_mode(tmp_path, arch):
     cc, emulator = ("gcc", ()) if arch == "native" else ("aarch64-linux-gnu-gcc", qemu_aarch64())

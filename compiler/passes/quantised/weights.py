@@ -17,6 +17,11 @@ SCHEMES = {"int8": DType.I8, "int4": DType.I4}
 BLOCK = 32
 FEWEST_WEIGHTS = 4096
 """A smaller matrix would save little, and is often one whose digits matter, such as a rotary table."""
+_CODES_OF_THE_LARGEST = (-8, -7, -7.5, -8.5, -9)
+_LARGEST_ERROR = 1 / 8
+"""Of a 4-bit weight, over its block's largest. Taking that to exactly -8 always keeps within it."""
+_BLOCKS_AT_A_TIME = 1024
+"""So many fit the cache."""
 
 
 def quantize_weights(graph: Graph, scheme: str) -> Graph:
@@ -24,22 +29,24 @@ def quantize_weights(graph: Graph, scheme: str) -> Graph:
     made: dict[tuple[Value, int], Value] = {}
 
     def quantise(rewriter: Rewriter, node: Node) -> Value | None:
-        position = 1 if isinstance(node.operator, ops.MatMul) else 0
         axis = _block_axis(node)
-        if axis is None or not _is_worthwhile(weights := node.inputs[position], axis):
+        if axis is None or not _is_worthwhile(weights := _quantised_operand(node), axis):
             return None
         if (weights, axis) not in made:
-            parts = in_blocks(np.asarray(weights.data), axis, SCHEMES[scheme])
+            # A tied table gives a language model its logits, whose errors no later layer averages out.
+            parts = in_blocks(np.asarray(weights.data), axis, DType.I8 if weights in tied else SCHEMES[scheme])
             operands = (
                 rewriter.constant(part, name=weights.name + end)
                 for part, end in zip(parts, ("", ".scale"), strict=True)
             )
             made[weights, axis] = rewriter.add(ops.DequantizeLinear(axis, BLOCK, weights.dtype), *operands)
+        position = node.inputs.index(weights)
         return rewriter.add(node.operator, *node.inputs[:position], made[weights, axis], *node.inputs[position + 1 :])
 
     # Only after these is a layer's weight the constant operand of its matmul, with any scale folded in.
     for step in (remove_dead_code, decompose, resolve_empty_tensors, fold_constants, fold_scales):
         graph = step(graph)
+    tied = _tied_weights(graph)
     graph = rewrite(graph, quantise)
     if not made:
         warnings.warn(
@@ -49,20 +56,62 @@ def quantize_weights(graph: Graph, scheme: str) -> Graph:
 
 
 def in_blocks(weights: Array, axis: int, dtype: DType) -> tuple[Array, Array]:
-    """Codes, and a bfloat16 scale for each block. A block's largest weight gets the code of the greatest size.
-
-    For 4 bits that is -8, so the scale takes whichever sign is needed. For 8 bits, -128 would gain next to nothing.
-    """
-    rows = np.moveaxis(weights.astype(np.float32), axis, -1)
+    """Codes, and a bfloat16 scale for each block."""
+    rows = np.moveaxis(weights.astype(np.float32, copy=False), axis, -1)
     length = rows.shape[-1]
-    blocks = np.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, -length % BLOCK)]).reshape(*rows.shape[:-1], -1, BLOCK)
-    largest = np.take_along_axis(blocks, np.abs(blocks).argmax(-1, keepdims=True), -1)
-    scales = (largest / -8 if dtype == DType.I4 else np.abs(largest) / 127).astype(DType.BF16.numpy)
-    divisors = np.where(scales.astype(np.float32) == 0, np.float32(1), scales.astype(np.float32))
-    codes = np.clip(np.rint(blocks / divisors), *dtype.limits).astype(np.int8).astype(dtype.numpy)
-    parts = codes.reshape(*rows.shape[:-1], -1)[..., :length], scales[..., 0]
+    blocks = np.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, -length % BLOCK)]).reshape(-1, BLOCK)
+    codes, scales = np.empty(blocks.shape, np.int8), np.empty(len(blocks), DType.BF16.numpy)
+    for start in range(0, len(blocks), _BLOCKS_AT_A_TIME):
+        part = slice(start, start + _BLOCKS_AT_A_TIME)
+        # With each block in a column, NumPy's sums run along whole rows.
+        columns = np.ascontiguousarray(blocks[part].T)
+        scales[part] = _best_scales(columns) if dtype == DType.I4 else np.abs(columns).max(0) / 127
+        codes[part] = _codes(columns, scales[part].astype(np.float32), dtype).T
+    parts = codes.reshape(*rows.shape[:-1], -1)[..., :length].astype(dtype.numpy), scales.reshape(*rows.shape[:-1], -1)
     first, second = (np.ascontiguousarray(np.moveaxis(part, -1, axis)) for part in parts)
     return first, second
+
+
+def _codes(blocks: Array, scales: Array, dtype: DType) -> Array:
+    return np.asarray(np.clip(np.rint(blocks / np.where(scales == 0, np.float32(1), scales)), *dtype.limits))
+
+
+def _best_scales(blocks: Array) -> Array:
+    """For 4 bits. A block's largest weight goes to about -8, the code of the greatest size, so a scale has a sign.
+
+    Each try rounds the weights, and then fits a scale to those codes by least squares.
+    """
+    low, high = blocks.min(0), blocks.max(0)
+    largest = np.where(-low > high, low, high)
+    # As fractions of the largest, the sums below can neither overflow nor vanish.
+    fractions = blocks / np.where(largest == 0, np.float32(1), largest)
+    best, least_error = np.full_like(largest, -_LARGEST_ERROR), np.full_like(largest, np.inf)
+    for code in _CODES_OF_THE_LARGEST:
+        codes = np.clip(np.rint(fractions * np.float32(code)), *DType.I4.limits)
+        scale = np.einsum("wb,wb->b", fractions, codes) / np.maximum(np.einsum("wb,wb->b", codes, codes), 1)
+        squares = np.square(fractions - codes * scale)
+        error = np.where(squares.max(0) <= _LARGEST_ERROR**2, squares.sum(0), np.inf)
+        best, least_error = np.where(error < least_error, scale, best), np.minimum(error, least_error)
+    return np.asarray(best * largest)
+
+
+def _tied_weights(graph: Graph) -> set[Value]:
+    """The tables that are also a matmul's weights, transposed, and those weights. A few rows are enough to tell."""
+    operands = [(node, _quantised_operand(node)) for node in graph.nodes if _block_axis(node) is not None]
+    fixed = [(node, value, value.data) for node, value in operands if value.data is not None and value.rank == 2]
+    tables = [(value, data) for node, value, data in fixed if isinstance(node.operator, ops.Gather)]
+    return {
+        tied
+        for table, rows in tables
+        for node, weights, columns in fixed
+        if isinstance(node.operator, ops.MatMul) and columns.shape == rows.shape[::-1]
+        if np.array_equal(rows[:: len(rows) // 16 + 1], columns.T[:: len(rows) // 16 + 1])
+        for tied in (table, weights)
+    }
+
+
+def _quantised_operand(node: Node) -> Value:
+    return node.inputs[1 if isinstance(node.operator, ops.MatMul) else 0]
 
 
 def _block_axis(node: Node) -> int | None:
