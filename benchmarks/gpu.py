@@ -45,6 +45,8 @@ def peer(name, inputs, precision, compressible):
     allow_tf32(False)
     expected = model(*(tensor[: gpu_models.SAMPLES] for tensor in tensors)).cpu().numpy()
     allow_tf32(precision == "tf32")
+    if name in gpu_models.MODELS and "attention_mask" not in inputs:
+        gpu_models.attend_without_masks(model)
     if precision == "f16":
         model, tensors = model.half(), [tensor.half() if tensor.is_floating_point() else tensor for tensor in tensors]
     torch.backends.cudnn.benchmark = True

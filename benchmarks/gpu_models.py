@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import transformers as hf
 from transformers.initialization import no_init_weights
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 from .inputs import images, tokens
@@ -104,6 +105,15 @@ def build(name, compressible=False):
         model, samples = MODELS[name]()
     _seed(model, compressible)
     return model.eval(), samples
+
+
+def attend_without_masks(model):
+    """For a model that is given no mask. While it is traced, transformers makes up one that hides nothing, and with
+    that PyTorch leaves its fused attention for a far slower path. It makes none for a function of another name."""
+    hf.AttentionInterface.register("unmasked", sdpa_attention_forward)
+    for module in model.modules():
+        if getattr(getattr(module, "config", None), "_attn_implementation", None) == "sdpa":
+            module.config._attn_implementation = "unmasked"
 
 
 @torch.no_grad()
