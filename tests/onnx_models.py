@@ -48,6 +48,18 @@ def one_node(operator, x, *constants, opset=18, outputs=1, **attributes):
     return assemble([node], {"x": x}, results, weights, opset), {"x": x}
 
 
+def fused(operator, *operands, outputs=1, domain="com.microsoft", **attributes):
+    """A model of one node whose operands are all inputs, and those inputs."""
+    names = ["" if each is None else f"x{at}" for at, each in enumerate(operands)]
+    results = [f"y{at}" for at in range(outputs)] if isinstance(outputs, int) else outputs
+    inputs = {name: each for name, each in zip(names, operands, strict=True) if name}
+    model = assemble(
+        [onnx.helper.make_node(operator, names, results, domain=domain, **attributes)], inputs, filter(None, results)
+    )
+    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    return model, inputs
+
+
 def inputs_for(model, seed=0, **dimensions):
     """Random inputs of the declared types. Integers are from -9 to 9."""
     inputs = {}

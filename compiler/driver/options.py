@@ -95,7 +95,8 @@ class Options:
     @cached_property
     def bindings(self) -> tuple[Bindings, ...]:
         """One for each combination of the listed sizes."""
-        return variant_bindings(self.shapes, self.dims, self.constants, self.outputs, self.data_bound)
+        variants = variant_bindings(self.shapes, self.dims, self.constants, self.outputs, self.data_bound)
+        return tuple(replace(bindings, keeps_state=bool(self.state)) for bindings in variants)
 
     @cached_property
     def state_patterns(self) -> tuple[tuple[str, str], ...]:

@@ -17,7 +17,7 @@ from sketchfuse.runtime.errors import listed
 
 from ..frontends.array_files import StoredArrays, read_numpy, write_npz
 from ..frontends.bindings import Bindings
-from ..frontends.variants import formula
+from ..frontends.formulas import formula
 from ..system.files import replacing
 from ..system.limits import require_memory
 

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,6 +13,8 @@ from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.graph import Value, defining_axes
 from sketchfuse.ir.index import Dimension
 from sketchfuse.ir.types import Array, Shape, TensorType
+
+from .formulas import formula
 
 Declared = Sequence[int | str | None] | None
 """A shape as a model declares it: each extent fixed, named or unknown. None if even the rank is unknown."""
@@ -31,6 +34,8 @@ class Bindings:
     """The dimensions that a shape or a formula uses. The model need not know them."""
     is_part: bool = False
     """Whether the model is inlined in another, whose own inputs tell the symbols."""
+    keeps_state: bool = False
+    """Whether `--state` is given, so that a cache had better be spelled as a concatenation."""
 
     @staticmethod
     def of_call(operands: Mapping[str, Value], data_bound: int | None = None) -> "Bindings":
@@ -51,6 +56,10 @@ class Bindings:
         for name, array in self.constants.items():
             if name not in given and (array.ndim or inputs[name] is None):
                 _match("--constant", name, inputs[name], given.setdefault(name, array.shape), known)
+        for name in [name for name in names if name not in known and not name.isdigit()]:
+            # Exporters name an axis by its formula, as in `past + new`.
+            with suppress(UserError):
+                known[name] = formula(name, list(known), known.__getitem__, name)
         shapes: dict[str, Shape] = {}
         unbound: dict[str, Declared] = {}
         for name, declared in inputs.items():

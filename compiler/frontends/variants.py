@@ -1,12 +1,11 @@
 """Turns the options that bind a model, as a user gives them, into the bindings of each variant."""
 
-import ast
 import itertools
 import math
 import operator
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -20,22 +19,14 @@ from sketchfuse.ir.types import Array
 
 from .array_files import read_numpy
 from .bindings import Bindings
+from .formulas import DIM_EXAMPLE, LARGEST_EXTENT, formula
 
 Sizes: TypeAlias = int | Sequence[int] | range | str
 """One size, a list of sizes, or a range; or any of them, or a formula, as `--dim` spells it."""
 
 MOST_VARIANTS = 64
-LARGEST_EXTENT = (1 << 31) - 1
 
-_DIM_EXAMPLE = "8, 1,4,16, 1..512, 32..960:32 or past+new"
 _SEPARATOR = r"\s*[xX\u00d7,]\s*|\s+"
-_ARITHMETIC: Mapping[type, Callable[[Any, Any], Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-}
 
 
 def variant_bindings(
@@ -78,43 +69,6 @@ def variant_bindings(
     return tuple(map(bindings, itertools.product(*choices.values())))
 
 
-def formula(text: str, names: Sequence[str], size_of: Callable[[str], Dimension], owner: str) -> Dimension:
-    """Arithmetic on dimensions. Their names may hold any characters, so the longest that fits is taken."""
-    names = sorted(names, key=len, reverse=True)
-    pattern = "|".join(rf"(?<!\w){re.escape(name)}(?!\w)" for name in names) or "(?!)"
-    source = re.sub(pattern, lambda match: f" _[{names.index(match[0])}] ", text).strip()
-    refusal = UserError(
-        f"--dim {owner}: {text!r} is not whole numbers, or + - * // % min max of them and of dimensions"
-    )
-
-    def value(tree: ast.expr) -> Dimension:
-        match tree:
-            case ast.Constant(int(number)) if 0 <= number <= LARGEST_EXTENT:
-                return number
-            case ast.Subscript(ast.Name("_"), ast.Constant(int(number))) if number < len(names):
-                return size_of(names[number])
-            case ast.Name(name):
-                raise UserError(f"--dim {owner}: no --dim gives {name!r}; a size is as in {_DIM_EXAMPLE}")
-            case ast.UnaryOp(ast.USub(), operand):
-                return -value(operand)
-            case ast.Call(ast.Name("min" | "max" as name), [left, right], []):
-                return (index.minimum if name == "min" else index.maximum)(value(left), value(right))
-            case ast.BinOp(left, kind, right) if type(kind) in _ARITHMETIC:
-                if isinstance(kind, ast.FloorDiv | ast.Mod) and not index.at_most(1, value(right)):
-                    raise UserError(f"--dim {owner}: a divisor in {text!r} may be 0")
-                result: Dimension = _ARITHMETIC[type(kind)](value(left), value(right))
-                return result
-        raise refusal
-
-    try:
-        size = value(ast.parse(source, mode="eval").body)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        raise refusal from None
-    if not (index.at_most(0, size) and index.at_most(size, LARGEST_EXTENT)):
-        raise UserError(f"--dim {owner}: {text!r} must be from 0 to {LARGEST_EXTENT} at every size")
-    return size
-
-
 def _is_formula(text: str) -> bool:
     return ".." not in text and not re.fullmatch(r"[-\d\s,.\[\]()]*|\d+([xX\u00d7]\d+)+", text)
 
@@ -155,13 +109,13 @@ def _choices(name: str, given: Sizes) -> tuple[Dimension, ...]:
         given = f"{min(given[0], given[-1])}..{max(given[0], given[-1])}:{abs(given.step)}"
     if isinstance(given, str) and ".." in given:
         match = re.fullmatch(r"\s*(\d{1,30})\s*\.\.\s*(\d{1,30})\s*(?::\s*(\d{1,30})\s*)?", given)
-        low, high, step = _whole_numbers(map(int, match.groups("1")), place, _DIM_EXAMPLE) if match else (0, 0, 0)
+        low, high, step = _whole_numbers(map(int, match.groups("1")), place, DIM_EXAMPLE) if match else (0, 0, 0)
         if low > high or not step:
             raise UserError(f"{place}: a range is LOW..HIGH or LOW..HIGH:STEP, as in 1..512; got {given!r}")
         return (index.symbol(name, low, high, step),)
-    sizes = _whole_numbers([given] if isinstance(given, Integral) else given, place, _DIM_EXAMPLE)
+    sizes = _whole_numbers([given] if isinstance(given, Integral) else given, place, DIM_EXAMPLE)
     if not sizes:
-        raise UserError(f"{place}: give a size, as in {_DIM_EXAMPLE}")
+        raise UserError(f"{place}: give a size, as in {DIM_EXAMPLE}")
     return tuple(dict.fromkeys(sizes))
 
 

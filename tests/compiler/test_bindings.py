@@ -64,6 +64,13 @@ def test_what_is_refused(options, cause):
     assert cause in str(caught.value)
 
 
+def test_an_axis_that_is_named_by_a_formula_follows_it():
+    model = parse("g (float[past] a, float[new] b, float[T] m) => (y) { c = Concat <axis = 0> (a, b) y = Mul(c, m) }")
+    model.graph.input[2].type.tensor_type.shape.dim[0].dim_param = "past + new"
+    (graph,) = read_graphs(model, Options(dims={"past": "0..9", "new": 2}))
+    assert str(graph.inputs[2].type) == "f32[past + 2]"
+
+
 def test_a_refusal_lists_all_and_suggests_the_way_round():
     with pytest.raises(UserError) as caught:
         read(SWITCHED)

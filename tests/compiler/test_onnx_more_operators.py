@@ -1,21 +1,9 @@
 """Signals, sampling, old opsets and ONNX Runtime's own operators, where ONNX's node cases say too little."""
 
 import numpy as np
-import onnx
 import pytest
 from onnx.helper import make_node
-from onnx_models import assemble, assert_imports_right, assert_same, interpreted, one_node, random
-
-
-def fused(operator, *operands, outputs=1, domain="com.microsoft", **attributes):
-    """A model of one node whose operands are all inputs, and those inputs."""
-    names = ["" if each is None else f"x{at}" for at, each in enumerate(operands)]
-    results = [f"y{at}" for at in range(outputs)] if isinstance(outputs, int) else outputs
-    inputs = {name: each for name, each in zip(names, operands, strict=True) if name}
-    model = assemble([make_node(operator, names, results, domain=domain, **attributes)], inputs, filter(None, results))
-    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
-    return model, inputs
-
+from onnx_models import assemble, assert_imports_right, assert_same, fused, interpreted, one_node, random
 
 X, GAIN, SHIFT, WEIGHTS = random(2, 5, 12), random(12), random(12, seed=1), random(12, 36) / 3
 FLAGS = np.int32([[1, 1, 1, 0, 0], [0, 1, 1, 1, 1]])

@@ -36,6 +36,8 @@ class Call:
     """With the schema's defaults filled in."""
     wanted: Sequence[bool]
     """Which outputs the model names."""
+    keeps_state: bool
+    """As in `Bindings`."""
 
     @property
     def builder(self) -> Recorder:

@@ -265,6 +265,7 @@ class Reader:
             {formal.name: position for position, formal in enumerate(schema.inputs)},
             {key: schemas.attribute_value(attribute, self.path) for key, attribute in attributes.items()},
             wanted if node.op_type in _SKIP_UNUSED_OUTPUTS else [bool(each) for each in node.output],
+            self.bindings.keeps_state,
         )
         if node.op_type in control.TRANSLATIONS:
             return control.TRANSLATIONS[node.op_type](call, values, partial(self._body, node, name, call, scope))
@@ -298,7 +299,8 @@ class Reader:
     ) -> Results:
         given = {key: schemas.attribute_value(attribute, self.path) for key, attribute in attributes.items()}
         version = scope.opsets.get(vendor.domain, 1)
-        call = Call(self.sizes, version, values, vendor.positions, vendor.with_defaults(given), wanted)
+        settings = vendor.with_defaults(given)
+        call = Call(self.sizes, version, values, vendor.positions, settings, wanted, self.bindings.keeps_state)
         results = _translate(vendor.translate, call)
         for position, is_wanted in enumerate(wanted):
             if is_wanted and not (position < len(results) and results[position]):

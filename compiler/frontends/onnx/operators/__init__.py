@@ -6,6 +6,7 @@ from ..call import Translation
 from ..vendor import VendorOperator
 from . import (
     attention,
+    decoders,
     elementwise,
     indexing,
     layers,
@@ -24,6 +25,7 @@ from . import (
 
 _MODULES = (
     attention,
+    decoders,
     elementwise,
     indexing,
     layers,
