@@ -17,6 +17,8 @@ from ..tir.vectors import lanes
 if TYPE_CHECKING:
     from ..tir.code import Code
 
+LINE_BYTES = 64
+
 
 def cpu(job: Job) -> CpuTarget:
     assert isinstance(job.target, CpuTarget)

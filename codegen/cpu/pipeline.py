@@ -13,7 +13,7 @@ from sketchfuse.ir.fusion.placement import Form
 from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.fusion.regions import Phase, Region, Regions
 from sketchfuse.ir.fusion.stencil import Stencil, is_stencil
-from sketchfuse.ir.fusion.thin import SumOfProducts
+from sketchfuse.ir.fusion.thin import SumOfProducts, is_thin
 from sketchfuse.ir.fusion.tiling import Tiling, count_of
 from sketchfuse.ir.fusion.verdict import ACCEPTED, Verdict
 from sketchfuse.ir.graph import Value
@@ -49,7 +49,7 @@ from .loops import cpu, native_lanes
 from .microkernels import micro_kernel
 from .operands import with_operands
 from .pricing import imbalance, product_cycles, seconds_of, task_count, tile_shapes, with_streaming
-from .product import UNROLL, check_register_tile, fitting_tiles
+from .product import THIN_COPY_CYCLES, UNROLL, check_register_tile, fitting_tiles, spilling
 from .reading import far_reads, gathering_seconds
 from .sharing import with_shared_loads
 from .stencil import arranged, tap_seconds, usual_tile
@@ -107,7 +107,7 @@ class Pipeline(TileSchedule):
         if not _can_transpose(job) or not roles.rows:
             return []
         count, found = len(tiled_stages(regions)), []
-        for rows, lanes in tile_shapes(target, native_lanes(job, job.sketch.roots[0].output.dtype)):
+        for rows, lanes in tile_shapes(target, min(native_lanes(job, root.output.dtype) for root in job.sketch.roots)):
             # A chunk of one stage's results takes a quarter of the first-level cache.
             chunk = max(target.level1_bytes // (16 * lanes * rows), 1) * rows
             sizes = roles.sizes({**dict.fromkeys(roles.rows, 1), roles.rows[-1]: lanes})
@@ -237,13 +237,16 @@ class Pipeline(TileSchedule):
         if not is_product(region):
             return seconds + sizes.turns * sizes.elements * sizes.combined * tap_seconds(target, Stencil.of(root))
         rows, columns = rows_and_columns(region, sizes.box)[:: -1 if self.transposed else 1]
-        cycles = product_cycles(rows, columns, sizes.combined, register_tile, native_lanes(job, root.output.dtype))
-        cycles *= sizes.turns * micro_kernel(job, root).relative_time
+        width, kernel = native_lanes(job, root.output.dtype), micro_kernel(job, root)
+        cycles = (
+            product_cycles(rows, columns, sizes.combined, register_tile, width) * sizes.turns * kernel.relative_time
+        )
+        cycles *= spilling(target, width, kernel, (min(register_tile[0], rows), register_tile[1]))
         if self.transposed:
             # An operand, or a result, changes direction element by element.
             cycles += columns * (rows if region.phase is Phase.CARRIED else sizes.combined)
         elif not is_packed(job, root):
-            cycles += sizes.turns * columns * sizes.combined / 2
+            cycles += sizes.turns * columns * sizes.combined * (THIN_COPY_CYCLES if is_thin(root) else 0.5)
         return seconds + seconds_of(target, cycles)
 
     def pack(self, job: Job, builder: Builder) -> tuple[Value, ...]:

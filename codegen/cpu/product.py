@@ -9,6 +9,7 @@ from typing import Self
 from sketchfuse.ir import index
 from sketchfuse.ir.builder import Builder
 from sketchfuse.ir.fusion.product import Product
+from sketchfuse.ir.fusion.thin import is_thin
 from sketchfuse.ir.fusion.tiling import blocks
 from sketchfuse.ir.fusion.verdict import Verdict
 from sketchfuse.ir.graph import Value
@@ -33,6 +34,8 @@ ROUNDING_BYTES = 8
 """Rounding an activation to 8 bits takes as long as copying this much."""
 DECODING_CYCLES = 2
 """For a vector of weights in blocks."""
+THIN_COPY_CYCLES = 1.25
+"""For copying an element of the right operand into a panel, where there are too few rows to hide the wait for it."""
 
 
 @dataclass(frozen=True)
@@ -147,12 +150,15 @@ class Direct(TileSchedule):
         products = tuple(map(Product.of, job.sketch.roots))
         cycles = _tile_cycles(products, (self.rows, self.columns), native_lanes(job, products[0].dtype))
         kernel = micro_kernel(job, job.sketch.roots[0])
-        cycles *= kernel.relative_time
+        tile = min(self.rows, index.likely(products[0].rows)), self.columns
+        cycles *= kernel.relative_time * spilling(cpu(job), native_lanes(job, products[0].dtype), kernel, tile)
         if kernel.inner:
             # Floats are decoded once for each block of rows. Integers are unpacked for each row tile, but far faster.
             vectors = sum(index.likely(root.inputs[1].type.elements) for root in job.sketch.roots) / native_lanes(job)
             passes = self._units(job)[0] / 8 / kernel.inner.depth if kernel.inner.instruction else self.row_blocks
             cycles += vectors * passes * DECODING_CYCLES
+        if is_thin(root := job.sketch.roots[0]) and not is_packed(job, root):
+            cycles += index.likely(root.inputs[1].type.elements) * THIN_COPY_CYCLES
         return seconds_of(cpu(job), cycles)
 
     def estimate(self, job: Job) -> float:
@@ -258,6 +264,13 @@ def fitting_tiles(target: CpuTarget, width: int, kernel: MicroKernel) -> list[tu
         return rows % kernel.rows == 0 and (rows // kernel.rows + 1) * across + 1 + spare <= target.registers
 
     return [shape for shape in tile_shapes(target, width) if fits(*shape)]
+
+
+@lru_cache(maxsize=4096)
+def spilling(target: CpuTarget, width: int, kernel: MicroKernel, tile: tuple[int, int]) -> float:
+    """How many times slower a register tile is for not fitting the registers. No template offers such a tile itself."""
+    most = max((rows for rows, columns in fitting_tiles(target, width, kernel) if columns >= tile[1]), default=1)
+    return max(tile[0] / most, 1)
 
 
 @lru_cache(maxsize=4096)

@@ -16,6 +16,8 @@ from .pipeline import Pipeline, usual_skips, usual_splits
 
 CHUNK = BLOCK = 256
 """Long enough for the prefetcher to get ahead in each operand before the kernel turns to the other."""
+SHORT_CHUNK = 64
+"""For a stream that must be split finely to give every core a part."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Thin(TileSchedule):
     @classmethod
     def candidates(cls, job: Job) -> Iterable[Self]:
         job = summed(job)
-        for regions, chunk in ((job.streamed_regions, CHUNK), (job.regions, 0)):
+        for regions, chunk in ((job.streamed_regions, CHUNK), (job.streamed_regions, SHORT_CHUNK), (job.regions, 0)):
             if isinstance(regions, Regions):
                 for sizes in thin_tiles(job, regions, BLOCK):
                     tiling = Tiling(regions, sizes, chunk)

@@ -26,7 +26,7 @@ from ..tile.transforms import LARGEST_TILE, Transforms, tile_count
 from .configs import RegisterTiling
 from .loops import cpu, native_lanes
 from .pricing import best_of_each_width, imbalance, product_cycles, seconds_of, tile_shapes, with_streaming
-from .product import UNROLL
+from .product import UNROLL, spilling
 
 FEWEST_CHANNELS = 8
 MOST_TILES = 64
@@ -110,6 +110,7 @@ class Winograd(TileSchedule):
             count * product_cycles(height, problem.columns, channels, (self.rows, self.columns), width)
             for count, height in ((tiles // self.tiles, self.tiles), (1, tiles % self.tiles))
         )
+        multiplying *= spilling(target, width, MicroKernel.plain(DType.F32), (self.rows, self.columns))
         inputs = ceiling_divide(channels, width) * self._transformings(target, problem)
         transforms = seconds_of(target, points * tiles * (inputs + 0.8 * columns / width) * (2.5 + size / 3))
         # What a task keeps beyond the second-level cache comes back from the third, at each pass over it.

@@ -130,7 +130,7 @@ class Carry:
             operator = ops.Div() if factor.divides else ops.Mul()
             scale = scalars.apply("scale", operator, scale or 1, scalars.load("factor", element.tile, element.at))
         total = scalars.apply("scaled", ops.Mul(), total, scale) if scale else total
-        if term.zeroes_nan and scale:
+        if term.guarded and scale:
             # The weights are NaN just where their sum is 0 or NaN.
             total = scalars.apply("guarded", ops.Where(), _is_finite(scalars, scale), total, 0)
         formula = epilogue.formula

@@ -19,6 +19,8 @@ from .matrices import Matrix, fixed_axes, is_product
 
 RULE = "regions"
 MOST_SPLITS = 256
+GUARD_OPERATIONS = 3
+"""Those that turn a NaN weight into 0. A stream guards its finished sum instead."""
 
 
 @dataclass(frozen=True)
@@ -218,7 +220,7 @@ def elementwise_operations(tiling: Tiling, region: Region, sizes: Sizes, keeps_l
         lefts = (1 if is_kept else sizes.turns) * rows * left / product.taps
         return once + (lefts + sizes.turns * columns * right[0]) * sizes.combined
     if region.term:
-        left -= len(region.term.deferred)
+        left -= len(region.term.deferred) + (GUARD_OPERATIONS if region.term.guarded else 0)
     reads = sizes.combined if stage.root and isinstance(stage.root.operator, ops.Reduce) else math.sqrt(sizes.combined)
     return once + sizes.turns * sizes.elements * reads * left
 

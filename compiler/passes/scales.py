@@ -1,7 +1,8 @@
 """Folds constant scales into the weights before them, which is all that batch-norm folding is.
 
 Scales move towards the product through a constant shift on the way, and neighbouring shifts merge. That
-reorders rounding, so it is done only straight after a product, whose own sum has no fixed order either.
+reorders rounding, so it is done only straight after a product, whose own sum has no fixed order either. For the same
+reason, a matmul whose operands are both scaled by a number needs only one of those multiplications.
 """
 
 from dataclasses import replace
@@ -20,6 +21,9 @@ LARGEST_SHIFT = 1 << 10
 
 LARGEST_SCALE = 1e9
 """Past this the product's partial sums could overflow where its result does not."""
+
+SMALLEST_MOVED = 1 / 64
+"""A scale from this to 1 can move from one operand of a product to the other, and neither overflow nor lose much."""
 
 
 def fold_scales(graph: Graph) -> Graph:
@@ -43,6 +47,8 @@ def _multiply_by_reciprocals(graph: Graph) -> Graph:
 
 
 def _fold(rewriter: Rewriter, node: Node) -> Value | None:
+    if isinstance(node.operator, ops.MatMul):
+        return _scale_once(rewriter, node)
     if (step := _constant_step(node)) is None:
         return None
     operand, constant = step
@@ -58,6 +64,18 @@ def _fold(rewriter: Rewriter, node: Node) -> Value | None:
     if is_rounding or not _is_small(constant, earlier[1]):
         return None
     return _redo(rewriter, producer, earlier[0], rewriter.constant(earlier[1] + constant, name="shift"))
+
+
+def _scale_once(rewriter: Rewriter, product: Node) -> Value | None:
+    """PyTorch's attention scales both queries and keys, and a cache holds far more keys than a run has queries."""
+    left, right = (_sole_producer(rewriter, value) for value in product.inputs)
+    steps = [_constant_step(node) for node in (left, right) if node and isinstance(node.operator, ops.Mul)]
+    scaled = [step for step in steps if step and step[1].size == 1 and SMALLEST_MOVED <= abs(step[1].item()) <= 1]
+    if left is None or len(scaled) < 2:
+        return None
+    (queries, first), (keys, second) = scaled
+    scale = rewriter.constant((first * second).reshape(()), name="scale")
+    return rewriter.add(product.operator, _redo(rewriter, left, queries, scale), keys)
 
 
 def _scale(rewriter: Rewriter, value: Value, scale: Array) -> Value | None:

@@ -15,13 +15,15 @@ from .rewriting import Rewriter, rewrite
 
 DEEPEST = 16
 """How many nodes a selection may pass."""
+MOST_NARROWED = 64
+"""How many nodes one slice may narrow. A transformer's last block, with the norms around it, has about 40."""
 
 
 def hoist_selections(graph: Graph) -> Graph:
     def rule(rewriter: Rewriter, node: Node) -> Value | None:
         original = graph.producers[node.output]
         if isinstance(node.operator, ops.Slice) and _narrows_a_product(graph, original):
-            return _slice(rewriter, node.inputs[0], node.operator, _private_values(graph, original.inputs[0]))
+            return _slice(rewriter, node.inputs[0], node.operator, _private_values(graph, original))
         if isinstance(node.operator, ops.GatherElements) and _picks_few(graph, original):
             return _gather(rewriter, node, node.inputs[0], DEEPEST)
         return None
@@ -35,7 +37,7 @@ def _narrows_a_product(graph: Graph, node: Node) -> bool:
     slices = graph.readers[whole]
     if whole in graph.returned or not all(isinstance(other.operator, ops.Slice) for other in slices):
         return False
-    makers = (graph.producers[value] for value in _private_values(graph, whole))
+    makers = (graph.producers[value] for value in _private_values(graph, node))
     products = [maker for maker in makers if isinstance(maker.operator, ops.MatMul)]
     picked, total = sum(index.likely(other.output.type.elements) for other in slices), index.likely(whole.type.elements)
     if picked != total:
@@ -50,17 +52,28 @@ def _axis(node: Node) -> int:
     return node.operator.axis % node.output.rank
 
 
-def _private_values(graph: Graph, last: Value) -> set[Value]:
-    """Results of matmuls and elementwise nodes that are needed only for `last`, and that one itself."""
+def _private_values(graph: Graph, selection: Node) -> set[Value]:
+    """What a slice can narrow: its operand, and the results behind it that are needed for nothing else."""
     found: set[Value] = set()
-    pending = [last]
-    while pending and len(found) < DEEPEST:
+    pending, axis = [selection.inputs[0]], _axis(selection) - selection.output.rank
+    while pending and len(found) < MOST_NARROWED:
         node = graph.producers.get(pending.pop(0))
-        if node is not None and isinstance(node.operator, Elementwise | ops.MatMul):
+        if node is not None and node.output not in found and (operands := _narrowed_operands(node, axis)) is not None:
             found.add(node.output)
-            if isinstance(node.operator, Elementwise):
-                pending += (value for value in dict.fromkeys(node.inputs) if _is_only_for(graph, value, found))
+            pending += (value for value in dict.fromkeys(operands) if _is_only_for(graph, value, found))
     return found
+
+
+def _narrowed_operands(node: Node, axis: int) -> Sequence[Value] | None:
+    """Those that a slice of the result goes on to; None if it stops here. `axis` counts from the end."""
+    match node.operator:
+        case Elementwise():
+            return node.inputs
+        case ops.MatMul():
+            return node.inputs[:1] if axis == -2 else ()
+        case ops.Reduce() if -axis <= node.output.rank and node.output.shape[axis] == node.inputs[0].shape[axis]:
+            return node.inputs
+    return None
 
 
 def _is_only_for(graph: Graph, value: Value, results: set[Value]) -> bool:

@@ -257,7 +257,7 @@ def _arrange_stream(sketch: Sketch, regions: Sequence[Region]) -> list[Region]:
                 raise Refusal("stream", f"{root.output.name!r} needs the end of an earlier reduction")
             if repaired_for and not (repaired_for.value in carried and _is_per_row(repaired_for, region)):
                 raise Refusal("stream", f"{root.output.name!r} follows a maximum of other rows")
-            if term.zeroes_nan and not (repaired_for and is_normalised(whole, term, region.operand_at)):
+            if term.guarded and not (repaired_for and is_normalised(whole, term, term.guarded)):
                 raise Refusal("stream", f"which terms of {root.output.name!r} are NaN is known only at the end")
             region = replace(region, repaired_for=repaired_for)
         elif region.phase is Phase.INSIDE:

@@ -38,8 +38,8 @@ class Term:
     nodes: tuple[Node, ...] = ()
     """New nodes, which compute it from the sketch's values."""
     deferred: tuple[Factor, ...] = ()
-    zeroes_nan: bool = False
-    """Whether terms that are NaN count as 0, as PyTorch has it for a row of weights that is wholly masked."""
+    guarded: Element | None = None
+    """The weights, if those that are NaN count as 0, as PyTorch has it for a row that is wholly masked."""
 
 
 def defer_factors(stage: Sketch, operand: Element, along: index.Variable, results: Collection[Value]) -> Term:
@@ -60,7 +60,7 @@ def defer_factors(stage: Sketch, operand: Element, along: index.Variable, result
             return _rebuilt(node, inner(0))
         case ops.Where() if _replaces_nan_with_zero(stage, node):
             term = inner(2)
-            return replace(term, zeroes_nan=True) if term.deferred else Term(value)
+            return replace(term, guarded=Element(term.value, operand.at)) if term.deferred else Term(value)
         case ops.Mul() | ops.Div() if value.dtype.is_float:
             divides = isinstance(node.operator, ops.Div)
             for kept, other in ((0, 1),) if divides else ((0, 1), (1, 0)):
@@ -68,11 +68,11 @@ def defer_factors(stage: Sketch, operand: Element, along: index.Variable, result
                 is_fixed = not any(along in index.leaves(subscript) for subscript in factor.at)
                 if factor.value in results and is_fixed and node.inputs[kept].shape == value.shape:
                     term = inner(kept)
-                    if not term.zeroes_nan:
+                    if not term.guarded:
                         return replace(term, deferred=(*term.deferred, Factor(factor.value, factor.at, divides)))
-            # A mask or a scale may stand after the normalisation.
+            # A mask or a scale may stand after the normalisation, and a thin product multiplies by its values here.
             for kept in (0,) if divides else (0, 1):
-                if (term := inner(kept)).deferred and not term.zeroes_nan:
+                if (term := inner(kept)).deferred and not (term.guarded and divides):
                     return _rebuilt(node, term, kept)
     return Term(value)
 
@@ -100,8 +100,8 @@ def running_maximum(sketch: Sketch, term: Element, unfinished: Collection[Value]
     raise refusal
 
 
-def is_normalised(sketch: Sketch, term: Term, at: Subscripts) -> bool:
-    """Whether the only deferred factor divides the terms by their own sum."""
+def is_normalised(sketch: Sketch, term: Term, guarded: Element) -> bool:
+    """Whether the term's only deferred factor divides these weights by their own sum."""
     if len(term.deferred) != 1:
         return False
     (factor,) = term.deferred
@@ -109,7 +109,7 @@ def is_normalised(sketch: Sketch, term: Term, at: Subscripts) -> bool:
     if node and not factor.divides:
         is_reciprocal = isinstance(node.operator, ops.Div) and _is_number(node.inputs[0], 1)
         node = sketch.producers.get(node.inputs[1]) if is_reciprocal else None
-    weights = _through_index_maps(sketch, Element(term.value, at)).value
+    weights = _through_index_maps(sketch, guarded).value
     is_positive = weights in sketch.producers and isinstance(sketch.producers[weights].operator, ops.Exp)
     return node is not None and _is_reduction(node, "sum") and node.inputs[0] is weights and is_positive
 

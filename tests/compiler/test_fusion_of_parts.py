@@ -62,6 +62,7 @@ def products(text):
 
 
 LAYER = "w = weight f32[16, 24] seeded; b = weight f32[24] seeded; h = x @ w + b; "
+BLOCK = "v = weight f32[24, 24] seeded; n = h / sqrt(reduce(h * h, kind=sum, axes=[2])); r = h + n @ v; "
 HALVES = "g = slice(h, axis=2, start=0, count=12); u = slice(h, axis=2, start=12, count=12); "
 
 
@@ -74,8 +75,19 @@ HALVES = "g = slice(h, axis=2, start=0, count=12); u = slice(h, axis=2, start=12
         (HALVES + "y = exp(g); z = exp(u)", "y, z", [(3, "T", 24)]),
         ("y = slice(h, axis=2, start=3, count=2)", "y, h", [(3, "T", 24)]),
         ("t = tanh(h); y = slice(t, axis=2, start=3, count=2); z = exp(h)", "y, z", [(3, "T", 24)]),
+        (BLOCK + "y = slice(r, axis=1, start=T - 1, count=1)", "y", [(3, 1, 24)] * 2),
+        (BLOCK + "y = slice(r, axis=2, start=3, count=2)", "y", [(3, "T", 24), (3, "T", 2)]),
     ],
-    ids=["last token", "one of a batch", "gate", "parts that never meet", "returned whole", "read whole"],
+    ids=[
+        "last token",
+        "one of a batch",
+        "gate",
+        "parts that never meet",
+        "returned whole",
+        "read whole",
+        "a block",
+        "columns",
+    ],
 )
 def test_a_slice_narrows_a_product_that_nothing_else_needs(body, outputs, shapes):
     found = products(model("x: f32[3, T, 16]", LAYER + body, outputs, "dim T = 1..40"))

@@ -30,12 +30,17 @@ TOKENS = "q: f32[1, 402, 4, 16], k: f32[1, 402, 4, 16], v: f32[1, 402, 4, 16]"
             TOKENS,
             's = einsum(k, q / 3, equation="aecd,abcd->acbe"); y = einsum(softmax(s), v, equation="acbe,aecd->abcd")',
         ),
-        (HEADS, "y = softmax(cast(q @ k, to=f64)) @ cast(v, to=f64)"),
     ],
-    ids=["flattened", "einsum", "keras", "wider"],
+    ids=["flattened", "einsum", "keras"],
 )
 def test_attention_in_other_shapes_is_one_kernel(inputs, body):
     assert templates(check(model(inputs, body))) == ["pipeline"]
+
+
+def test_attention_that_widens_its_scores_can_stream():
+    """Whether it pays depends on the CPU: both products share a register tile, of which doubles leave floats half."""
+    plan = check(model(HEADS, "y = softmax(cast(q @ k, to=f64)) @ cast(v, to=f64)"), fusion=ONE_KERNEL)
+    assert plan.steps[0].schedule.chunk
 
 
 def test_attention_over_bounded_tokens_may_flatten_its_heads():

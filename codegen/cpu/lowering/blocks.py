@@ -16,12 +16,14 @@ from ...tir.memory import StridedArray
 from ...tir.scalar import codes, halves
 from ...tir.scalar.vector import Vector
 from ...tir.vectors import lanes
-from ..loops import span
+from ..loops import LINE_BYTES, span
 from .accumulators import Accumulators
 from .staging import LeftOperand, Locate, is_stale
 
 TWO_TO_THE_23 = 0x4B000000
 """The bits of that float32, in whose mantissa a code counts in ones."""
+
+AHEAD_BYTES = 2048
 
 FLOATS = MicroKernel.plain(DType.F32)
 
@@ -137,6 +139,12 @@ class BlockProduct:
         bits, depth, count = self.format.bits, self.inner.depth, self.format.size // self.per_word
         mask = sum(((1 << bits) - 1) << slot * WORD_BITS // depth for slot in range(depth))
         with self.code.loop("word", count) as word:
+            if self.left.dot.rows[0].range.most <= self.left.config.rows:
+                # One pass over the weights does so much to each line that the processor's own prefetcher falls behind.
+                for offset in range(0, 4 * self.columns, LINE_BYTES):
+                    self.function.prefetch(
+                        panel, panel.address((block, 4 * word * self.columns + offset)) + AHEAD_BYTES
+                    )
             loaded = [
                 words.load_as(panel, panel.address((block, 4 * (word * self.columns + start))), "uint32", 4, self.width)
                 for start in range(0, breadth, self.width)

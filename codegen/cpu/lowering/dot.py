@@ -17,14 +17,13 @@ from ...tir.memory import StridedArray
 from ...tir.scalar import packs
 from ...tir.scalar.vector import Vector
 from ..configs import RegisterTiling
-from ..loops import by_width, span, vectors
+from ..loops import LINE_BYTES, by_width, span, vectors
 from .accumulators import Accumulators, Location
 from .blocks import BlockProduct
 from .computed_panels import computed_panel
 from .staging import LeftOperand
 from .task import Task
 
-LINE_BYTES = 64
 EVEN_BYTES = 0x00FF00FF
 LIGHT_EPILOGUE = 12
 """Up to this many operations per element, the epilogue is unrolled and runs straight from the registers."""
