@@ -86,7 +86,7 @@ def _whisper(size):
     return inputs | {"use_cache_branch": np.array([past > 0])}
 
 
-_PICTURES = [(96, 96), (512, 544), (960, 960)]
+_PICTURES = [(96, 96), (224, 224), (256, 256), (512, 544), (960, 960)]
 _SILERO = {"shapes": {"input": "BxN", "state": "2xBx128"}, "dims": {"B": "1..8", "N": "288,576"}}
 _WHISPER = {
     "batch_size": 1,
@@ -109,7 +109,7 @@ CASES = {
     "unet": Case(
         "unet",
         {"dims": dict.fromkeys(("height", "width"), "96..960")},
-        [(96, 96), (517, 543), (960, 960)],
+        [(96, 96), (241, 241), (517, 543), (960, 960)],
         partial(_picture, "x"),
     ),
     "resized_resnet50": Case(

@@ -35,6 +35,8 @@ class Symbol:
     high: int
     step: int = field(default=1, repr=False)
     remainder: int = field(default=0, repr=False)
+    priced_at: int | None = None
+    """Where that is not the middle of the range."""
 
     @property
     def dimension(self) -> Dimension:
@@ -54,7 +56,7 @@ class Symbol:
     @property
     def likely(self) -> int:
         """The size for which kernels are priced. Memory is allocated for `high`."""
-        return (self.low + self.high + 1) // 2
+        return (self.low + self.high + 1) // 2 if self.priced_at is None else self.priced_at
 
     def __str__(self) -> str:
         return self.name if self.step == 1 else f"({self.name} // {self.step})"

@@ -4,13 +4,12 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
-from sketchfuse.ir.fusion.verdict import Verdict
-
 from ..step import Step
-from .forms import Form, Forms, Key, bytes_apart, demands_on, forms_of
+from .forms import Form, Forms, Key, bytes_apart, demands_on, forms_of, weights_of
 from .planner import Plan
-from .scheduler import Scheduler
+from .scheduler import Choice, Scheduler
 
+AFFORDABLE = 1.05
 UNFUSING = 3
 """How many times slower a kernel is taken to become if no config of it reads a form, so that it must be taken apart."""
 
@@ -32,7 +31,7 @@ def common_forms(plans: Sequence[Plan], scheduler: Scheduler) -> Forms:
         known = step.sketch.signature, demands_on(step.job, wanted)
         if known not in prices:
             choice = replace(scheduler, forms=wanted).choose(step.job)
-            if not isinstance(choice, Verdict) and not choice.penalty:
+            if isinstance(choice, Choice) and not choice.penalty:
                 prices[known] = choice.seconds
             else:
                 # Any kernel can be taken apart, but weights that one packs together need not be siblings in another.
@@ -49,6 +48,16 @@ def common_forms(plans: Sequence[Plan], scheduler: Scheduler) -> Forms:
             best = min(free, key=slowdown) if len(free) > 1 else free[0]
             settled |= dict.fromkeys(best.sources, best)
     return settled
+
+
+def affordable(plan: Plan, forms: Forms, scheduler: Scheduler) -> Forms:
+    """Those of the forms that would hardly slow the kernels that read them."""
+    held, kept = replace(scheduler, forms=forms), {}
+    for step in plan.steps:
+        choice = held.choose(step.job) if weights_of(step.job) else None
+        if isinstance(choice, Choice) and choice.price <= AFFORDABLE * step.estimate.seconds:
+            kept |= {key: forms[key] for key in weights_of(step.job).values() if key in forms}
+    return kept
 
 
 def keeps_to(plan: Plan, forms: Forms) -> bool:

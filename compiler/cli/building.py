@@ -70,6 +70,5 @@ def import_command(model: Path, output: Path, **given: Any) -> None:
     options = flags.options_of(given)
     if len(options.bindings) > 1:
         raise UserError("--dim: a .sf file is written for one size or one range of each dimension, not for a list")
-    (graph,) = api.read_graphs(model, options)
-    files = write_sf(graph, output)
+    files = write_sf(api.read_graphs(model, options)[-1], output)
     say(f"Wrote {' and '.join(map(str, files))}.")

@@ -9,8 +9,6 @@ from sketchfuse.codegen.emission import tile_listing
 from sketchfuse.ir.errors import UserError
 
 from ..driver import api
-from ..frontends.bindings import shell_word
-from ..frontends.state import step_sizes
 from ..overrides.plan_file import plan_text
 from ..system.files import write_text
 from ..workbench.report import describe, generated_sources
@@ -50,11 +48,10 @@ def explain(
     with progress_bar() as progress:
         graphs = api.read_graphs(model, options, progress)
         # The others are planned too, since the weights that they share have a say in its schedules.
-        first = len(graphs) - len(options.bindings)
+        first = api.first_asked_for(graphs, options)
         graph, plan = graphs[first], api.make_plans(graphs, options.targets, options, progress)[first]
         if first:
-            sizes = " ".join(f"--dim {shell_word(f'{name}={size}')}" for name, size in step_sizes(graph).items())
-            notify(f"Single steps have a variant of their own; to see it, give {sizes}.")
+            notify("This is the variant for the whole of each range. Small sizes have another; --dump-ir shows both.")
     if not profile:
         api.warn_of_unused_tuning([plan], options)
     measured = {}

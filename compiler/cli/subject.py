@@ -75,7 +75,7 @@ def opened(subject: Path, given: Mapping[str, Any]) -> Iterator[tuple[Model, dic
         flags.warn_of_unkept_package(given)
         options = _for_this_device(flags.options_of(given), given)
         graphs = graphs_of(subject, options)
-        inputs = graph_inputs(given["input_files"], graphs[0])
+        inputs = graph_inputs(given["input_files"], graphs[api.first_asked_for(graphs, options)])
         with compiled(graphs, options, flags.placement_of(given)) as model:
             yield model, inputs
 

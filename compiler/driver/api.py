@@ -13,19 +13,20 @@ from sketchfuse.codegen.emission import tile_listing
 from sketchfuse.codegen.package import check_destination, check_name
 from sketchfuse.codegen.plan.forms import Forms
 from sketchfuse.codegen.plan.planner import Plan
-from sketchfuse.codegen.plan.sharing import common_forms, keeps_to
+from sketchfuse.codegen.plan.sharing import affordable, common_forms, keeps_to
 from sketchfuse.codegen.target import Target
 from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.graph import Graph
 from sketchfuse.ir.printer import to_text
 
-from ..frontends.state import step_sizes, with_state
+from ..frontends.state import with_state
 from ..fusion.policies import POLICIES
 from ..overrides.tuned import TuningWarning, tuned, unused_choices
 from ..planning import Observer, make_scheduler, plan_graph
 from ..system.files import write_text
 from ..system.limits import memory_blamed
 from . import building, cache
+from .narrower import is_part_of_a_range, narrower_sizes
 from .options import Options, PathName
 from .reading import read_source, source_of
 
@@ -55,14 +56,19 @@ def compile(model: object, output: PathName, *, progress: Progress = silent, **o
 
 
 def read_graphs(model: object, options: Options, progress: Progress = silent) -> list[Graph]:
-    """The model under each of the options' bindings. If its state grows by a range, single steps come first."""
+    """The model under each of the options' bindings. Any narrower variants come before those."""
     progress("Reading the model", 0, 1)
     patterns, source = options.state_patterns, source_of(model)
     graphs = with_state([read_source(source, options, bindings) for bindings in options.bindings], patterns)
-    if single := step_sizes(graphs[0]):
-        stepping = replace(options, dims={**options.dims, **single})
-        graphs = with_state([*(read_source(source, options, each) for each in stepping.bindings), *graphs], patterns)
+    if sizes := narrower_sizes(graphs[0]):
+        narrower = replace(options, dims={**options.dims, **sizes})
+        graphs = with_state([*(read_source(source, options, each) for each in narrower.bindings), *graphs], patterns)
     return graphs
+
+
+def first_asked_for(graphs: Sequence[Graph], options: Options) -> int:
+    """The position, among those of `read_graphs`, of the graph for the options' first bindings."""
+    return len(graphs) - len(options.bindings)
 
 
 def compile_graphs(graphs: Sequence[Graph], output: PathName, options: Options, progress: Progress = silent) -> None:
@@ -108,13 +114,18 @@ def make_plans(
     for number, (pair, part) in enumerate(zip(pairs, parts, strict=True), 1):
         progress(f"Fusing (variant {number} of {len(pairs)})" if part else "Fusing", 0, 1)
         plans.append(make_plan(*pair, options, part))
+    # The small end of a range is there for the sake of other forms. It has no say, and shares only what is cheap.
+    is_bound = [not is_part_of_a_range(graph, graphs) for graph, _ in pairs]
     for first, target in enumerate(targets if len(graphs) > 1 else ()):
         progress("Sharing weights", first, len(targets))
+        numbers = range(first, len(plans), len(targets))
         with options.loaded_plugins.blamed():
-            forms = common_forms(plans[first :: len(targets)], make_scheduler(target, options.settings))
-        for number in range(first, len(plans), len(targets)):
-            if not keeps_to(plans[number], forms):
-                plans[number] = make_plan(*pairs[number], options, parts[number], forms)
+            scheduler = make_scheduler(target, options.settings)
+            forms = common_forms([plans[number] for number in numbers if is_bound[number]], scheduler)
+            own = {at: forms if is_bound[at] else affordable(plans[at], forms, scheduler) for at in numbers}
+        for number in numbers:
+            if not keeps_to(plans[number], own[number]):
+                plans[number] = make_plan(*pairs[number], options, parts[number], own[number])
     return plans
 
 

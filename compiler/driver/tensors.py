@@ -90,7 +90,9 @@ def example_of_package(model: Model, bindings: Bindings | None = None) -> dict[s
     """As `example_of_graph`, for the first variant that the bindings fit."""
     bindings = bindings or Bindings()
     refusals, tensors = [], model.inputs | model.state
-    for variant in model.manifest["variants"]:
+    # Narrower variants stand first, but it is the whole of a range whose middle is wanted.
+    variants = sorted(model.manifest["variants"], key=lambda each: -sum(sizes[1] for sizes in each["symbols"].values()))
+    for variant in variants:
         try:
             shapes = _shapes_in(variant, bindings)
         except UserError as refusal:

@@ -39,18 +39,6 @@ def with_state(graphs: Sequence[Graph], patterns: Sequence[tuple[str, str]]) -> 
     ]
 
 
-def step_sizes(graph: Graph) -> dict[str, int]:
-    """The ranges by which the state grows, each at the size of a single step."""
-    outputs = list(graph.outputs.values())
-    growths = (
-        outputs[state.output].shape[state.axis] - graph.inputs[state.input].shape[state.axis]
-        for state in graph.state
-        if state.axis is not None
-    )
-    growing = set(map(index.symbol_named_by, growths))
-    return {symbol.name: 1 for symbol in graph.symbols if symbol in growing and 1 in symbol.sizes}
-
-
 def _pairs(graph: Graph, patterns: Sequence[tuple[str, str]]) -> dict[str, str]:
     """Inputs by output, in the order of the inputs."""
     inputs = [value.name for value in graph.inputs]

@@ -21,8 +21,8 @@ from .array_files import read_numpy
 from .bindings import Bindings
 from .formulas import DIM_EXAMPLE, LARGEST_EXTENT, formula
 
-Sizes: TypeAlias = int | Sequence[int] | range | str
-"""One size, a list of sizes, or a range; or any of them, or a formula, as `--dim` spells it."""
+Sizes: TypeAlias = int | Sequence[int] | range | str | index.Expression
+"""One size, a list of sizes, a range or its symbol; or any of them, or a formula, as `--dim` spells it."""
 
 MOST_VARIANTS = 64
 
@@ -105,6 +105,8 @@ def _axes(name: str, given: Sequence[int | str] | str, names: Sequence[str]) -> 
 
 def _choices(name: str, given: Sizes) -> tuple[Dimension, ...]:
     place = f"--dim {name}"
+    if isinstance(given, index.Expression):
+        return (given,)
     if isinstance(given, range) and given:
         given = f"{min(given[0], given[-1])}..{max(given[0], given[-1])}:{abs(given.step)}"
     if isinstance(given, str) and ".." in given:

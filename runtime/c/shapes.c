@@ -123,10 +123,11 @@ static void list_sizes(const int64_t *const *shapes, Axis at, size_t agreed, ske
     size_t count = 0;
     for (size_t variant = 0; variant < tables.variant_count; variant++) {
         InputAxis allowed = tables.variants[variant].input_axes[at.number];
-        bool is_new = first_out_of_bounds(variant, shapes).number >= agreed;
-        for (size_t seen = 0; seen < count; seen++)
-            is_new &= sizes[seen].low != allowed.low || sizes[seen].high != allowed.high;
-        if (is_new) sizes[count++] = allowed;
+        bool applies = first_out_of_bounds(variant, shapes).number >= agreed;
+        size_t place = 0;
+        /* A narrower variant comes before the range that it is a part of, which then takes its place. */
+        while (place < count && (sizes[place].low < allowed.low || sizes[place].high > allowed.high)) place++;
+        if (applies) sizes[place] = allowed, count += place == count;
     }
     for (size_t number = 0; number < count; number++) {
         long long low = sizes[number].low, high = sizes[number].high;

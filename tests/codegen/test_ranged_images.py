@@ -1,11 +1,17 @@
 """Windows that move over axes whose size is known only at run time."""
 
 import pytest
-from kernels import ONE_KERNEL, check, model, plan_of
+from command_line import sketchfuse, written
+from kernels import ONE_KERNEL, assert_close, check, model, plan_of
+from onnx_models import random
 
+from sketchfuse.compiler import compile
 from sketchfuse.compiler.driver.options import Options
+from sketchfuse.compiler.frontends.sf import parse_sf
 from sketchfuse.compiler.planning import Settings, make_scheduler
 from sketchfuse.ir.errors import UserError
+from sketchfuse.ir.interpreter import interpret
+from sketchfuse.runtime import PackageError, load
 
 RANGES = "dim H = 3..40\ndim W = 3..45"
 SIZES = [{"H": 3, "W": 3}, {"H": 4, "W": 45}, {"H": 40, "W": 5}, {"H": 19, "W": 26}, {"H": 40, "W": 45}]
@@ -58,3 +64,20 @@ def test_a_window_must_fit_the_smallest_image():
     text = model("x: f32[1, 2, H, W]", "w = weight f32[2, 2, 5, 5] seeded; y = conv2d(x, w)", dimensions=RANGES)
     with pytest.raises(UserError, match="a window of 5 does not fit in 3 padded elements, at the low end of the range"):
         plan_of(text)
+
+
+def test_the_small_end_of_a_wide_range_has_a_variant_of_its_own(tmp_path, target):
+    text = model("x: f32[1, 20, H, W]", CASES["3x3"], dimensions="dim H = 16..320:8\ndim W = 5..300")
+    source = written(tmp_path / "m.sf", text)
+    with load(compile(source, tmp_path / "package", target=target)) as package:
+        ranges = [variant["symbols"] for variant in package.manifest["variants"]]
+        assert ranges == [{"H": [16, 80, 8], "W": [5, 75]}, {"H": [16, 320, 8], "W": [5, 300]}]
+        for shape in ((16, 5), (80, 75), (88, 75), (16, 76)):
+            inputs = {"x": random(1, 20, *shape)}
+            assert_close(package.run(inputs), interpret(parse_sf(text), inputs))
+        with pytest.raises(PackageError, match="axis 2 must be from 16 to 320 in steps of 8, as in"):
+            package.run({"x": random(1, 20, 328, 9)})
+    for subject in ([tmp_path / "package"], [source, "--target", target]):
+        assert "x f32[1, 20, 168, 153]" in sketchfuse("run", *subject).err
+    sketchfuse("import", source, "-o", tmp_path / "again.sf")
+    assert "dim H = 16..320:8" in (tmp_path / "again.sf").read_text()

@@ -223,7 +223,7 @@ def test_the_commands_take_a_model_with_state(source, tmp_path):
     assert "present.0.key f32[1, 2, 3, 32]" in sketchfuse("run", tmp_path / "p", "--input", tmp_path / "in.npz").out
     timed = sketchfuse("bench", tmp_path / "p", "--dim", "past=40", "--rounds", 1, "--profile")
     assert "mask i64[1, 41]" in timed.err
-    assert "give --dim new=1" in sketchfuse("explain", source, *FLAGS).err
+    assert "Small sizes have another" in sketchfuse("explain", source, *FLAGS).err
 
 
 def test_sixty_inputs_are_summarised(tmp_path):

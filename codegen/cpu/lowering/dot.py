@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 
 from sketchfuse.ir import index
 from sketchfuse.ir.fusion.work import operations_in
@@ -29,6 +30,7 @@ LIGHT_EPILOGUE = 12
 """Up to this many operations per element, the epilogue is unrolled and runs straight from the registers."""
 
 LONGEST_UNROLLED_RUN = 24
+LOWEST_HALVED_TILE = 4
 
 
 @dataclass(frozen=True)
@@ -84,8 +86,10 @@ class Multiplier:
                 body(RowTile(number, start + number * height, height, height))
         known = _leftovers(self.point.axis(self.rows), height)
         if known is None:
-            with code.when(code.differ(rest, 0)):
-                body(RowTile(full, start + full * height, height, rest))
+            # The rows that a tile repeats are wasted, which shows in a run of few rows. So there is a lower tile too.
+            for fewest, most in pairwise((0, height // 2, height) if height >= LOWEST_HALVED_TILE else (0, height)):
+                with code.when(code.at_most((fewest + 1, rest), (rest, most))):
+                    body(RowTile(full, start + full * height, most, code.in_range(rest, most + 1, "rest")))
         for count in known or ():
             with code.when(code.at_most((rest, count), (count, rest))):
                 body(RowTile(full, start + full * height, count, count))
