@@ -10,6 +10,7 @@ from .planner import Plan
 from .scheduler import Choice, Scheduler
 
 AFFORDABLE = 1.05
+"""How many times slower a kernel may become for a form that its variant is free to refuse."""
 UNFUSING = 3
 """How many times slower a kernel is taken to become if no config of it reads a form, so that it must be taken apart."""
 
@@ -52,7 +53,7 @@ def common_forms(plans: Sequence[Plan], scheduler: Scheduler) -> Forms:
 
 def affordable(plan: Plan, forms: Forms, scheduler: Scheduler) -> Forms:
     """Those of the forms that would hardly slow the kernels that read them."""
-    held, kept = replace(scheduler, forms=forms), {}
+    held, kept = replace(scheduler, forms=forms), dict[Key, Form]()
     for step in plan.steps:
         choice = held.choose(step.job) if weights_of(step.job) else None
         if isinstance(choice, Choice) and choice.price <= AFFORDABLE * step.estimate.seconds:

@@ -4,6 +4,7 @@ import itertools
 import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,7 +23,7 @@ from sketchfuse.ir.printer import to_text
 from ..frontends.state import with_state
 from ..fusion.policies import POLICIES
 from ..overrides.tuned import TuningWarning, tuned, unused_choices
-from ..planning import Observer, make_scheduler, plan_graph
+from ..planning import Observer, Settings, make_scheduler, plan_graph, run_passes
 from ..system.files import write_text
 from ..system.limits import memory_blamed
 from . import building, cache
@@ -62,8 +63,16 @@ def read_graphs(model: object, options: Options, progress: Progress = silent) ->
     graphs = with_state([read_source(source, options, bindings) for bindings in options.bindings], patterns)
     if sizes := narrower_sizes(graphs[0]):
         narrower = replace(options, dims={**options.dims, **sizes})
-        graphs = with_state([*(read_source(source, options, each) for each in narrower.bindings), *graphs], patterns)
+        # Nobody asked for these, so a model that is refused at such sizes, or changes its ranks, goes without them.
+        with suppress(UserError):
+            extra = [read_source(source, options, bindings) for bindings in narrower.bindings]
+            if all(_output_ranks(run_passes(graph, Settings())) == _output_ranks(graphs[0]) for graph in extra):
+                return with_state([*extra, *graphs], patterns)
     return graphs
+
+
+def _output_ranks(graph: Graph) -> dict[str, int]:
+    return {name: value.rank for name, value in graph.outputs.items()}
 
 
 def first_asked_for(graphs: Sequence[Graph], options: Options) -> int:

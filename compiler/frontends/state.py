@@ -33,10 +33,9 @@ def with_state(graphs: Sequence[Graph], patterns: Sequence[tuple[str, str]]) -> 
         return list(graphs)
     pairs = _pairs(graphs[0], patterns)
     # One buffer serves all the variants, so they must agree on how it is laid out.
-    axes = [{_appended_axis(graph, output, input) for graph in graphs} for output, input in pairs.items()]
-    return [
-        _marked(graph, pairs, [found.copy().pop() if len(found) == 1 else None for found in axes]) for graph in graphs
-    ]
+    found = [{_appended_axis(graph, output, input) for graph in graphs} for output, input in pairs.items()]
+    axes = [None if others else axis for axis, *others in found]
+    return [_marked(graph, pairs, axes) for graph in graphs]
 
 
 def _pairs(graph: Graph, patterns: Sequence[tuple[str, str]]) -> dict[str, str]:

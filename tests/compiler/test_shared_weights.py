@@ -2,7 +2,9 @@
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
+from command_line import sketchfuse
 from decoders import DIMS, STATE, Oracle, decoder
 from onnx import numpy_helper
 from onnx_models import assert_same, compiled, expected, inputs_for, parse, random
@@ -62,6 +64,16 @@ def test_a_tied_embedding_is_stored_once(target):
             np.testing.assert_array_equal(outputs["x"], random(3001, 130)[ids])
     with compiled(model, target=target, dims={"N": 1}, disable="tie-tables") as package:
         assert stored_bytes(package) >= 2 * model_bytes(model)
+
+
+def test_the_plan_of_a_tied_model_replays(tmp_path):
+    model, plan = parse(TIED, table=random(301, 64)), tmp_path / "plan.toml"
+    onnx.save(model, tmp_path / "m.onnx")
+    sketchfuse("explain", tmp_path / "m.onnx", "--dim", "N=3", "--plan", plan, "--html", tmp_path / "page.html")
+    inputs = {"ids": np.array([300, 0, 7])}
+    with compiled(model, dims={"N": 3}, fusion=plan) as package:
+        assert stored_bytes(package) < 1.2 * model_bytes(model)
+        assert_same(package.run(inputs), expected(model, inputs))
 
 
 def test_a_table_that_differs_in_one_element_keeps_its_own():

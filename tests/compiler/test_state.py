@@ -130,6 +130,14 @@ def test_single_steps_have_kernels_of_their_own(package):
     assert [variant["inputs"]["tokens"] for variant in variants] == [[1, 1], [1, "new"]]
 
 
+def test_a_model_that_cannot_take_a_single_step_goes_without_them():
+    network = parse("""g (float[past] log, float[new] x) => (longer, y) <int64[1] third = {2}> {
+        longer = Concat <axis = 0> (log, x)  y = Gather(x, third) }""")
+    with compiled(network, state="longer=log", dims={"past": "0..9", "new": "1..5"}) as loaded:
+        assert len(loaded.manifest["variants"]) == 1
+        assert loaded.run({"x": np.float32([5, 6, 7])})["y"] == 7
+
+
 @pytest.mark.parametrize("batch", ["1..3", [1, 3]])
 def test_a_new_state_takes_its_batch_from_the_first_run(batch):
     small = decoder(layers=1)
