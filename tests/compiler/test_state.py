@@ -229,7 +229,7 @@ def test_the_commands_take_a_model_with_state(source, tmp_path):
     for subject in ([tmp_path / "p"], [source, *FLAGS]):
         sketchfuse("verify", *subject, "--input", tmp_path / "in.npz", "--expect", tmp_path / "out.npz")
     assert "present.0.key f32[1, 2, 3, 32]" in sketchfuse("run", tmp_path / "p", "--input", tmp_path / "in.npz").out
-    timed = sketchfuse("bench", tmp_path / "p", "--dim", "past=40", "--rounds", 1, "--profile")
+    timed = sketchfuse("bench", tmp_path / "p", "--dim", "past=40", "--dim", "new=1", "--rounds", 1, "--profile")
     assert "mask i64[1, 41]" in timed.err
     assert "Small sizes have another" in sketchfuse("explain", source, *FLAGS).err
 
