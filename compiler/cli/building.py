@@ -14,6 +14,7 @@ from sketchfuse.ir.types import shape_text
 from sketchfuse.runtime.manifest import MANIFEST
 
 from ..driver import api
+from ..driver.reading import read_source, source_of
 from ..driver.tensors import summarised
 from . import flags
 from .process import notify
@@ -70,5 +71,5 @@ def import_command(model: Path, output: Path, **given: Any) -> None:
     options = flags.options_of(given)
     if len(options.bindings) > 1:
         raise UserError("--dim: a .sf file is written for one size or one range of each dimension, not for a list")
-    files = write_sf(api.read_graphs(model, options)[-1], output)
+    files = write_sf(read_source(source_of(model), options, options.bindings[0]), output)
     say(f"Wrote {' and '.join(map(str, files))}.")

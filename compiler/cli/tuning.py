@@ -81,7 +81,8 @@ def tune(
     def inputs(graph: Graph) -> Mapping[str, Array]:
         if files and tensors.takes(graph, arrays := graph_inputs(files, graph)):
             return arrays
-        if files and len(graphs) == 1:
+        # A narrower variant need not take the files, but the one that was asked for must.
+        if files and len(options.bindings) == 1 and graph is graphs[-1]:
             raise UserError(f"--input: the model takes {tensors.summarised(tensors.example_of_graph(graph))}")
         return graph_inputs((), graph)
 

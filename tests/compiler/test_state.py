@@ -245,6 +245,10 @@ def test_sixty_inputs_are_summarised(tmp_path):
 def test_tuning_and_ablation_replay_the_same_step(tmp_path):
     flags = [written(tmp_path / "m.sf", LOG), "--state", "y=log", "--dim", "past=0..6", "--dim", "new=1..4"]
     assert "warning" not in sketchfuse("tune", *flags, "-o", tmp_path / "log", "--trials", 2).err
+    np.save(tmp_path / "long.npy", random(9, 3))
+    assert "--input: the model takes" in refusal(
+        "tune", *flags, "-o", tmp_path / "log2", "--input", f"x={tmp_path}/long.npy"
+    )
     sketchfuse("ablate", *flags, "--variant", "--fusion none", "--rounds", 1)
 
 
