@@ -147,18 +147,18 @@ class Direct(TileSchedule):
         )
 
     def _arithmetic_seconds(self, job: Job) -> float:
-        products = tuple(map(Product.of, job.sketch.roots))
-        cycles = _tile_cycles(products, (self.rows, self.columns), native_lanes(job, products[0].dtype))
-        kernel = micro_kernel(job, job.sketch.roots[0])
+        products, first = tuple(map(Product.of, job.sketch.roots)), job.sketch.roots[0]
+        width, kernel = native_lanes(job, products[0].dtype), micro_kernel(job, first)
+        cycles = _tile_cycles(products, (self.rows, self.columns), width)
         tile = min(self.rows, index.likely(products[0].rows)), self.columns
-        cycles *= kernel.relative_time * spilling(cpu(job), native_lanes(job, products[0].dtype), kernel, tile)
+        cycles *= kernel.relative_time * spilling(cpu(job), width, kernel, tile)
         if kernel.inner:
             # Floats are decoded once for each block of rows. Integers are unpacked for each row tile, but far faster.
             vectors = sum(index.likely(root.inputs[1].type.elements) for root in job.sketch.roots) / native_lanes(job)
             passes = self._units(job)[0] / 8 / kernel.inner.depth if kernel.inner.instruction else self.row_blocks
             cycles += vectors * passes * DECODING_CYCLES
-        if is_thin(root := job.sketch.roots[0]) and not is_packed(job, root):
-            cycles += index.likely(root.inputs[1].type.elements) * THIN_COPY_CYCLES
+        if is_thin(first) and not is_packed(job, first):
+            cycles += index.likely(first.inputs[1].type.elements) * THIN_COPY_CYCLES
         return seconds_of(cpu(job), cycles)
 
     def estimate(self, job: Job) -> float:

@@ -10,14 +10,17 @@ from .block_panels import BlockPanels
 
 
 def unpacked(builder: Builder, sketch: Sketch, weights: Value, packing: Sketch | None) -> Value | None:
-    """`weights` is the right operand in `sketch`. None if the packing does more than move its elements."""
+    """`weights` is the right operand in `sketch`. None if the packing does more than move its elements.
+
+    A packing ends in a copy, which needs no undoing.
+    """
     if packing is None:
         copies: dict[Value, Value] = {}
         for node in sketch.part([weights]).nodes:
             copies[node.output] = builder.add(node.operator, *(copies.get(value, value) for value in node.inputs))
         return copies.get(weights, weights)
-    first, *later = packing.nodes
-    is_blocks = isinstance(first.operator, BlockPanels) and not later
+    first = packing.nodes[0]
+    is_blocks = isinstance(first.operator, BlockPanels) and len(packing.nodes) == 2
     if not is_blocks and not (first.inputs == (weights,) and all(map(_only_moves, packing.nodes))):
         return None
     (data,) = interpret(Graph("packing", (), packing.nodes, {"packed": packing.outputs[0]}), {}).values()
@@ -25,13 +28,13 @@ def unpacked(builder: Builder, sketch: Sketch, weights: Value, packing: Sketch |
     result = builder.constant(data, name=f"{weights.name}.packed")
     if isinstance(first.operator, BlockPanels):
         return first.operator.weights_in(builder, result, weights.dtype)
-    for node in reversed(packing.nodes):
+    for node in reversed(packing.nodes[:-1]):
         result = _undone(builder, node, result)
     return result
 
 
 def _only_moves(node: Node) -> bool:
-    return isinstance(node.operator, ops.Reshape | ops.Transpose | ops.Pad)
+    return isinstance(node.operator, ops.Reshape | ops.Transpose | ops.Pad | ops.Copy)
 
 
 def _undone(builder: Builder, node: Node, result: Value) -> Value:

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from sketchfuse.ir import ops
 from sketchfuse.ir.builder import Builder
 from sketchfuse.ir.fusion.sketch import Sketch
 from sketchfuse.ir.graph import Value
@@ -47,9 +48,10 @@ def weights_of(job: Job) -> dict[Value, Key]:
 
 
 def recipes(job: Job, schedule: Schedule) -> list[Sketch]:
-    """What computes each packed tensor."""
+    """What computes each packed tensor. Each ends in a copy, since a schedule may ask for a tensor as it is."""
     builder = Builder()
-    packed = schedule.pack(job, builder)
+    with builder.origin(*(name for root in job.sketch.roots for name in root.origins)):
+        packed = [builder.add(ops.Copy(), value, name="packed") for value in schedule.pack(job, builder)]
     whole = Sketch((*job.sketch.nodes, *builder.nodes), ())
     return [whole.part([value]) for value in packed]
 

@@ -7,7 +7,6 @@ from functools import partial
 import numpy as np
 
 from sketchfuse.ir import ops
-from sketchfuse.ir.builder import Builder
 from sketchfuse.ir.errors import CompilerBug
 from sketchfuse.ir.fusion.sketch import Sketch, is_literal
 from sketchfuse.ir.fusion.verdict import Verdict
@@ -26,6 +25,7 @@ from ..target import Target
 from ..view import Storage, View
 from . import hosting
 from .arena import plan_arena
+from .forms import recipes
 from .layout import dense_view, lay_out
 from .scheduler import Choice, Scheduler
 
@@ -118,12 +118,10 @@ class _Planner:
         self.steps: list[Step] = []
 
     def add(self, job: Job, choice: Choice, stage: list[Step]) -> None:
-        sketch = job.sketch
-        builder = Builder()
-        with builder.origin(*(name for root in sketch.roots for name in root.origins)):
-            packed = tuple(builder.add(ops.Copy(), each, name="packed") for each in choice.schedule.pack(job, builder))
-        for value in packed:
-            self._pack(Sketch((*sketch.nodes, *builder.nodes), ()).part([value]))
+        sketch, packings = job.sketch, recipes(job, choice.schedule)
+        packed = tuple(packing.outputs[0] for packing in packings)
+        for packing in packings:
+            self._pack(packing)
         for value in sketch.inputs:
             if value not in self.views:
                 self._add_weight(Sketch((), ()), value, self._stored_type(value, [value]))

@@ -8,11 +8,10 @@ from sketchfuse.codegen.build import assemble
 from sketchfuse.codegen.package import check_name, write_package
 from sketchfuse.codegen.package.toolchain import compiler_command
 from sketchfuse.codegen.package.writer import check_embeddable, drafted
+from sketchfuse.codegen.plan.forms import recipes
 from sketchfuse.codegen.plan.planner import Plan
 from sketchfuse.codegen.program import Program, Variant, Weight
 from sketchfuse.codegen.view import Storage
-from sketchfuse.ir.builder import Builder
-from sketchfuse.ir.fusion.sketch import Sketch
 
 from ..system.forking import ahead
 from ..system.limits import memory_blamed, require_memory
@@ -68,9 +67,8 @@ def _weights_read(plan: Plan) -> list[Weight]:
     """Without those that a schedule packs, since a kernel that has the packed form may not read them."""
     storages: set[Storage] = set()
     for step in (*plan.prepare, *plan.steps):
-        builder = Builder()
-        packed = step.schedule.pack(step.job, builder) if step.packed else ()
-        sources = {*packed, *Sketch((*step.sketch.nodes, *builder.nodes), ()).part(packed).inputs}
+        packings = recipes(step.job, step.schedule) if step.packed else ()
+        sources = {value for packing in packings for value in packing.inputs}
         storages |= {plan.views[value].storage for value in step.tensors if value not in sources}
     return [weight for storage, weight in plan.weights.items() if storage in storages]
 

@@ -162,6 +162,8 @@ sketchfuse_status bad_index(size_t lookup, int64_t status, sketchfuse_error *err
 
 /* Tensors are numbered through the inputs and on through the outputs. */
 const sketchfuse_tensor *tensor_at(size_t number);
+/* Whether an input or output is the caller's, and not a part of the model's state. */
+bool is_callers(size_t number);
 const Value *extents_of(size_t variant, size_t number);
 size_t tensor_bytes(const Selection *selection, size_t number);
 /* Of tasks or work-groups. */

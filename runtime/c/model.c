@@ -124,8 +124,8 @@ void package_destroy(package_instance *instance) {
 
 static sketchfuse_status check_buffers(const Call *call, sketchfuse_error *error) {
     size_t inputs = input_count();
-    for (size_t number = 0; number < inputs + tables.description.output_count; number++) {
-        if (number >= tables.description.input_count && number < inputs) continue;
+    for (size_t number = 0; number < inputs + output_count(); number++) {
+        if (!is_callers(number)) continue;
         const sketchfuse_tensor *tensor = tensor_at(number);
         const void *const *buffers = number < inputs ? call->inputs : (const void *const *)call->outputs;
         const void *buffer = buffers ? buffers[number < inputs ? number : number - inputs] : NULL;

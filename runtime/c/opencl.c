@@ -3,12 +3,6 @@
 
 static size_t tensor_count(void) { return input_count() + output_count(); }
 
-/* Whether an input or output is the caller's, and not a part of the model's state. */
-static bool is_callers(size_t number) {
-    return number < input_count() ? number < tables.description.input_count
-                                  : number - input_count() < tables.description.output_count;
-}
-
 static Handle *handles(size_t count) { return calloc(count + 1, sizeof(Handle)); }
 
 static void release(int32_t (*function)(Handle), Handle *objects, size_t count) {

@@ -6,6 +6,11 @@ const sketchfuse_tensor *tensor_at(size_t number) {
     return number < input_count() ? &model->inputs[number] : &model->outputs[number - input_count()];
 }
 
+bool is_callers(size_t number) {
+    return number < input_count() ? number < tables.description.input_count
+                                  : number - input_count() < tables.description.output_count;
+}
+
 const Value *extents_of(size_t variant, size_t number) {
     const Value *extents = tables.variants[variant].extents;
     for (size_t before = 0; before < number; before++) extents += tensor_at(before)->rank;
@@ -34,10 +39,8 @@ void select_largest(size_t number, Selection *selection) {
     variant->evaluate(selection->sizes, selection->values);
 }
 
-static bool is_state(size_t input) { return input >= tables.description.input_count; }
-
 static bool is_open(const int64_t *const *shapes, size_t input, size_t axis) {
-    return is_state(input) && shapes[input][axis] == OPEN_EXTENT;
+    return !is_callers(input) && shapes[input][axis] == OPEN_EXTENT;
 }
 
 static bool takes_shapes(size_t number, const int64_t *const *shapes, Selection *selection) {
@@ -111,7 +114,7 @@ void add_shape(const int64_t *shape, size_t rank, sketchfuse_error *error) {
 }
 
 static void blame(const int64_t *const *shapes, Axis at, sketchfuse_error *error) {
-    const char *kind = is_state(at.input) ? "the state" : "input";
+    const char *kind = is_callers(at.input) ? "input" : "the state";
     fail(error, SKETCHFUSE_BAD_SHAPE, "%s '%s' has shape ", kind, tensor_at(at.input)->name);
     add_shape(shapes[at.input], tensor_at(at.input)->rank, error);
     add_to_message(error, ", but axis %zu must be ", at.axis);
@@ -149,7 +152,7 @@ static void blame_full_state(const int64_t *const *shapes, Axis at, sketchfuse_e
 static void explain_shapes(const int64_t *const *shapes, Selection *selection, sketchfuse_error *error) {
     /* The state comes first, since an input such as a mask grows with it. */
     for (Axis at = first_axis(); exists(at); at = next_axis(at)) {
-        if (!is_state(at.input) || any_variant_allows(shapes, at)) continue;
+        if (is_callers(at.input) || any_variant_allows(shapes, at)) continue;
         blame_full_state(shapes, at, error);
         return;
     }
