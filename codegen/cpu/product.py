@@ -13,7 +13,7 @@ from sketchfuse.ir.fusion.thin import is_thin
 from sketchfuse.ir.fusion.tiling import blocks
 from sketchfuse.ir.fusion.verdict import Verdict
 from sketchfuse.ir.graph import Value
-from sketchfuse.ir.index import ceiling_divide
+from sketchfuse.ir.index import Dimension, ceiling_divide
 from sketchfuse.ir.ops.components.index_maps import Generator, IndexMap
 
 from .. import cost
@@ -223,11 +223,21 @@ class Direct(TileSchedule):
         )
         rows: Cut = partial(shares, count=count, unit=self.rows)
         if self.order != "rows" and not isinstance(tiles, int):
-            rows = partial(blocks, size=ceiling_divide(index.likely(tiles), count) * self.rows)
+            rows = partial(blocks, size=self._tiles_in_block(job, tiles, count) * self.rows)
         columns = partial(shares, count=self.column_blocks, unit=self.columns)
         is_one_block = count == 1 and images == 1 and isinstance(tiles, int)
         blocking = Blocking(rows, columns, self.columns, by_image, self.order == "columns" and not is_one_block)
         return product_grid(job.sketch, job.stages, blocking, next(iter(tensors.packed), None))
+
+    def _tiles_in_block(self, job: Job, tiles: Dimension, count: int) -> int:
+        """Where the number of row tiles varies, and a likely run has `count` blocks."""
+        problem, level2 = _Problem.of(job), cpu(job).level2_bytes
+        likely = ceiling_divide(index.likely(tiles), count)
+        if count > 1 or problem.weights <= level2:
+            return likely
+        # A second block would read all the weights again, so a longer run stays in one while its rows fit the cache.
+        fitting = level2 // 2 * problem.rows // max(problem.left * self.rows, 1)
+        return max(likely, min(fitting, index.largest(tiles)))
 
 
 def check_register_tile(rule: str, rows: int, columns: int, width: int) -> Verdict:

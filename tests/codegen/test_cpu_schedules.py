@@ -223,6 +223,13 @@ def test_a_range_of_rows_leaves_work_for_every_thread_at_its_low_end():
     assert [step.schedule.column_blocks >= 4 for step in plan.steps] == [True, True]
 
 
+def test_the_top_of_a_short_range_of_rows_reads_large_weights_once():
+    text = model("x: f32[S, 300]", "w = weight f32[300, 5003] seeded; y = matmul(x, w)", dimensions="dim S = 1..4")
+    with packaged(check(text, sizes=[{"S": rows} for rows in range(1, 5)])) as folder, load(folder) as package:
+        fewest, most = (package.profile({"x": np.ones((rows, 300), np.float32)})[0] for rows in (1, 4))
+    assert fewest.tasks == most.tasks
+
+
 def test_bf16_uses_the_dot_product_instruction():
     text = model("x: f32[168, 256]", "w = weight f32[256, 192] seeded; y = matmul(x, w)")
     plan = plan_of(text, cpu_target("znver4"), precision=DType.BF16)

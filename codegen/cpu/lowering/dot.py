@@ -30,7 +30,6 @@ LIGHT_EPILOGUE = 12
 """Up to this many operations per element, the epilogue is unrolled and runs straight from the registers."""
 
 LONGEST_UNROLLED_RUN = 24
-LOWEST_HALVED_TILE = 4
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,7 @@ class Multiplier:
         known = _leftovers(self.point.axis(self.rows), height)
         if known is None:
             # The rows that a tile repeats are wasted, which shows in a run of few rows. So there is a lower tile too.
-            for fewest, most in pairwise((0, height // 2, height) if height >= LOWEST_HALVED_TILE else (0, height)):
+            for fewest, most in pairwise(sorted({0, height // 2, height})):
                 with code.when(code.at_most((fewest + 1, rest), (rest, most))):
                     body(RowTile(full, start + full * height, most, code.in_range(rest, most + 1, "rest")))
         for count in known or ():
@@ -190,9 +189,15 @@ class Multiplier:
         """While the row tiles work on one panel, each fetches its part of the one after it in memory."""
         config = self.config
         step_size = config.columns * config.micro_kernel.depth
-        share = index.ceiling_divide(step_size, max(self.rows.range.most // config.rows, 1))
+        tiles: Index = max(self.rows.range.most // config.rows, 1)
+        if not isinstance(self.rows.variable.extent, int):
+            # A short run has fewer tiles, each with more to fetch. It is such a run that waits for its weights.
+            tiles = index.maximum(self.row_count // config.rows, index.minimum(tiles, 2))
+        share = index.ceiling_divide(step_size, tiles)
+        largest = index.ceiling_divide(step_size, index.bounds(tiles)[0])
+        share = self.code.in_range(share, largest + 1, "share")
         start = panel.offset + steps * step_size + (row_tile * steps + position) * share
-        for offset in range(0, config.unroll * index.largest(share), LINE_BYTES // panel.dtype.size):
+        for offset in range(0, config.unroll * largest, LINE_BYTES // panel.dtype.size):
             self.task.function.prefetch(panel, start + offset)
 
     def _finish(self, epilogue: Map, results: StridedArray, rows: RowTile, panel: Index, breadth: int) -> None:
