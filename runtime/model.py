@@ -33,6 +33,8 @@ Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 
 _OBJECT_HEAD_BYTES = object.__basicsize__
 _MOST_THREADS = 4096
+_SPARSE_SHARE = 1 / 16
+"""Of an output's bound. Copying more than this would cost the fresh pages that recycling saves."""
 _REMEMBERED_SHAPES = 1024
 _PROGRAM_CACHE_BYTES = 512 << 20
 _PROGRAM_CACHE_FILES = 1024
@@ -220,13 +222,12 @@ class Model:
     def _run_shaped(
         self, instance: Instance, outputs: dict[str, Array], arguments: Sequence[Any], callers_own: Collection[str]
     ) -> dict[str, Array]:
-        """The outputs have room for their bounds. New ones give back what the run did not use."""
+        """The outputs have room for their bounds. A new one that fills little of that is copied, to free the room."""
         shapes = self._shapes_from(instance, "run_shaped", instance.handle, *arguments)
         for (name, array), shape in zip(outputs.items(), shapes, strict=True):
-            if name in callers_own:
-                outputs[name] = array.reshape(-1)[: math.prod(shape)].reshape(shape)
-            else:
-                array.resize(shape, refcheck=False)
+            filled = array.reshape(-1)[: math.prod(shape)].reshape(shape)
+            is_sparse = name not in callers_own and filled.size < _SPARSE_SHARE * array.size
+            outputs[name] = filled.copy() if is_sparse else filled
         return outputs
 
     def _shapes_from(self, instance: Instance, function: str, *arguments: Any) -> list[tuple[int, ...]]:
@@ -294,11 +295,7 @@ class Model:
         outputs = tuple(
             (name, shape, tensor.dtype) for (name, tensor), shape in zip(self.outputs.items(), results, strict=True)
         )
-        # An output whose size depends on data is shrunk in place afterwards, for which it must own its memory.
-        allocators: dict[str, Allocator] = {
-            name: np.empty if instance.computes_shapes else self._recyclers[name].allocator(shape, dtype)
-            for name, shape, dtype in outputs
-        }
+        allocators = {name: self._recyclers[name].allocator(shape, dtype) for name, shape, dtype in outputs}
         signature = _Signature(pointers, outputs, allocators)
         if len(self._signatures) >= _REMEMBERED_SHAPES:
             self._signatures.clear()

@@ -77,3 +77,12 @@ def test_a_result_whose_size_depends_on_data_is_the_start_of_the_callers_array(t
         result = model.run({"x": np.float32([0, 2, 0, 3, 0])}, out={"y": own})["y"]
     assert result.tolist() == [[1, 3]]
     assert np.shares_memory(result, own)
+
+
+def test_a_result_whose_size_depends_on_data_is_recycled_or_frees_its_room(tmp_path):
+    text = f"g (float[{MANY_ROWS}] x) => (int64[1, N] y) {{ y = NonZero(x) }}"
+    with load(compile(parse(text), tmp_path / "package")) as found:
+        address = found.run({"x": np.ones(MANY_ROWS, np.float32)})["y"].ctypes.data
+        few, many = (found.run({"x": np.float32(np.arange(MANY_ROWS) % step == 0)})["y"] for step in (1000, 3))
+    assert few.flags.owndata and many.ctypes.data == address
+    assert (few.tolist(), many.tolist()) == ([list(range(0, MANY_ROWS, 1000))], [list(range(0, MANY_ROWS, 3))])
