@@ -37,6 +37,8 @@ class Case:
     """For one of the sizes."""
     comparable: Callable[[dict], dict] = dict
     """Takes out of the outputs whatever two correct runs may differ in."""
+    switches: tuple[str, ...] = ()
+    """Inputs that pick the branch for a size. A package for that size alone has them as constants."""
 
 
 def _noise(*shape):
@@ -118,7 +120,7 @@ CASES = {
         [(100, 333), (480, 640), (1536, 2048)],
         partial(_picture, "picture"),
     ),
-    "silero": Case("silero", _SILERO, [(1, 16000), (1, 8000), (5, 16000)], _silero),
+    "silero": Case("silero", _SILERO, [(1, 16000), (1, 8000), (5, 16000)], _silero, switches=("sr",)),
     "silero_16k": Case(
         "silero",
         {**_SILERO, "dims": {"B": "1..8", "N": 576}, "constants": {"sr": 16000}},
@@ -127,7 +129,9 @@ CASES = {
     ),
     "silero_lstm": Case("silero_lstm", {"dims": {"seq_len": "1..1000"}}, [1, 100, 1000], _silero_lstm),
     "piper": Case("piper", {"dims": {"batch_size": 1, "phonemes": "1..256"}, "data_bound": 2048}, [7, 61, 201], _piper),
-    "whisper_decoder": Case("whisper_decoder", {"dims": _WHISPER}, [(4, 0), (1, 4), (1, 200)], _whisper),
+    "whisper_decoder": Case(
+        "whisper_decoder", {"dims": _WHISPER}, [(4, 0), (1, 4), (1, 200)], _whisper, switches=("use_cache_branch",)
+    ),
     "optimised_minilm": Case(
         "optimised_minilm",
         {"dims": {"batch_size": "1..8", "sequence_length": "1..512"}},
@@ -141,6 +145,13 @@ def _loaded(folder, path, threads, **options):
     return load(
         compile(path, Path(folder, "package"), **options), threads=threads if options["target"] == "cpu" else None
     )
+
+
+def _fixed_call(case, inputs, loaded):
+    constants = case.options.get("constants", {}) | {key: inputs[key] for key in case.switches}
+    varying = {key: array for key, array in inputs.items() if key not in constants}
+    shapes = {key: array.shape for key, array in varying.items()}
+    return partial(loaded(**case.options | {"dims": {}, "shapes": shapes, "constants": constants}).run, varying)
 
 
 def _measure(name, folder, target, threads, rounds, fixed):
@@ -160,8 +171,7 @@ def _measure(name, folder, target, threads, rounds, fixed):
         if session:
             calls = {"ours": partial(model.run, own), "peer": partial(session.run, None, inputs)}
             if fixed:
-                options = {**case.options, "dims": {}, "shapes": {key: array.shape for key, array in own.items()}}
-                calls["fixed"] = partial(_loaded(folder, path, threads, target=target, **options).run, own)
+                calls["fixed"] = _fixed_call(case, own, partial(_loaded, folder, path, threads, target=target))
             seconds = {key: timing.median for key, timing in time_alternately(calls, rounds).items()}
             row += f", {seconds['ours'] * 1e3:9.3f} ms, speed ratio {seconds['peer'] / seconds['ours']:.2f}"
             row += f", over a fixed package {seconds['ours'] / seconds['fixed']:.2f}" if fixed else ""
