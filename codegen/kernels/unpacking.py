@@ -19,22 +19,22 @@ def unpacked(builder: Builder, sketch: Sketch, weights: Value, packing: Sketch |
         for node in sketch.part([weights]).nodes:
             copies[node.output] = builder.add(node.operator, *(copies.get(value, value) for value in node.inputs))
         return copies.get(weights, weights)
-    first = packing.nodes[0]
-    is_blocks = isinstance(first.operator, BlockPanels) and len(packing.nodes) == 2
-    if not is_blocks and not (first.inputs == (weights,) and all(map(_only_moves, packing.nodes))):
+    first, steps = packing.nodes[0], packing.nodes[:-1]
+    is_blocks = isinstance(first.operator, BlockPanels) and len(steps) == 1
+    if not is_blocks and not (first.inputs == (weights,) and all(map(_only_moves, steps))):
         return None
     (data,) = interpret(Graph("packing", (), packing.nodes, {"packed": packing.outputs[0]}), {}).values()
     # Equal bytes are stored once, so this constant will lie where the matmul's panels do.
     result = builder.constant(data, name=f"{weights.name}.packed")
     if isinstance(first.operator, BlockPanels):
         return first.operator.weights_in(builder, result, weights.dtype)
-    for node in reversed(packing.nodes[:-1]):
+    for node in reversed(steps):
         result = _undone(builder, node, result)
     return result
 
 
 def _only_moves(node: Node) -> bool:
-    return isinstance(node.operator, ops.Reshape | ops.Transpose | ops.Pad | ops.Copy)
+    return isinstance(node.operator, ops.Reshape | ops.Transpose | ops.Pad)
 
 
 def _undone(builder: Builder, node: Node, result: Value) -> Value:

@@ -82,7 +82,7 @@ def tune(
         if files and tensors.takes(graph, arrays := graph_inputs(files, graph)):
             return arrays
         # A narrower variant need not take the files, but the one that was asked for must.
-        if files and len(options.bindings) == 1 and graph is graphs[-1]:
+        if files and len(options.bindings) == 1 and graph is graphs[api.first_asked_for(graphs, options)]:
             raise UserError(f"--input: the model takes {tensors.summarised(tensors.example_of_graph(graph))}")
         return graph_inputs((), graph)
 
