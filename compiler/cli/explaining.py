@@ -8,7 +8,7 @@ import click
 from sketchfuse.codegen.emission import tile_listing
 from sketchfuse.ir.errors import UserError
 
-from ..driver import api
+from ..driver import api, tensors
 from ..overrides.plan_file import plan_text
 from ..system.files import write_text
 from ..workbench.report import describe, generated_sources
@@ -42,23 +42,29 @@ def explain(
         flags.warn_of_unkept_package(given)
     else:
         flags.warn_of_no_package(given, "without --profile, `explain`")
-    if len(options.bindings) * len(options.targets) > 1:
-        notify("These options make several variants; this is the first.")
-        options = options.first_target()
+    has_several_variants = len(options.bindings) * len(options.targets) > 1
+    options = options.first_target()
     with progress_bar() as progress:
         graphs = api.read_graphs(model, options, progress)
-        # The others are planned too, since the weights that they share have a say in its schedules.
-        first = api.first_asked_for(graphs, options)
-        graph, plan = graphs[first], api.make_plans(graphs, options.targets, options, progress)[first]
-        if first:
-            notify("This is the variant for the whole of each range. Small sizes have another; --dump-ir shows both.")
-    if not profile:
-        api.warn_of_unused_tuning([plan], options)
+        # All are planned, since the weights that they share have a say in each one's schedules.
+        plans = api.make_plans(graphs, options.targets, options, progress)
+    requested = shown = graphs[api.first_asked_for(graphs, options)]
     measured = {}
     if profile:
-        inputs = graph_inputs(given["input_files"], graph)
+        inputs = graph_inputs(given["input_files"], requested)
+        shown = tensors.graph_that_runs(graphs, inputs) or requested
         with compiled(graphs, options, placement) as loaded:
-            measured = {each["name"]: each["seconds"] for each in profile_kernels(loaded, inputs, _PROFILE_ROUNDS)}
+            kernels = profile_kernels(loaded, inputs, _PROFILE_ROUNDS)
+        measured = {kernel["name"]: kernel["seconds"] for kernel in kernels}
+    plan = plans[graphs.index(shown)]
+    if shown is not requested:
+        notify("This is the variant that takes these inputs.")
+    elif has_several_variants:
+        notify("These options make several variants; this is the first.")
+    if shown is requested and requested is not graphs[0]:
+        notify("This is the variant for the whole of each range. Small sizes have another; --dump-ir shows both.")
+    if not profile:
+        api.warn_of_unused_tuning([plan], options)
     report = describe(plan, measured)
     if plan_path:
         write_text(plan_path, plan_text(plan, options.settings))
@@ -79,9 +85,9 @@ def explain(
         _say_tables(report, profile)
     for stretch in report["stretches"]:
         say(f"The {len(stretch)} kernels from {stretch[0]} to {stretch[-1]} share one launch.")
-    kernels, estimate = counted(len(report["sketches"]), "kernel"), duration(report["estimated_seconds"])
+    count, estimate = counted(len(report["sketches"]), "kernel"), duration(report["estimated_seconds"])
     workspace = size(report["workspace_bytes"])
-    say(f"{kernels} for {report['target']}, estimated at {estimate}, with a workspace of {workspace}.")
+    say(f"{count} for {report['target']}, estimated at {estimate}, with a workspace of {workspace}.")
 
 
 def _say_tables(report: dict[str, Any], is_measured: bool) -> None:

@@ -15,7 +15,7 @@ from sketchfuse.ir.types import Array, DType, TensorType
 from sketchfuse.runtime import Model, PackageError
 from sketchfuse.runtime.observing import Replay, difference
 
-from ..driver import tensors
+from ..driver import api, tensors
 from ..driver.options import Options
 from ..driver.reproducer import write_reproducer
 from ..workbench.reference import Reference
@@ -57,7 +57,7 @@ def verify(subject: Path, expect: Sequence[str], tolerance: float | None, reprod
     options, placement = flags.options_of(given), flags.placement_of(given)
     graphs = graphs_of(subject, options)
     # Seeded inputs try every variant; files hold the data for one.
-    tried = graphs[:1] if files or expect else graphs
+    tried = [graphs[api.first_asked_for(graphs, options)]] if files or expect else graphs
     cases = [graph_inputs(files, graph) for graph in tried]
     expected = _expected(expect, list(graphs[0].outputs))
     for graph in () if expected else tried:
@@ -68,7 +68,9 @@ def verify(subject: Path, expect: Sequence[str], tolerance: float | None, reprod
         inquiry = _Inquiry(model, options, placement, tolerance, reproducer)
         for inputs in cases:
             outputs = Replay(model, inputs).results()
-            reference = Reference(next(graph for graph in graphs if tensors.takes(graph, inputs)), inputs, ordinary)
+            ran = tensors.graph_that_runs(graphs, inputs)
+            assert ran is not None
+            reference = Reference(ran, inputs, ordinary)
             has_flips = inquiry.is_only_flips(reference, outputs, expected)
             if _agree(outputs, expected or reference.plain, tolerance, bool(expected), has_flips):
                 continue

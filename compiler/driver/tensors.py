@@ -86,13 +86,25 @@ def takes(graph: Graph, inputs: Mapping[str, Array]) -> bool:
     return all(sizes[symbol] in range(symbol.low, symbol.high + 1) for symbol in graph.symbols)
 
 
+def graph_that_runs(graphs: Sequence[Graph], inputs: Mapping[str, Array]) -> Graph | None:
+    """The one whose variant a package of these graphs picks for the inputs."""
+    return next((graph for graph in graphs if takes(graph, inputs)), None)
+
+
+def widest_first(model: Model) -> list[Mapping[str, Any]]:
+    """The manifest's variants, with each whole range before the narrower variant for its small sizes."""
+
+    def width(variant: Mapping[str, Any]) -> int:
+        return sum(high for _, high, *_ in variant["symbols"].values())
+
+    return sorted(model.manifest["variants"], key=width, reverse=True)
+
+
 def example_of_package(model: Model, bindings: Bindings | None = None) -> dict[str, TensorType]:
-    """As `example_of_graph`, for the first variant that the bindings fit."""
+    """As `example_of_graph`, for the widest variant that the bindings fit."""
     bindings = bindings or Bindings()
     refusals, tensors = [], model.inputs | model.state
-    # Narrower variants stand first, but it is the whole of a range whose middle is wanted.
-    variants = sorted(model.manifest["variants"], key=lambda each: -sum(sizes[1] for sizes in each["symbols"].values()))
-    for variant in variants:
+    for variant in widest_first(model):
         try:
             shapes = _shapes_in(variant, bindings)
         except UserError as refusal:

@@ -123,12 +123,17 @@ def _returning(function: Callable[..., Any], kind: type, description: str) -> Ca
 
 
 def _load(name: str) -> ModuleType:
-    path = Path(name if name.lower().endswith(".py") else f"{name.replace('.', '/')}.py").absolute()
+    names_a_file = name.lower().endswith(".py")
+    path = Path(name if names_a_file else f"{name.replace('.', '/')}.py").absolute()
+    missing = UserError(f"--plugin: {name!r} is neither a .py file nor a module that Python can import")
+    if names_a_file and not path.is_file():
+        raise missing
     try:
         module = _run_file(path) if path.is_file() else importlib.import_module(name)
     except Exception as error:
-        if isinstance(error, ModuleNotFoundError) and name.startswith(error.name or ""):
-            raise UserError(f"--plugin: {name!r} is neither a .py file nor a module that Python can import") from None
+        # It may be the plug-in that is missing, or a package around it, or else something that it imports.
+        if isinstance(error, ModuleNotFoundError) and not path.is_file() and f"{name}.".startswith(f"{error.name}."):
+            raise missing from None
         raise UserError(f"--plugin {name}: {_place(error, [path])}{type(error).__name__}: {error}") from error
     if not any(hasattr(module, key) for key in _NAMES):
         raise UserError(f"--plugin {name}: it defines none of {', '.join(_NAMES)}")

@@ -15,7 +15,7 @@ from sketchfuse.runtime.observing import Replay, hardware
 
 from ..driver.api import Progress, compile_graphs, read_graphs, silent
 from ..driver.options import Options
-from ..driver.tensors import example_of_package, seeded
+from ..driver.tensors import example_of_package, seeded, widest_first
 from ..system.files import replacing
 from .timing import Clocks, ratio_interval, sample_alternately, summarise, versions
 from .verify import largest_difference
@@ -68,7 +68,7 @@ def ablate(
         first, rows = next(iter(variants)), []
         for name, twin in twins.items():
             model, timing = models[twin], timings[twin]
-            built = model.manifest["variants"][0]
+            built = widest_first(model)[0]
             low, high = ratio_interval(samples[twin], samples[first]) or (None, None)
             row = {
                 "model": path.stem,

@@ -14,7 +14,7 @@ from sketchfuse.codegen.plan.arena import plan_arena
 from sketchfuse.compiler import passes
 from sketchfuse.compiler.frontends.sf import parse_sf
 from sketchfuse.compiler.workbench.timing import Clocks, ratio_interval
-from sketchfuse.compiler.workbench.verify import difference
+from sketchfuse.runtime.observing import difference
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 NET = """model net(x: f32[1, 5, 9, 7]) -> (y) {
@@ -239,6 +239,39 @@ def test_a_faulty_plugin_is_the_users_to_mend(here, text, message):
     if text is not None:
         written(here / "mine.py", text)
     assert message in refusal("explain", "chain.sf", "--plugin", "mine.py")
+
+
+def test_a_plugin_that_is_missing_is_told_from_one_whose_import_is(here):
+    assert "neither a .py file nor a module" in refusal("explain", "chain.sf", "--plugin", "./gone.py")
+    written(here / "absent_rules.py", "import absent")
+    assert "absent_rules.py:1: ModuleNotFoundError" in refusal("explain", "chain.sf", "--plugin", "absent_rules.py")
+
+
+@pytest.fixture
+def wide_range(here):
+    """A model whose package gets a second, narrower variant for small images."""
+    body = "w = weight f32[2, 2, 1, 1] seeded; y = conv2d(conv2d(x, w), w)"
+    path = written(here / "m.sf", f"dim S = 8..256\nmodel m(x: f32[1, 2, S, S]) -> (y) {{ {body} }}")
+    return path, "--fusion", "none"
+
+
+def test_verify_seeds_the_inputs_that_run_did(wide_range):
+    sketchfuse("run", *wide_range, "-o", "out.npz")
+    sketchfuse("verify", *wide_range, "--expect", "out.npz")
+
+
+def test_a_profile_is_shown_beside_the_variant_that_ran(wide_range):
+    np.save("x.npy", np.ones((1, 2, 8, 8), np.float32))
+    whole = sketchfuse("explain", *wide_range, "--profile", "--json").json
+    small = sketchfuse("explain", *wide_range, "--profile", "--input", "x.npy", "--json")
+    assert small.json["workspace_bytes"] < whole["workspace_bytes"]
+    assert "the variant that takes these inputs" in small.err
+
+
+def test_ablate_describes_the_variant_that_it_timed(here, wide_range):
+    sketchfuse("ablate", *wide_range, "--variant=--no-cache", "--rounds", "1", "-o", "table.csv")
+    row = next(csv.DictReader((here / "table.csv").read_text().splitlines()))
+    assert int(row["workspace_bytes"]) == sketchfuse("explain", *wide_range, "--json").json["workspace_bytes"]
 
 
 def test_verify_tries_every_variant(here, target):
