@@ -1,13 +1,14 @@
 """Builds a plan's kernels. Steps that are alike share their code, and each code is built apart from the others."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import Any
 
 from sketchfuse.ir import host, ops
 from sketchfuse.ir.errors import UserError
-from sketchfuse.ir.graph import Graph, Value
+from sketchfuse.ir.graph import Graph, Node, Value
+from sketchfuse.ir.index import Dimension
 from sketchfuse.ir.types import TensorType
 
 from .emission import backend_of, emit
@@ -69,7 +70,7 @@ def _alignment(offset: int) -> tuple[bool, bool]:
 
 
 def build_code(plan: Plan, step: Step, name: str) -> Code:
-    """Of the three stages here, only this one needs TVM."""
+    """Unlike `step_digest` and `assemble`, this needs TVM."""
     build = backend_of(plan.target).build
     return tuple(
         BuiltFunction(build(function), function.launch(()), tuple(map(step.tensors.index, function.used)))
@@ -123,25 +124,32 @@ def _model_types(graph: Graph) -> tuple[dict[str, TensorType], dict[str, TensorT
 
 
 def _host_program(plan: Plan) -> HostProgram | None:
-    def kernels_of(steps: range) -> BlockKernels:
-        nodes = (node for number in steps for node in plan.steps[number].sketch.nodes)
-        agreements = {
-            (actual, assumed): Agreement(actual, assumed, (*node.origins, node.output.name)[0])
-            for node in reversed(list(nodes))
-            if isinstance(node.operator, ops.Refit)
-            for actual, assumed in zip(node.inputs[0].shape, node.output.shape, strict=True)
-            if actual != assumed
-        }
-        return BlockKernels(steps, tuple(reversed(agreements.values())))
-
     if not isinstance(plan.graph, host.HostedGraph):
-        whole = kernels_of(range(len(plan.steps)))
-        return HostProgram((host.Run(0),), (whole,), {}) if whole.agreements else None
+        # A plain list of kernels needs a program only to compare sizes before it runs.
+        agreements = _agreements(plan.steps)
+        whole = BlockKernels(range(len(plan.steps)), agreements)
+        return HostProgram((host.Run(0),), (whole,), {}) if agreements else None
+    blocks = tuple(BlockKernels(steps, _agreements(plan.steps[steps.start : steps.stop])) for steps in plan.blocks)
     buffers = {
         buffer: Argument(storage.space, storage.number, plan.arena.get(storage, 0), buffer.dtype.size)
         for buffer, storage in plan.buffers.items()
     }
-    return HostProgram(plan.graph.program, tuple(map(kernels_of, plan.blocks)), buffers)
+    return HostProgram(plan.graph.program, blocks, buffers)
+
+
+def _agreements(steps: Sequence[Step]) -> tuple[Agreement, ...]:
+    """Each pair of sizes that a `refit` takes to be equal, blamed on the first node that does."""
+    refits = (node for step in steps for node in step.sketch.nodes if isinstance(node.operator, ops.Refit))
+    found: dict[tuple[Dimension, Dimension], Agreement] = {}
+    for node in refits:
+        for actual, assumed in zip(node.inputs[0].shape, node.output.shape, strict=True):
+            if actual != assumed:
+                found.setdefault((actual, assumed), Agreement(actual, assumed, _name_in_model(node)))
+    return tuple(found.values())
+
+
+def _name_in_model(node: Node) -> str:
+    return node.origins[0] if node.origins else node.output.name
 
 
 def _programs(sources: list[OpenClSource]) -> tuple[OpenClSource, ...]:
@@ -151,10 +159,10 @@ def _programs(sources: list[OpenClSource]) -> tuple[OpenClSource, ...]:
         alike.setdefault(source.options, []).append(source)
     return tuple(
         OpenClSource(
-            "".join(dict.fromkeys(text for each in parts for text in (*each.helpers, each.text))),
-            tuple(name for each in parts for name in each.functions),
+            "".join(dict.fromkeys(text for source in parts for text in (*source.helpers, source.text))),
+            tuple(name for source in parts for name in source.functions),
             options,
-            tuple(sorted({name for each in parts for name in each.extensions})),
+            tuple(sorted({name for source in parts for name in source.extensions})),
         )
         for options, parts in alike.items()
     )
@@ -165,9 +173,16 @@ def _kernel(plan: Plan, step: Step, code: Code, numbers: Mapping[Storage, int]) 
     for function in code:
         arguments = tuple(_argument(plan, step.tensors[at], numbers) for at in function.tensors)
         launches.append(replace(function.launch, arguments=arguments))
-    lookups = tuple((*node.origins, node.output.name)[0] for node in checked_lookups(step.sketch))
-    figures = step.estimate.flops, step.estimate.bytes, step.estimate.seconds
-    return Kernel(step.name, step.origins, str(step.schedule), tuple(launches), lookups, *figures)
+    return Kernel(
+        name=step.name,
+        nodes=step.origins,
+        schedule=str(step.schedule),
+        launches=tuple(launches),
+        lookups=tuple(map(_name_in_model, checked_lookups(step.sketch))),
+        flops=step.estimate.flops,
+        bytes=step.estimate.bytes,
+        estimated_seconds=step.estimate.seconds,
+    )
 
 
 def _argument(plan: Plan, value: Value, numbers: Mapping[Storage, int]) -> Argument:

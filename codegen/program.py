@@ -54,6 +54,10 @@ class CpuLaunch:
     tasks: Dimension
     scratch_bytes: int
 
+    @property
+    def counts(self) -> tuple[Dimension, ...]:
+        return (self.tasks,)
+
 
 @dataclass(frozen=True)
 class Image:
@@ -86,6 +90,10 @@ class OpenClLaunch:
     """If not 0, `function` is the kernel that runs stretches, and this is which of its parts does the work."""
     overlaps: bool = False
     """In a stretch: whether it need not wait for the launch before it, but only for what that one waits for."""
+
+    @property
+    def counts(self) -> tuple[Dimension, ...]:
+        return self.groups
 
 
 @dataclass(frozen=True)

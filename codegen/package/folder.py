@@ -86,7 +86,7 @@ def _install(package: Path, destination: Path) -> None:
         if present == earlier and not destination.samefile(os.curdir) and _exchange(package, destination):
             return
         # The folder itself must stay. Loaders wait for the lock, and refuse a mixture should we be killed here.
-        for name in sorted(new, key=MANIFEST.__eq__):
+        for name in sorted(new, key=lambda name: name == MANIFEST):  # The manifest goes last.
             shutil.move(package / name, destination / name)
         for name in earlier - new:
             (destination / name).unlink()

@@ -9,8 +9,11 @@ from sketchfuse.ir import host, index
 from sketchfuse.ir.index import Dimension, Symbol
 from sketchfuse.ir.ops.control import SEED_BITS
 
-from ..program import BlockKernels, CpuLaunch, HostProgram, Variant
+from ..program import BlockKernels, HostProgram, Variant
 from .spelling import c_size, c_string
+
+_LONGEST_FORMULAS = 400
+"""In characters, so that they leave room for the rest of a message."""
 
 
 def host_function(name: str, variant: Variant, program: HostProgram, values: Mapping[Dimension, int]) -> str:
@@ -58,22 +61,17 @@ class _Writer:
                     yield from _braced("for (int64_t turn = 0;; turn++)", self._turn(statement))
 
     def updates(self, sizes: Iterable[Dimension]) -> list[str]:
+        """Brings up to date the values of those sizes that depend on data."""
         computed = filter(self.variant.is_computed, dict.fromkeys(sizes))
         return [f"values[{self.values[size]}] = {self._size(size)};" for size in computed]
 
     def _run(self, block: BlockKernels) -> Iterator[str]:
-        for each in block.agreements:
-            sizes, formulas = (
-                f"{self._size(each.actual)}, {self._size(each.assumed)}",
-                f"{each.actual} and {each.assumed}",
-            )
-            yield f"TRY(host_agree(host, {sizes}, {c_string(each.node)}, {c_string(formulas[:400])}));"
+        for agreement in block.agreements:
+            sizes = f"{self._size(agreement.actual)}, {self._size(agreement.assumed)}"
+            formulas = f"{agreement.actual} and {agreement.assumed}"[:_LONGEST_FORMULAS]
+            yield f"TRY(host_agree(host, {sizes}, {c_string(agreement.node)}, {c_string(formulas)}));"
         launches = (launch for number in block.kernels for launch in self.variant.kernels[number].launches)
-        yield from self.updates(
-            count
-            for launch in launches
-            for count in ([launch.tasks] if isinstance(launch, CpuLaunch) else launch.groups)
-        )
+        yield from self.updates(count for launch in launches for count in launch.counts)
         first, end = self._first_launches[block.kernels.start], self._first_launches[block.kernels.stop]
         yield f"TRY(host_launch(host, {first}, {end}));"
 

@@ -12,6 +12,7 @@ from sketchfuse.ir.types import DType, TensorType, shape_text
 from sketchfuse.runtime.manifest import FORMAT, GENERATOR
 
 from ..program import Kernel, Program, Variant
+from ..target import Target
 from ..target.cpu import CpuTarget
 
 
@@ -69,41 +70,53 @@ def _all_ports(program: Program) -> tuple[list[Port], list[Port]]:
     return _ports(inputs, variants[0]), _ports(outputs, variants[0])
 
 
-def _split(tensors: Mapping[str, TensorType], variant: Variant) -> tuple[dict[str, TensorType], dict[str, TensorType]]:
-    """The caller's, and the state's."""
-    items, count = list(tensors.items()), len(tensors) - len(variant.state)
-    return dict(items[:count]), dict(items[count:])
+def _passed(tensors: Mapping[str, TensorType], variant: Variant) -> dict[str, TensorType]:
+    """Of a variant's inputs or outputs, the caller's."""
+    return dict(list(tensors.items())[: len(tensors) - len(variant.state)])
+
+
+def _state_inputs(variant: Variant) -> dict[str, TensorType]:
+    passed = _passed(variant.inputs, variant)
+    return {name: tensor for name, tensor in variant.inputs.items() if name not in passed}
 
 
 def _ports(alternatives: Sequence[Mapping[str, TensorType]], first: Variant) -> list[Port]:
-    lowest = {symbol: min(max(symbol.low, 1), symbol.high) for symbol in first.symbols}
-    # Examples must suit a new instance, whose state is at its smallest.
-    kept = index.symbols(*(extent for tensor in _split(first.inputs, first)[1].values() for extent in tensor.shape))
-    lowest |= {symbol: symbol.low for symbol in kept}
+    """`alternatives` holds the inputs, or the outputs, of each variant."""
+    sizes = _example_sizes(first)
     result = []
     for name, example in alternatives[0].items():
         types = [alternative[name] for alternative in alternatives]
-        if any((each.dtype, each.rank) != (example.dtype, example.rank) for each in types):
+        if any((type.dtype, type.rank) != (example.dtype, example.rank) for type in types):
             raise UserError(f"'{name}' changes its rank or type with the dimensions; compile a package for each size")
-        choices = [list(dict.fromkeys(extents)) for extents in zip(*(each.shape for each in types), strict=True)]
-        shape = tuple(
-            extents[0] if len(extents) == 1 and isinstance(extents[0], int) else "|".join(map(str, extents))
-            for extents in choices
-        )
-        example_shape = tuple(index.largest(index.substitute(extent, {**lowest})) for extent in example.shape)  # type: ignore[dict-item]
-        result.append(Port(name, example.dtype, shape, example_shape, max(each.largest_bytes for each in types)))
+        shape = tuple(map(_shown_extent, zip(*(type.shape for type in types), strict=True)))
+        example_shape = tuple(index.largest(index.substitute(extent, sizes)) for extent in example.shape)
+        result.append(Port(name, example.dtype, shape, example_shape, max(type.largest_bytes for type in types)))
     return result
 
 
+def _example_sizes(variant: Variant) -> dict[index.Symbol | index.Variable, int]:
+    """The smallest that leave no tensor empty, except that the state is that of a new instance."""
+    of_state = index.symbols(*(extent for tensor in _state_inputs(variant).values() for extent in tensor.shape))
+    return {
+        symbol: symbol.low if symbol in of_state else min(max(symbol.low, 1), symbol.high) for symbol in variant.symbols
+    }
+
+
+def _shown_extent(extents: Sequence[index.Dimension]) -> int | str:
+    """An axis, given its extent in each variant: a number if that never varies."""
+    first, *others = distinct = dict.fromkeys(extents)
+    return first if isinstance(first, int) and not others else "|".join(map(str, distinct))
+
+
 def shapes_taken(variant: Variant, with_state: bool = False) -> str:
-    inputs = variant.inputs if with_state else _split(variant.inputs, variant)[0]
+    inputs = variant.inputs if with_state else _passed(variant.inputs, variant)
     shapes = ", ".join(f"{name}{shape_text(tensor.shape)}" for name, tensor in inputs.items())
     ranges = ", ".join(f"{symbol.name} in {symbol.range_text}" for symbol in variant.given_symbols)
     return f"{shapes} with {ranges}" if ranges else shapes
 
 
-def target_kind(program: Program) -> str:
-    return "cpu" if isinstance(program.variants[0].target, CpuTarget) else "opencl"
+def target_kind(target: Target) -> str:
+    return "cpu" if isinstance(target, CpuTarget) else "opencl"
 
 
 def workspace_bytes(program: Program) -> int:
@@ -117,7 +130,7 @@ def manifest(program: Program, architecture: str) -> dict[str, Any]:
         "generator": GENERATOR,
         "format": FORMAT,
         "name": program.name,
-        "target": target_kind(program),
+        "target": target_kind(program.variants[0].target),
         "architecture": architecture,
         "inputs": list(map(_port_entry, inputs)),
         "outputs": list(map(_port_entry, outputs)),
@@ -143,26 +156,31 @@ def _variant_entry(variant: Variant) -> dict[str, Any]:
         }
 
     def ranges(symbols: Iterable[index.Symbol]) -> dict[str, list[int]]:
-        return {each.name: [each.sizes[0], each.sizes[-1], *[each.step] * (each.step > 1)] for each in symbols}
+        return {symbol.name: _range_entry(symbol) for symbol in symbols}
 
     outputs = index.symbols(*(extent for tensor in variant.outputs.values() for extent in tensor.shape))
     statements = every_statement(variant.host.statements if variant.host else ())
     optional = {
         "computed_symbols": ranges(symbol for symbol in outputs if symbol not in variant.given_symbols),
         "loops": sum(isinstance(statement, Repeat) for statement in statements),
-        "state": shapes(_split(variant.inputs, variant)[1]),
+        "state": shapes(_state_inputs(variant)),
     }
     return {
         "target": variant.target.name,
         "symbols": ranges(variant.given_symbols),
         **{key: entry for key, entry in optional.items() if entry},
-        "inputs": shapes(_split(variant.inputs, variant)[0]),
-        "outputs": shapes(_split(variant.outputs, variant)[0]),
+        "inputs": shapes(_passed(variant.inputs, variant)),
+        "outputs": shapes(_passed(variant.outputs, variant)),
         "workspace_bytes": variant.arena_bytes,
         "prepared_bytes": sum(variant.prepared_bytes),
         "prepare": list(map(_kernel_entry, variant.prepare)),
         "kernels": list(map(_kernel_entry, variant.kernels)),
     }
+
+
+def _range_entry(symbol: index.Symbol) -> list[int]:
+    ends = [symbol.sizes[0], symbol.sizes[-1]]
+    return [*ends, symbol.step] if symbol.step > 1 else ends
 
 
 def _kernel_entry(kernel: Kernel) -> dict[str, Any]:

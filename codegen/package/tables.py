@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from sketchfuse.ir import index
-from sketchfuse.ir.graph import defining_axes
+from sketchfuse.ir.graph import DefiningAxis, defining_axes
 from sketchfuse.ir.index import Dimension
 
 from ..program import Argument, CpuLaunch, OpenClLaunch, OpenClSource, Program, Space, Variant
@@ -16,6 +16,8 @@ from .spelling import c_size, c_string
 from .weights import WeightsFile
 
 Key = TypeVar("Key", bound=Hashable)
+
+_SET_BY_HOST = DefiningAxis(input=0, axis=0, factor=0, constant=0)
 
 
 def embedded_weights_symbol(name: str) -> str:
@@ -38,11 +40,12 @@ def _counted(element: str, items: Iterable[object]) -> str:
 
 
 def _number(numbers: dict[Key, int], key: Key) -> int:
+    """A key that is new gets the next number."""
     return numbers.setdefault(key, len(numbers))
 
 
 class _Tables:
-    """Numbers what variants can share as it meets it."""
+    """Writes each variant's row, and collects what variants share: C definitions, sources, images and lookups."""
 
     def __init__(self) -> None:
         self.definitions: dict[str, None] = {}
@@ -56,20 +59,7 @@ class _Tables:
         values: dict[Dimension, int] = {}
         tensors = (*variant.inputs.values(), *variant.outputs.values())
         extents = [_number(values, extent) for tensor in tensors for extent in tensor.shape]
-        sources = {function: source for source in variant.sources for function in source.functions}
-        launches, arguments = [], list[str]()
-        for stage in (variant.prepare, variant.kernels):
-            for number, kernel in enumerate(stage):
-                for launch in kernel.launches:
-                    if isinstance(launch, CpuLaunch):
-                        counts, rest = [launch.tasks], self._cpu_fields(launch, len(variant.symbols))
-                    else:
-                        counts, rest = list(launch.groups), self._opencl_fields(launch, sources[launch.function])
-                    counted = _braces(*(_number(values, count) for count in counts))
-                    lookups = f"{len(self.lookups)}, {len(kernel.lookups)}"
-                    launches.append(_braces(number, len(arguments), len(launch.arguments), lookups, counted, rest))
-                    arguments += self._arguments(launch, position, weight_numbers)
-                self.lookups += kernel.lookups
+        launches, arguments = self._launches(position, variant, weight_numbers, values)
         self.most_values = max(self.most_values, len(values))
         self._define(_evaluator(f"evaluate_{position}", variant, values))
         if variant.host:
@@ -90,6 +80,25 @@ class _Tables:
             _counted("Launch", launches),
             _counted("Argument", arguments),
         )
+
+    def _launches(
+        self, position: int, variant: Variant, weight_numbers: Sequence[int], values: dict[Dimension, int]
+    ) -> tuple[list[str], list[str]]:
+        """The rows of the variant's launches, and those of their arguments. Their counts are added to `values`."""
+        sources = {function: source for source in variant.sources for function in source.functions}
+        launches, arguments = [], list[str]()
+        for number, kernel in (*enumerate(variant.prepare), *enumerate(variant.kernels)):
+            for launch in kernel.launches:
+                if isinstance(launch, CpuLaunch):
+                    own_fields = self._cpu_fields(launch, len(variant.symbols))
+                else:
+                    own_fields = self._opencl_fields(launch, sources[launch.function])
+                counts = _braces(*(_number(values, count) for count in launch.counts))
+                lookups = f"{len(self.lookups)}, {len(kernel.lookups)}"
+                launches.append(_braces(number, len(arguments), len(launch.arguments), lookups, counts, own_fields))
+                arguments += self._arguments(launch, position, weight_numbers)
+            self.lookups += kernel.lookups
+        return launches, arguments
 
     def _define(self, text: str) -> None:
         self.definitions[text] = None
@@ -135,7 +144,7 @@ class _Tables:
 def _symbols(variant: Variant) -> Iterator[str]:
     axes = defining_axes(tensor.shape for tensor in variant.inputs.values())
     for symbol in variant.symbols:
-        yield _braces(*axes.get(symbol, (0, 0, 0, 0)), symbol.low, symbol.high)
+        yield _braces(*axes.get(symbol, _SET_BY_HOST), symbol.low, symbol.high)
 
 
 def _input_axes(variant: Variant) -> Iterator[str]:
@@ -143,7 +152,7 @@ def _input_axes(variant: Variant) -> Iterator[str]:
     axes = defining_axes(tensor.shape for tensor in variant.inputs.values())
     for tensor in variant.inputs.values():
         for extent in tensor.shape:
-            sources = sorted({axes[symbol][:2] for symbol in index.symbols(extent)})
+            sources = sorted({(axes[symbol].input, axes[symbol].axis) for symbol in index.symbols(extent)})
             tied_to = " and ".join(f"axis {axis} of '{names[number]}'" for number, axis in sources)
             step = math.gcd(*(factor for monomial, factor in index.terms(extent) if monomial)) or 1
             yield _braces(*index.bounds(extent), step, c_string(tied_to) if tied_to else 0)
@@ -189,7 +198,7 @@ def tables_source(program: Program, weights: WeightsFile, embed_weights: bool) -
     (inputs, outputs), state = ports(program), kept_tensors(program)
     description = _braces(
         c_string(program.name),
-        c_string(target_kind(program)),
+        c_string(target_kind(variants[0].target)),
         c_string("; or ".join(dict.fromkeys(map(shapes_taken, variants)))),
         _tensors(inputs, (kept.input for kept in state)),
         _tensors(outputs, (kept.output for kept in state)),
@@ -198,12 +207,13 @@ def tables_source(program: Program, weights: WeightsFile, embed_weights: bool) -
         weights.size,
         max(len(variant.kernels) for variant in variants),
     )
-    launches = [launch for each in variants for kernel in (*each.prepare, *each.kernels) for launch in kernel.launches]
+    kernels = [kernel for variant in variants for kernel in (*variant.prepare, *variant.kernels)]
+    launches = [launch for kernel in kernels for launch in kernel.launches]
     preference = sorted(range(len(variants)), key=lambda at: -len(required_features(variants[at].target)))
     embedded = embedded_weights_symbol(program.name)
     definition = _braces(
         description,
-        f"&{target_kind(program)}_backend",
+        f"&{target_kind(variants[0].target)}_backend",
         int(any(isinstance(extent, str) for port in inputs for extent in port.shape)),
         max(len(variant.symbols) for variant in variants),
         tables.most_values,
@@ -213,7 +223,7 @@ def tables_source(program: Program, weights: WeightsFile, embed_weights: bool) -
         c_string(f"{program.name}.weights"),
         embedded if embed_weights else 0,
         f"{weights.checksum}u",
-        _counted("Weight", (_braces(*extent) for extent in weights.extents)),
+        _counted("Weight", (_braces(span.offset, span.bytes) for span in weights.spans)),
         _counted("Source", map(_source, tables.sources)),
         _counted("Image", tables.images),
         _counted("char *const", map(c_string, tables.lookups)),

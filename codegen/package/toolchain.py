@@ -34,6 +34,7 @@ def compiler_command(cc: str | None) -> tuple[str, ...]:
     """The user's C compiler, or else zig's. Callers may ask before they spend time compiling."""
     if cc is not None:
         try:
+            # A path may have spaces in it, so the whole text is tried first.
             name, *flags = [cc] if shutil.which(cc) else shlex.split(cc) or [cc]
         except ValueError as error:
             raise UserError(f"--cc: {cc!r} is not a command as a shell reads it: {error}") from None

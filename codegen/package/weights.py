@@ -5,7 +5,7 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -19,19 +19,24 @@ _BLOCK_BYTES = 1024
 _HUGE_PAGE_BYTES = 2 << 20
 
 
+class Span(NamedTuple):
+    offset: int
+    bytes: int
+
+
 @dataclass(frozen=True)
 class WeightsFile:
     size: int
     checksum: int
-    extents: tuple[tuple[int, int], ...]
-    """The offset and size of each distinct weight."""
+    spans: tuple[Span, ...]
+    """Where each distinct weight lies."""
     numbers: tuple[tuple[int, ...], ...]
     """For each variant, which of those each of its weights is."""
 
 
 def write_weights(variants: Sequence[Sequence[Weight]], path: Path) -> WeightsFile:
     """`variants` holds the weights of each."""
-    extents: list[tuple[int, int]] = []
+    spans: list[Span] = []
     by_content: dict[bytes, int] = {}
     with path.open("wb") as file:
         stream = _Stream(file)
@@ -42,9 +47,9 @@ def write_weights(variants: Sequence[Sequence[Weight]], path: Path) -> WeightsFi
             if array.nbytes != weight.type.largest_bytes:
                 raise CompilerBug(f"a weight of type {weight.type} came out as {array.dtype}{list(array.shape)}")
             content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-            number = by_content.setdefault(hashlib.sha256(content.data).digest(), len(extents))
-            if number == len(extents):
-                extents.append((stream.size, array.nbytes))
+            number = by_content.setdefault(hashlib.sha256(content.data).digest(), len(spans))
+            if number == len(spans):
+                spans.append(Span(stream.size, array.nbytes))
                 stream.write(content)
                 stream.pad(ALIGNMENT)
             return number
@@ -54,7 +59,7 @@ def write_weights(variants: Sequence[Sequence[Weight]], path: Path) -> WeightsFi
         stream.flush()
         file.seek(0)
         file.write(struct.pack("<8s3Q", b"SFWEIGHT", FORMAT, stream.size, stream.checksum))
-    return WeightsFile(stream.size, stream.checksum, tuple(extents), numbers)
+    return WeightsFile(stream.size, stream.checksum, tuple(spans), numbers)
 
 
 class _Stream:

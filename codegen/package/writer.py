@@ -16,7 +16,7 @@ from ..program import Program, Weight
 from ..target import Target
 from ..target.cpu import CpuTarget
 from .folder import staged
-from .interface import manifest
+from .interface import manifest, target_kind
 from .objects import defined_symbols, rename_symbols, write_archive
 from .sources import source_files
 from .tables import embedded_weights_symbol, tables_source
@@ -60,8 +60,9 @@ class Draft:
     folder: Path
     toolchain: Toolchain
     library_files: tuple[str, ...]
-    """The runtime's, as are the runner's."""
+    """The runtime's C files that go into the libraries."""
     runner_files: tuple[str, ...]
+    """Those that the runner needs as well; none without a runner."""
     embed_weights: bool
 
     def write_weights(self, variants: Sequence[Sequence[Weight]]) -> WeightsFile:
@@ -78,9 +79,8 @@ class Draft:
 
     def finish(self, program: Program, weights: WeightsFile, runtime: Mapping[str, bytes]) -> None:
         name = self.name
-        self._link(
-            program, runtime, self.toolchain.compile("tables", tables_source(program, weights, self.embed_weights))
-        )
+        tables = self.toolchain.compile("tables", tables_source(program, weights, self.embed_weights))
+        self._link(program, runtime, tables)
         for file_name, text in source_files(program, weights.size).items():
             (self.folder / file_name).write_text(text, encoding="utf-8")
         with (self.folder / f"lib{name}.so").open("rb") as library:
@@ -137,7 +137,7 @@ def drafted(
     """Yields a draft for the block to finish. On success it takes `folder`'s place."""
     check_name(name)
     architecture = _architecture(targets, architecture)
-    library_files = _RUNTIME_FILES["cpu" if isinstance(targets[0], CpuTarget) else "opencl"]
+    library_files = _RUNTIME_FILES[target_kind(targets[0])]
     # Any runner can write an OpenCL device's profile, which is wanted before compiling for that device.
     runner_files = tuple(file for file in ("runner", "opencl_driver") if runner and file not in library_files)
     with staged(Path(folder)) as (package, work):
@@ -161,11 +161,13 @@ def check_embeddable(weights: Sequence[Weight]) -> None:
     by_size: dict[int, list[Weight]] = {}
     for weight in weights:
         by_size.setdefault(weight.type.largest_bytes, []).append(weight)
-    distinct = (
-        size * (len({hashlib.sha256(weight.compute().tobytes()).digest() for weight in alike}) if alike[1:] else 1)
-        for size, alike in by_size.items()
-    )
-    _check_embedded_size(sum(distinct))
+    _check_embedded_size(sum(size * _distinct_count(alike) for size, alike in by_size.items()))
+
+
+def _distinct_count(weights: Sequence[Weight]) -> int:
+    if len(weights) == 1:
+        return 1
+    return len({hashlib.sha256(weight.compute().tobytes()).digest() for weight in weights})
 
 
 def _check_embedded_size(size: int) -> None:
