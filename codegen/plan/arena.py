@@ -3,6 +3,8 @@
 from bisect import insort
 from collections.abc import Sequence
 
+from sketchfuse.ir.index import ceiling_divide
+
 from ..program import ALIGNMENT, Space
 from ..view import Storage
 
@@ -32,4 +34,4 @@ def plan_arena(uses: Sequence[Sequence[Storage]]) -> tuple[dict[Storage, int], i
 
 
 def _size(storage: Storage) -> int:
-    return -(-storage.bytes // ALIGNMENT) * ALIGNMENT
+    return ceiling_divide(storage.bytes, ALIGNMENT) * ALIGNMENT

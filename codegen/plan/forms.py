@@ -18,9 +18,10 @@ from ..schedule import Job, Schedule
 FEWEST_SHARED = 4096
 """The elements of the smallest weight that is worth a slower kernel."""
 SAMPLES = 509
+"""The elements that a key holds."""
 
 Key: TypeAlias = Hashable
-"""Tells a weight again in another variant, whose graph has its own copy. It only steers the choice of kernels, so a
+"""Identifies a weight in another variant, whose graph has its own copy. It only steers the choice of kernels, so a
 sample of the elements will do: the package stores two tensors once only if all their bytes are equal."""
 
 

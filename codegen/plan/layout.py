@@ -27,6 +27,7 @@ from ..target.cpu import CpuTarget
 from ..view import Storage, View, channels_last, first_step, strides_in_order
 
 FEW_PLANES = 8
+"""The most channels that a convolution reads well when each is a plane of its own."""
 
 
 def dense_view(type: TensorType, space: Space, number: int = 0) -> View:
@@ -47,10 +48,11 @@ def lay_out(graph: Graph, jobs: Sequence[Job], precision: DType) -> dict[Value, 
         for value in job.sketch.outputs:
             if value in views:
                 continue
+            # The value, and the concatenations that hold it, from the innermost out.
             family = [value]
             while family[-1] in enclosing:
                 family.append(enclosing[family[-1]])
-            is_convolved = any(_is_convolved(graph, each) for each in family)
+            is_convolved = any(_is_convolved(graph, member) for member in family)
             order = channels_last(value.rank) if is_convolved else _natural_order(job.sketch, value, views)
             whole = family[-1]
             is_image = value is whole and value.rank > 2 and order == channels_last(value.rank)
@@ -119,11 +121,13 @@ def _layout_price(
     filled, price = filled_lanes(index.likely(value.shape[axis]), lanes), 0.0
     for sketch in (writer.sketch, *readers):
         stencils = [root for root in sketch.roots if is_stencil(root)]
+        # A load and a store, and one more for each tap.
         price += (2 + sum(math.prod(Stencil.of(root).sliding.size) for root in stencils)) / filled
         if any(isinstance(root.operator, ops.Convolve) and root not in stencils for root in sketch.roots):
             # A convolution's lanes lie along its output channels. It reads planes well only if they are few.
             is_easy = sketch is not writer.sketch and index.likely(value.shape[1]) <= FEW_PLANES
-            price += (axis != 1) * (LANE_BY_LANE / 2 if is_easy else 2 * LANE_BY_LANE)
+            if axis != 1:
+                price += LANE_BY_LANE / 2 if is_easy else 2 * LANE_BY_LANE
         else:
             others = [other for other in (*sketch.inputs, *sketch.outputs) if other in views and _is_like(other, value)]
             price += LANE_BY_LANE * any(views[other].strides[axis] != 1 for other in others)
@@ -139,7 +143,8 @@ def _natural_order(sketch: Sketch, value: Value, views: Mapping[Value, View]) ->
     """The value's axes, outermost first, as the data that it is computed from has them."""
     at = placement.variables(value.shape)
     _, address = _leading_address(sketch, value, at, views)
-    steps = {axis: step for axis, each in enumerate(at) if (step := first_step(address, each))}
+    steps = {axis: step for axis, variable in enumerate(at) if (step := first_step(address, variable))}
+    # Axes along which the address stays keep their places. The others share the rest, the longest step first.
     moving = iter(sorted(steps, key=lambda axis: -steps[axis]))
     return [next(moving) if axis in steps else axis for axis in range(value.rank)]
 
@@ -153,7 +158,7 @@ def _leading_address(sketch: Sketch, value: Value, at: Subscripts, views: Mappin
             sources.append((size + 1, _root_address(sketch, node, subscripts, views)))
         elif node is None and source in views:
             sources.append((size, views[source].address(subscripts)))
-    return max(sources, key=lambda each: each[0])
+    return max(sources, key=lambda source: source[0])
 
 
 def _root_address(sketch: Sketch, root: Node, at: Subscripts, views: Mapping[Value, View]) -> Index:

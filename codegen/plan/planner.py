@@ -1,7 +1,7 @@
 """The plan: a schedule for each sketch, and the layouts, weight packing and arena that follow from them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -31,6 +31,8 @@ from .scheduler import Choice, Scheduler
 
 SMALLEST_NARROWED = 4096
 """Constants with fewer elements stay float32 under a lower precision: they cost little, and biases matter."""
+PACKING_GROWTH = 16
+"""Packing may add a few weights together, so a narrowed one must stay finite at this many times its size."""
 
 
 @dataclass(frozen=True)
@@ -73,18 +75,10 @@ def make_plan(
     """`chosen` holds the graph's sketches in an order in which they can run."""
     if isinstance(graph, HostedGraph):
         return _make_hosted_plan(graph, chosen, scheduler, pack_at_load)
-    planner = _Planner(
-        graph,
-        scheduler,
-        pack_at_load,
-        lay_out(graph, [job for job, _ in chosen], stored_precision(scheduler.precision)),
-    )
-    for job, choice in chosen:
-        planner.add(job, choice, planner.steps)
-    views = planner.views
-    arena, size = plan_arena([[views[value].storage for value in step.tensors] for step in planner.steps])
-    steps = tuple(planner.prepare), tuple(planner.steps)
-    return Plan(graph, scheduler.target, *steps, views, planner.weights, arena, size)
+    views = lay_out(graph, [job for job, _ in chosen], stored_precision(scheduler.precision))
+    planner = _Planner(graph, scheduler, pack_at_load, views)
+    steps = planner.add_block(chosen)
+    return planner.finish(planner.uses(steps))
 
 
 def _make_hosted_plan(
@@ -94,19 +88,10 @@ def _make_hosted_plan(
     views: dict[Value, View] = {}
     for block, kernels in zip(graph.blocks, by_block, strict=True):
         views |= hosting.lay_out_block(block, [job for job, _ in kernels], buffers, scheduler.precision)
-    planner, blocks = _Planner(graph, scheduler, pack_at_load, views), []
-    for kernels in by_block:
-        first = len(planner.steps)
-        for job, choice in kernels:
-            planner.add(job, choice, planner.steps)
-        blocks.append(range(first, len(planner.steps)))
-    touched = [[planner.views[value].storage for value in step.tensors] for step in planner.steps]
-    by_step = [touched[steps.start : steps.stop] for steps in blocks]
-    arena, size = plan_arena(hosting.uses(graph.program, by_step, buffers))
-    steps = tuple(planner.prepare), tuple(planner.steps)
-    return Plan(
-        graph, scheduler.target, *steps, planner.views, planner.weights, arena, size, (), tuple(blocks), buffers
-    )
+    planner = _Planner(graph, scheduler, pack_at_load, views)
+    blocks = tuple(planner.add_block(kernels) for kernels in by_block)
+    uses = hosting.uses(graph.program, [planner.uses(steps) for steps in blocks], buffers)
+    return replace(planner.finish(uses), blocks=blocks, buffers=buffers)
 
 
 class _Planner:
@@ -117,7 +102,30 @@ class _Planner:
         self.prepare: list[Step] = []
         self.steps: list[Step] = []
 
-    def add(self, job: Job, choice: Choice, stage: list[Step]) -> None:
+    def add_block(self, chosen: Sequence[tuple[Job, Choice]]) -> range:
+        """Gives the positions of the new steps. Some of those may pack operands for the others."""
+        first = len(self.steps)
+        for job, choice in chosen:
+            self._add(job, choice, self.steps)
+        return range(first, len(self.steps))
+
+    def uses(self, steps: range) -> hosting.Uses:
+        return [[self.views[value].storage for value in self.steps[number].tensors] for number in steps]
+
+    def finish(self, uses: hosting.Uses) -> Plan:
+        arena, workspace_bytes = plan_arena(uses)
+        return Plan(
+            graph=self.graph,
+            target=self.scheduler.target,
+            prepare=tuple(self.prepare),
+            steps=tuple(self.steps),
+            views=self.views,
+            weights=self.weights,
+            arena=arena,
+            workspace_bytes=workspace_bytes,
+        )
+
+    def _add(self, job: Job, choice: Choice, stage: list[Step]) -> None:
         sketch, packings = job.sketch, recipes(job, choice.schedule)
         packed = tuple(packing.outputs[0] for packing in packings)
         for packing in packings:
@@ -138,9 +146,8 @@ class _Planner:
 
     def _pack(self, packing: Sketch) -> None:
         (value,) = packing.outputs
-        is_constant = all(each.is_constant for each in packing.inputs) and not any(
-            node.is_symbolic for node in packing.nodes
-        )
+        has_fixed_shapes = not any(node.is_symbolic for node in packing.nodes)
+        is_constant = has_fixed_shapes and all(source.is_constant for source in packing.inputs)
         stored = self._stored_type(value, packing.inputs)
         # Dequantised weights would make the package larger.
         widens = any(isinstance(node.operator, ops.Dequantize) for node in packing.nodes)
@@ -153,7 +160,7 @@ class _Planner:
         choice = self.scheduler.choose(job)
         if isinstance(choice, Verdict):
             raise CompilerBug(f"no kernel packs the weights of {', '.join(packing.origins)}: {choice}")
-        self.add(job, choice, self.prepare if is_constant else self.steps)
+        self._add(job, choice, self.prepare if is_constant else self.steps)
 
     def _add_weight(self, recipe: Sketch, value: Value, stored: TensorType) -> None:
         self.views[value] = view = dense_view(stored, Space.WEIGHT)
@@ -163,10 +170,9 @@ class _Planner:
         precision = stored_precision(self.scheduler.precision)
         if value.dtype != DType.F32 or precision == DType.F32:
             return value.type
-        constants = [each.data for each in sources if each.data is not None and not is_literal(each)]
+        constants = [source.data for source in sources if source.data is not None and not is_literal(source)]
         with np.errstate(over="ignore"):
-            # Packing may add a few weights together, so leave room.
-            fits = all(np.isfinite((np.abs(data).max() * 16).astype(precision.numpy)) for data in constants)
+            fits = all(np.isfinite((np.abs(data).max() * PACKING_GROWTH).astype(precision.numpy)) for data in constants)
         is_large = value.data is None or value.data.size >= SMALLEST_NARROWED
         return TensorType(precision, value.shape) if fits and is_large else value.type
 

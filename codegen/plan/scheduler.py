@@ -75,16 +75,20 @@ class Scheduler:
         # A template offers only the configs that suit this job best, and none of those may read the form.
         for example in dict.fromkeys(self.forms[key].example for key in weights_of(job).values() if key in self.forms):
             own = next((choice.schedule for choice in ranked if type(choice.schedule) is type(example)), example)
-            found += self._between(job, example, own)
+            if mixed := self._between(job, example, own):
+                found.append(mixed)
         return min(found, key=lambda choice: choice.price)
 
-    def _between(self, job: Job, start: Schedule, goal: Schedule) -> list[Choice]:
-        """`start`, with each setting of `goal` that makes it cheaper; nothing if none of those can be built."""
-        best: list[Choice] = []
-        for names in ((), *([setting.name] for setting in fields(start))):
-            mixed = replace(best[0].schedule if best else start, **{name: getattr(goal, name) for name in names})
-            if isinstance(choice := self.price(job, mixed), Choice):
-                best = [min([*best, self._penalised(job, choice)], key=lambda each: each.price)]
+    def _between(self, job: Job, start: Schedule, goal: Schedule) -> Choice | None:
+        """`start`, with each setting of `goal` that makes it cheaper; None if none of those can be built."""
+        changes = [{setting.name: getattr(goal, setting.name)} for setting in fields(start)]
+        best: Choice | None = None
+        for change in ({}, *changes):
+            choice = self.price(job, replace(best.schedule if best else start, **change))
+            if isinstance(choice, Choice):
+                choice = self._penalised(job, choice)
+                if best is None or choice.price < best.price:
+                    best = choice
         return best
 
     def _penalised(self, job: Job, choice: Choice) -> Choice:
@@ -94,8 +98,8 @@ class Scheduler:
         """Every config that can be built, the cheapest first, or why there is none."""
         suited = (template for template in self.templates if template.suits(job))
         judged = [self.price(job, schedule) for template in suited for schedule in template.candidates(job)]
-        choices = sorted((each for each in judged if isinstance(each, Choice)), key=lambda each: each.seconds)
-        refusals = (each for each in judged if isinstance(each, Verdict))
+        choices = sorted((choice for choice in judged if isinstance(choice, Choice)), key=lambda choice: choice.seconds)
+        refusals = (verdict for verdict in judged if isinstance(verdict, Verdict))
         return choices or next(refusals, Verdict("schedule", "no schedule for this target builds such a sketch"))
 
     def price(self, job: Job, schedule: Schedule) -> Choice | Verdict:

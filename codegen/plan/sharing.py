@@ -16,7 +16,7 @@ UNFUSING = 3
 
 
 def common_forms(plans: Sequence[Plan], scheduler: Scheduler) -> Forms:
-    """Of the forms that the variants chose by themselves, those that slow them down least, each by its own measure."""
+    """Of the forms that the variants chose alone, those that slow them least, each in proportion to its time."""
     readers: defaultdict[Key, list[tuple[Step, float]]] = defaultdict(list)
     offers: defaultdict[Key, dict[Form, None]] = defaultdict(dict)
     for plan in plans:

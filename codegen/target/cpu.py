@@ -55,5 +55,12 @@ class CpuTarget:
     def rates(self) -> Rates:
         cores = self.priced_cores
         cycles, memory_cycles = cores * ASSUMED_HERTZ, min(cores, CORES_THAT_SATURATE_MEMORY) * ASSUMED_HERTZ
-        caches = ((cores * self.level2_bytes, 16 * cycles), (max(16, 2 * cores) << 20, 10 * cycles))
-        return Rates(1e-6 * max(math.log2(cores) / 2, 1), 2 * self.lanes() * cycles, caches, 5 * memory_cycles)
+        # In each cycle, a core issues two vector instructions, and moves 16, 10 or 5 bytes from a level.
+        level2 = (cores * self.level2_bytes, 16 * cycles)
+        level3 = (max(16, 2 * cores) << 20, 10 * cycles)
+        return Rates(
+            launch_seconds=1e-6 * max(math.log2(cores) / 2, 1),
+            operations=2 * self.lanes() * cycles,
+            caches=(level2, level3),
+            memory=5 * memory_cycles,
+        )
