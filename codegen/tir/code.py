@@ -23,8 +23,8 @@ from .vectors import LANE, lanes
 Expr: TypeAlias = Any
 """A TIR expression. Python's arithmetic operators work on it, and widen a scalar to match a vector."""
 
-UNBOUNDED = 1 << 40
-"""The declared length of a buffer whose real length only the memory plan knows."""
+UNBOUNDED = {"int64": 1 << 40, "int32": (1 << 31) - 1}
+"""By the type of subscripts: the declared length of a buffer whose real length only the memory plan knows."""
 
 LARGEST_NARROW_TERM = 1 << 29
 """The terms of a remainder cancel only in their sum. Past this, a few of them could overflow 32 bits on the way."""
@@ -51,13 +51,20 @@ def convert(value: Expr, element: str) -> Expr:
     return value if element_type(value) == element else tirx.Cast(vector_type(element, lanes_of(value)), value)
 
 
+def within_shape(at: Sequence[Index], shape: Sequence[Index]) -> list[tuple[Index, Index]]:
+    """The pairs `left <= right` that all hold where the subscripts lie within the shape."""
+    return [pair for place, extent in zip(at, shape, strict=True) for pair in ((0, place), (place + 1, extent))]
+
+
 @dataclass
 class _Block:
     statements: list[Any] = field(default_factory=list)
     known: dict[Hashable, Expr] = field(default_factory=dict)
 
     def body(self) -> Any:
-        return tirx.SeqStmt(self.statements) if len(self.statements) > 1 else (*self.statements, tirx.Evaluate(0))[0]
+        if len(self.statements) > 1:
+            return tirx.SeqStmt(self.statements)
+        return self.statements[0] if self.statements else tirx.Evaluate(0)
 
 
 class Code:
@@ -69,7 +76,8 @@ class Code:
         self.index_type = "int64" if isinstance(target, CpuTarget) else "int32"
         self._blocks = [_Block()]
         self._declarations: list[Any] = []
-        self._leaves: dict[str, Expr] = {}
+        self._sizes: dict[str, Expr] = {}
+        self._variables: dict[str, Expr] = {}
         self._vectors: set[index.Symbol | index.Variable] = set()
         self._names = 0
 
@@ -133,7 +141,7 @@ class Code:
 
     def view(self, address: Expr, name: str, element: str) -> Any:
         """A buffer at an address that is known on entry. It promises no alignment beyond a byte's."""
-        length = self.index(min(UNBOUNDED, (1 << int(self.index_type[3:]) - 1) - 1))
+        length = self.index(UNBOUNDED[self.index_type])
         buffer = tirx.decl_buffer((length,), element, self._numbered(name), address, data_alignment=1, layout=None)
         self.declare(tirx.DeclBuffer(buffer, data=address))
         return buffer
@@ -185,7 +193,7 @@ class Code:
         if len(vectors) == 1 and list(picks) == list(range(lanes_of(vectors[0]))):
             return vectors[0]
         # TVM refuses a result that is longer than its sources.
-        copies = -(-len(picks) // sum(map(lanes_of, vectors)))
+        copies = index.ceiling_divide(len(picks), sum(map(lanes_of, vectors)))
         return tirx.Shuffle(list(vectors) * copies, list(picks))
 
     def spread(self, value: Expr, count: int) -> Expr:
@@ -213,7 +221,7 @@ class Code:
             return 0
         value = self.bind(value, "index")
         leaf = index.Variable(str(value.name), extent)
-        self._leaves[leaf.name] = value
+        self._variables[leaf.name] = value
         if lanes_of(value) > 1:
             self._vectors.add(leaf)
         return index.of(leaf)
@@ -225,8 +233,7 @@ class Code:
         return self.name(self.bind(self.index(subscript), name), extent)
 
     def size_parameter(self, symbol: index.Symbol) -> Expr:
-        # A symbol's own name is the user's text.
-        self._leaves["$" + symbol.name] = parameter = self.fresh("size", self.index_type)
+        self._sizes[symbol.name] = parameter = self.fresh("size", self.index_type)
         return parameter
 
     def width(self, subscript: Index) -> int:
@@ -235,7 +242,7 @@ class Code:
             if isinstance(leaf, index.Variable) and leaf.name == LANE:
                 return index.largest(leaf.extent)
             if leaf in self._vectors:
-                return lanes_of(self._leaves[leaf.name])
+                return lanes_of(self._variables[leaf.name])
         return 1
 
     def lane_stride(self, subscript: Index) -> Index | None:
@@ -283,9 +290,9 @@ class Code:
 
     def _atom(self, atom: Any, type: str) -> Expr:
         if isinstance(atom, index.Symbol):
-            return convert(self._leaves["$" + atom.name], type)
+            return convert(self._sizes[atom.name], type)
         if isinstance(atom, index.Variable):
-            return convert(self.index(index.of(atom)) if atom.name == LANE else self._leaves[atom.name], type)
+            return convert(self.index(index.of(atom)) if atom.name == LANE else self._variables[atom.name], type)
         return self.remember((atom, type), lambda: self.bind(self._operation(atom, type), "index"))
 
     def _operation(self, atom: Any, type: str) -> Expr:
@@ -316,7 +323,7 @@ class Code:
 
 def _needs_64_bits(subscript: Index) -> bool:
     return any(
-        index.magnitude(index.Expression((term,))) > LARGEST_NARROW_TERM
-        for term in index.terms(subscript)
-        if any(isinstance(atom, index.Quotient | index.Minimum) for atom in term[0])
+        index.magnitude(index.Expression(((monomial, factor),))) > LARGEST_NARROW_TERM
+        for monomial, factor in index.terms(subscript)
+        if any(isinstance(atom, index.Quotient | index.Minimum) for atom in monomial)
     )

@@ -29,6 +29,7 @@ def read_concatenation(code: Code, node: Node, at: Subscripts, read: Callable[[V
             element[0] = read(operand, own)
 
         def some_lanes() -> None:
+            # Aligned neighbours cannot straddle an end of the operand that is aligned too.
             if high - low == width - 1 and (low - start) % width == (low - stop) % width == 0:
                 return
             with code.when(code.at_most((start, high), (low + 1, stop), (start + 1, stop))):

@@ -20,7 +20,7 @@ from sketchfuse.ir.ops.components.elementwise import Elementwise
 from sketchfuse.ir.ops.components.index_maps import Generator, IndexMap, Lookup, Pad, Subscripts
 from sketchfuse.ir.types import DType
 
-from .code import Code, Expr, convert, lanes_of, widen
+from .code import Code, Expr, convert, lanes_of, widen, within_shape
 from .concatenation import read_concatenation
 from .lookups import checks_indices
 from .memory import Registers, StridedArray
@@ -53,7 +53,8 @@ class Elements:
         return storage.constant(number, dtype)
 
     def apply(self, operator: Elementwise, dtype: DType, *operands: Expr) -> Expr:
-        return self.code.bind(functions.apply(self.code, operator, [self.code.bind(each) for each in operands], dtype))
+        bound = [self.code.bind(operand) for operand in operands]
+        return self.code.bind(functions.apply(self.code, operator, bound, dtype))
 
     def multiply_add(self, dtype: DType, left: Expr, right: Expr, total: Expr) -> Expr:
         """`left * right + total` as one expression, which TVM turns into a fused multiply-add."""
@@ -78,21 +79,20 @@ class Elements:
             return fill
         if inside is not True and (partial := self._read_some_lanes(value, at, fill)) is not None:
             return partial
-        clamped = tuple(index.clamp(each, 0, extent - 1) for each, extent in zip(at, value.shape, strict=True))
+        clamped = tuple(index.clamp(place, 0, extent - 1) for place, extent in zip(at, value.shape, strict=True))
         padded = [extent for old, new, extent in zip(at, clamped, value.shape, strict=True) if old != new]
-        is_filled = self.code.at_most(*((1, extent) for extent in padded))
-        if is_filled is True:
+        has_elements = self.code.at_most(*((1, extent) for extent in padded))
+        if has_elements is True:
             return self.code.bind(self.code.select(inside, self.read(value, clamped), fill))
         # A bounded extent may be 0 in this run, and then there is no nearest element to read.
         element = Registers(self.code, "padded", value.dtype, lanes=max(map(self.code.width, at)))
         element[0] = fill
-        with self.code.when(is_filled):
+        with self.code.when(has_elements):
             element[0] = self.code.select(inside, self.read(value, clamped), fill)
         return self.code.bind(element[0])
 
     def inside(self, value: Value, at: Subscripts) -> Expr | bool:
-        pairs = zip(at, value.shape, strict=True)
-        return self.code.at_most(*(pair for each, extent in pairs for pair in ((0, each), (each + 1, extent))))
+        return self.code.at_most(*within_shape(at, value.shape))
 
     def locate(self, value: Value, at: Subscripts) -> tuple[StridedArray, Index] | None:
         """The memory and address of an element, if only index maps lie between it and memory."""
@@ -113,7 +113,6 @@ class Elements:
 
     def placed(self, value: Value, placed: placement.Placement) -> Expr:
         """The value's element where it is placed, found forwards from what has been given."""
-
         if value in self.given or value not in self.sketch.producers:
             return self.read(value, placed.at[value])
 
@@ -121,9 +120,9 @@ class Elements:
             node = self.sketch.producers[value]
             if isinstance(node.operator, IndexMap) and node.inputs[0] in placed.forwards:
                 return self.placed(node.inputs[0], placed)
-            for each in node.inputs:
-                if each in placed.forwards:
-                    self.placed(each, placed)
+            for operand in node.inputs:
+                if operand in placed.forwards:
+                    self.placed(operand, placed)
             return self._compute(value, placed.at[value])
 
         return self.code.remember((self, value, placed.at[value]), compute)
@@ -158,7 +157,7 @@ class Elements:
         extent = table.shape[operator.axis]
         given = convert(self.read(positions, operator.position(at, table.rank, positions.rank)), "int64")
         count = lanes_of(given)
-        zero, size = (widen(convert(code.index(each), "int64"), count) for each in (0, extent))
+        zero, size = (widen(convert(code.index(end), "int64"), count) for end in (0, extent))
         position = code.bind(code.select(given < zero, given + size, given))
         if checks_indices(node):
             safe = code.bind(tirx.Max(tirx.Min(position, size - 1), zero))
@@ -175,19 +174,19 @@ class Elements:
     def _read_some_lanes(self, value: Value, at: Subscripts, fill: Expr) -> Expr | None:
         """At a border that is known now, a shorter vector and a shuffle replace a gather."""
         count = max(map(self.code.width, at))
-        if count == 1 or lanes_of(fill) > 1 or any(self.code.lane_stride(each) is None for each in at):
+        if count == 1 or lanes_of(fill) > 1 or any(self.code.lane_stride(place) is None for place in at):
             return None
         (lane,) = index.leaves(lanes(count))
 
         def shifted(to: Index) -> Subscripts:
-            return tuple(index.substitute(each, {lane: to}) for each in at)
+            return tuple(index.substitute(place, {lane: to}) for place in at)
 
         kept = []
         for number in range(count):
             ends = list(zip(shifted(number), value.shape, strict=True))
-            if all(index.at_most(0, each) and index.at_most(each + 1, extent) for each, extent in ends):
+            if all(index.at_most(0, place) and index.at_most(place + 1, extent) for place, extent in ends):
                 kept.append(number)
-            elif not any(index.at_most(each, -1) or index.at_most(extent, each) for each, extent in ends):
+            elif not any(index.at_most(place, -1) or index.at_most(extent, place) for place, extent in ends):
                 return None
         if not kept:
             return fill

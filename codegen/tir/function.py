@@ -65,5 +65,6 @@ class Function(ABC):
         """The finished function as TIR."""
 
     def _report_bad_index(self, lookup: Node, extent: Index) -> None:
-        word = self.status_offset + [node.output for node in checked_lookups(self.step.sketch)].index(lookup.output)
+        results = [node.output for node in checked_lookups(self.step.sketch)]
+        word = self.status_offset + results.index(lookup.output)
         self.code.append(tirx.BufferStore(self._status, self.code.index(extent + 1), [word]))

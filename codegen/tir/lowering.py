@@ -110,6 +110,7 @@ class Lowering(ABC, Generic[AnyFunction]):
             yield Point({**point.values, **dict(zip(part.counters, map(code.in_range, places, extents), strict=True))})
 
     def goes_on(self, skip: tile.Skip, point: Point) -> Expr:
+        """Whether the rest of this turn must run."""
         return self.array(skip.flag, point).load() <= self.function.elements.constant(0, skip.flag.dtype)
 
     def scan(self, operation: tile.Scan, point: Point, width: int) -> None:

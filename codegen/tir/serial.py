@@ -155,7 +155,7 @@ class _Heap:
         with code.loop("level", most.bit_length()):
             first = children.get()
             with code.when(code.at_most((first + 1, size))):
-                left, right = (code.in_range(each, most) for each in (first, index.minimum(first + 1, size - 1)))
+                left, right = (code.in_range(child, most) for child in (first, index.minimum(first + 1, size - 1)))
                 step = _subscript(code, self.is_above(self[right], self[left]), 2)
                 slot = code.in_range(left + step, most)
                 child = self[slot]
@@ -178,7 +178,7 @@ def _arg_sort(function: Function, sort: ops.ArgSort, node: Node) -> None:
     axis, precedes = sort.axis % x.rank, _order(function, x.dtype.arithmetic, sort.descending)
     with _each_row(function, replace_at(x.shape, axis, 1)) as row, code.when(code.at_most((1, count))):
         keys, positions = (
-            _line(function.tensor(each), row, axis) for each in (*function.step.temporaries, node.output)
+            _line(function.tensor(value), row, axis) for value in (*function.step.temporaries, node.output)
         )
         heap = _Heap(function, keys, positions, count, lambda upper, lower: precedes(lower, upper))
         with code.loop("filled", count) as slot:
@@ -207,7 +207,7 @@ def _suppress(function: Function, node: Node) -> None:
             result.store((slot,), tirx.IntImm("int64", -1))
         if total == 0:
             return
-        keys, positions = (_line(function.tensor(each), row, 2) for each in function.step.temporaries)
+        keys, positions = (_line(function.tensor(value), row, 2) for value in function.step.temporaries)
         heap = _Heap(function, keys, positions, total, _order(function, dtype, descending=True))
         found, kept = _Counter(function, total + 1, 0), _Counter(function, count + 1, 0)
         with code.loop("box", total) as box:
@@ -246,5 +246,7 @@ def _overlap(function: Function, dtype: DType, first: Sequence[Expr], second: Se
         sides = (apply(ops.Sub(), box[axis + 2], box[axis]) for axis in range(2))
         return apply(ops.Mul(), *(apply(ops.Maximum(), side, function.elements.constant(0, dtype)) for side in sides))
 
-    shared = area([apply(ops.Maximum() if at < 2 else ops.Minimum(), first[at], second[at]) for at in range(4)])
+    starts = [apply(ops.Maximum(), first[at], second[at]) for at in (0, 1)]
+    ends = [apply(ops.Minimum(), first[at], second[at]) for at in (2, 3)]
+    shared = area([*starts, *ends])
     return apply(ops.Div(), shared, apply(ops.Sub(), apply(ops.Add(), area(first), area(second)), shared))

@@ -17,7 +17,7 @@ from sketchfuse.ir.ops.components.index_maps import Generator, Lookup, Subscript
 from sketchfuse.ir.ops.components.reductions import Combining
 from sketchfuse.ir.types import broadcast_subscripts
 
-from .code import Expr
+from .code import Expr, within_shape
 
 _REDUCERS = {
     "sum": te.sum,
@@ -73,7 +73,7 @@ class _Scope:
             element = tirx.const(value.data.item(), str(value.dtype.numpy))
         else:
             element = self.tensors[value](*map(self.index, at))
-        pairs = (pair for each, extent in zip(at, value.shape, strict=True) for pair in ((0, each), (each + 1, extent)))
+        pairs = within_shape(at, value.shape)
         tests = [self.index(left) <= self.index(right) for left, right in pairs if not index.at_most(left, right)]
         return tirx.if_then_else(tirx.all(*tests), element, fill) if fill is not None and tests else element
 
@@ -113,10 +113,8 @@ class _Scope:
             case ops.Concat(axis):
                 element, start = zero, at[axis]
                 for operand in inputs:
-                    element, start = (
-                        self.read(operand, replace_at(at, axis, start), element),
-                        start - operand.shape[axis],
-                    )
+                    element = self.read(operand, replace_at(at, axis, start), element)
+                    start -= operand.shape[axis]
                 return element
             case ops.Pad(before, mode="constant"):
                 fill = self.read(inputs[1], ()) if inputs[1:] else zero
@@ -133,14 +131,14 @@ class _Scope:
         product, (left, right) = Product.of(node), node.inputs
         axes, (*tap, channel) = self._reduction((*product.window, product.channels))
         if product.sliding:
-            places = (product.sliding.position(axis, at[axis + 2], each) for axis, each in enumerate(tap))
+            places = (product.sliding.position(axis, at[axis + 2], offset) for axis, offset in enumerate(tap))
             source = (at[0], at[1] // product.columns * product.channels + channel, *places)
             seen = self.read(left, source, tirx.const(product.operator.fill, str(left.dtype.numpy)))
             return te.sum(seen.astype(dtype) * self.read(right, (at[1], channel, *tap)).astype(dtype), axes)
         first, second = (*at[:-1], channel), (*at[:-2], channel, at[-1])
         factors = [
-            self.read(value, broadcast_subscripts(each, value.shape)).astype(dtype)
-            for value, each in ((left, first), (right, second))
+            self.read(value, broadcast_subscripts(subscripts, value.shape)).astype(dtype)
+            for value, subscripts in ((left, first), (right, second))
         ]
         return te.sum(factors[0] * factors[1], axes)
 
@@ -149,13 +147,13 @@ class _Scope:
         if isinstance(operator, ops.Window):
             axes, taps = self._reduction(operator.size)
             source = tuple(
-                operator.sliding.position(axis, each, tap)
-                for axis, (each, tap) in enumerate(zip(at, taps, strict=True))
+                operator.sliding.position(axis, place, tap)
+                for axis, (place, tap) in enumerate(zip(at, taps, strict=True))
             )
         else:
             axes, steps = self._reduction(
                 tuple(old if new == 1 else 1 for old, new in zip(operand.shape, node.output.shape, strict=True))
             )
-            source = tuple(each + step for each, step in zip(at, steps, strict=True))
+            source = tuple(place + step for place, step in zip(at, steps, strict=True))
         fill = tirx.const(operator.identity(operand.dtype), str(operand.dtype.numpy))
         return _REDUCERS[operator.kind](self.read(operand, source, fill), axes)

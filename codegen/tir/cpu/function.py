@@ -63,7 +63,7 @@ class CpuFunction(Function):
         address = self.code.fresh(name, ir.PointerType(ir.PrimType(element), "global"))
         self.code.declare(tirx.Bind(address, tirx.reinterpret(address.ty, start)))
         size = index.largest(index.product(extents)) * dtype.size
-        self._scratch_bytes += -(-size // ALIGNMENT) * ALIGNMENT
+        self._scratch_bytes += index.ceiling_divide(size, ALIGNMENT) * ALIGNMENT
         return StridedArray(self.code, self.code.view(address, name, element), dtype, index.dense_strides(extents))
 
     def tile(self, name: str, dtype: DType, shape: Sequence[int]) -> StridedArray:
@@ -77,9 +77,10 @@ class CpuFunction(Function):
     def prefetch(self, tensor: StridedArray, address: Index, level: int = 2) -> None:
         """Ask for a line to be brought to a cache level. The address may lie outside the tensor."""
         element = tirx.BufferLoad(tensor.buffer, [self.code.index(address)])
-        self.code.append(
-            tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", tirx.address_of(element), 0, 4 - level, 1))
-        )
+        # The operands of `llvm.prefetch`, whose locality is 3 for the nearest cache.
+        is_write, locality, is_data = 0, 4 - level, 1
+        call = tirx.call_intrin("void", "tirx.prefetch", tirx.address_of(element), is_write, locality, is_data)
+        self.code.append(tirx.Evaluate(call))
 
     def multiply_words(self, kernel: MicroKernel, left: Expr, right: Expr, total: Expr) -> Expr:
         self._wrappers[words.wrapper(kernel)] = None

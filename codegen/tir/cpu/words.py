@@ -38,7 +38,9 @@ def words_of(code: Code, parts: Sequence[Expr], depth: int) -> Expr:
     fields = []
     for number, part in enumerate(parts):
         given = Vector.of(code, part, count).opaque()
-        field = given.to("int32") if given.is_unsigned or bits == WORD_BITS else given.to("int32") & (1 << bits) - 1
+        field = given.to("int32")
+        if not given.is_unsigned and bits < WORD_BITS:
+            field &= (1 << bits) - 1
         fields.append(field << number * bits if number else field)
     total = fields[0]
     for field in fields[1:]:
@@ -95,23 +97,23 @@ def wrapper(kernel: MicroKernel) -> str:
     name, count = instruction.name, instruction.lanes
     total, words = f"<{count} x {_LLVM_TYPES[kernel.accumulator]}>", f"<{count} x i32>"
     operand, halves = f"<{count * 4 // kernel.operand.size} x {instruction.operand}>", f"<{2 * count} x i16>"
+    # The empty statement keeps LLVM from regrouping the additions of several steps, which spills the accumulators.
+    addition = [f"%new = add {total} %total, %products", f'%sum = call {total} asm "", "=v,0"({total} %new) #0']
     if instruction.accumulates:
         steps = [f"%sum = call {total} @{name}({total} %total, {operand} %a, {operand} %b)"]
     elif instruction.widening:
         steps = [
             f"%pairs = call {halves} @{name}({operand} %a, {operand} %b)",
             f"%products = call {total} @{instruction.widening}({halves} %pairs, {halves} splat (i16 1))",
+            *addition,
         ]
     else:
-        steps = [f"%products = call {total} @{name}({operand} %a, {operand} %b)"]
-    # The empty statement keeps LLVM from regrouping the additions of several steps, which spills the accumulators.
-    addition = [f"%new = add {total} %total, %products", f'%sum = call {total} asm "", "=v,0"({total} %new) #0']
+        steps = [f"%products = call {total} @{name}({operand} %a, {operand} %b)", *addition]
     lines = [
         f"define {total} @{kernel.name}({total} %total, {words} %first, {words} %second) alwaysinline nounwind {{",
         f"%a = bitcast {words} %first to {operand}",
         f"%b = bitcast {words} %second to {operand}",
         *steps,
-        *([] if instruction.accumulates else addition),
         f"ret {total} %sum",
         "}",
         "attributes #0 = { nounwind memory(none) }",

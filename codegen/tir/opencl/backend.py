@@ -12,7 +12,8 @@ from .function import ENTER, OpenClFunction
 
 new_function = OpenClFunction
 
-_LOCAL_ARRAY = re.compile(r"^  __local ((\w+?)4) (\w+)\[(\d+)\];", re.M)
+_LOCAL_ARRAY = re.compile(r"^  __local (?P<type>(?P<element>\w+?)4) (?P<name>\w+)\[(?P<count>\d+)\];", re.M)
+_ELEMENT_BYTES = {"char": 1, "short": 2, "int": 4, "float": 4, "long": 8, "double": 8}
 _SWIZZLED_BYTES = 1024
 """`wgmma` swizzles by the address, in a pattern that repeats after this."""
 
@@ -56,7 +57,8 @@ def _as_kernel(function: OpenClFunction, text: str) -> str:
     size = f"__attribute__((reqd_work_group_size({function.group_size}, 1, 1)))\n"
     text = text if function.most_registers else text.replace("__kernel ", f"__kernel {size}")
     if function.nvidia.uses_wgmma:
-        text = _LOCAL_ARRAY.sub(rf"  __local \1 \3[\4] __attribute__((aligned({_SWIZZLED_BYTES})));", text)
+        aligned = rf"  __local \g<type> \g<name>[\g<count>] __attribute__((aligned({_SWIZZLED_BYTES})));"
+        text = _LOCAL_ARRAY.sub(aligned, text)
     return f"// Build options: {_options(function) or 'none'}\n{text}"
 
 
@@ -70,15 +72,13 @@ def _as_part(text: str, items: int) -> str:
         # With `restrict`, the compiler would be free to read a tensor before the wait.
         text = text.replace(f"{ENTER}()", f"{ENTER}(gate)").replace("* restrict ", "* ")
     # The widest elements come first, so that every array is aligned.
-    arrays = sorted(_LOCAL_ARRAY.finditer(text), key=lambda array: -_ELEMENT_BYTES[array[2].removeprefix("u")])
+    arrays = sorted(_LOCAL_ARRAY.finditer(text), key=lambda array: -_ELEMENT_BYTES[array["element"].removeprefix("u")])
     start = "0"
     for array in arrays:
-        text = text.replace(array[0], f"  __local {array[1]} *{array[3]} = (__local {array[1]} *)(memory + {start});")
-        start += f" + {array[4]} * sizeof({array[1]})"
+        type, name, count = array.group("type", "name", "count")
+        text = text.replace(array[0], f"  __local {type} *{name} = (__local {type} *)(memory + {start});")
+        start += f" + {count} * sizeof({type})"
     return text
-
-
-_ELEMENT_BYTES = {"char": 1, "short": 2, "int": 4, "float": 4, "long": 8, "double": 8}
 
 
 def _architecture(profile: DeviceProfile) -> tuple[str, ...]:

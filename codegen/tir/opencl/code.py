@@ -41,8 +41,9 @@ class OpenClCode(Code):
     def shuffle(self, vectors: Sequence[Expr], picks: Sequence[int]) -> Expr:
         if len(vectors) == 1 and len(picks) == 1:
             return super().shuffle(vectors, picks)
-        sources = [(Vector.of(self, each), lane) for each in vectors for lane in range(lanes_of(each))]
-        return Vector.join([sources[pick][0].pick([sources[pick][1]]) for pick in picks]).expr
+        sources = [(Vector.of(self, vector), lane) for vector in vectors for lane in range(lanes_of(vector))]
+        picked = (sources[pick] for pick in picks)
+        return Vector.join([vector.pick([lane]) for vector, lane in picked]).expr
 
     def has_vectors_of(self, count: int) -> bool:
         return count in VECTOR_WIDTHS

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from tvm import ir, tirx
@@ -26,6 +25,7 @@ from .memory import AlignedArray, ImageReader
 from .nvidia import ApproximateElements, Instructions
 
 ENTER = "sf_enter"
+"""Defined in codegen/opencl/stretch.cl."""
 
 
 class OpenClRegisters(Registers):
@@ -70,7 +70,7 @@ class OpenClFunction(Function):
     def grid(self, counts: Sequence[Dimension], group_size: int) -> tuple[tuple[Index, ...], Index]:
         """Launch a grid of work-groups. Gives this group's place in it, and the work-item's number in the group."""
         self._groups, self.group_size = index.product(counts), group_size
-        group, item = (tirx.call_pure_extern("int32", f"(int)get_{each}_id", 0) for each in ("group", "local"))
+        group, item = (tirx.call_pure_extern("int32", f"(int)get_{kind}_id", 0) for kind in ("group", "local"))
         return self.places(self.code.name(group, self._groups), counts), self.code.name(item, group_size)
 
     def enter(self) -> None:
@@ -92,7 +92,7 @@ class OpenClFunction(Function):
 
     def local(self, name: str, dtype: DType, count: int) -> AlignedArray:
         """An array that the work-group shares."""
-        element, quads = register_type(dtype), -(-count // 4)
+        element, quads = register_type(dtype), index.ceiling_divide(count, 4)
         memory = self.code.allocate(name, vector_type(element, 4), quads, "shared")
         singles = tirx.decl_buffer((4 * quads,), element, name, memory.data, scope="shared", layout=None)
         self.code.declare(tirx.DeclBuffer(singles, data=memory.data))
@@ -104,6 +104,7 @@ class OpenClFunction(Function):
         return AlignedArray(self.code, singles, dtype.arithmetic, (1,), vectors=vectors)
 
     def _cells_of_twins(self) -> Any:
+        """Two cells of four floats for each work-item, as twins.cl asks."""
         return self.local("lanes", DType.F32, 8 * self.group_size).vectors[4]
 
     def registers(self, name: str, dtype: DType, count: int = 1, lanes: int = 1) -> Registers:
@@ -145,7 +146,8 @@ class OpenClFunction(Function):
         if value not in self.used:
             plain = super().tensor(value)
             types = self._vector_types(plain.dtype).items()
-            vectors = {count: self.code.view(self.tensor_parameters[-2], "vectors", type) for count, type in types}
+            pointer, _offset = self.tensor_parameters[-2:]
+            vectors = {count: self.code.view(pointer, "vectors", type) for count, type in types}
             self.used[value] = AlignedArray(**vars(plain), vectors=vectors)
         return self.used[value]
 
@@ -162,6 +164,7 @@ class OpenClFunction(Function):
         self.tensor_parameters += [parameter, offset]
         if view.fixed_offset % 4:
             return buffer, self.code.name(offset, MOST_ELEMENTS)
+        # As a multiple, the offset shows which addresses are those of aligned vectors.
         # Tensor cores copy 16 bytes at a time.
         cell = max(16 // view.dtype.size, 4) if self.profile.compute_capability else 4
         shift = math.gcd(cell, view.fixed_offset).bit_length() - 1
@@ -170,8 +173,8 @@ class OpenClFunction(Function):
         return buffer, (1 << shift) * self.code.name(vectors, MOST_ELEMENTS >> shift)
 
     def launch(self, arguments: tuple[Argument, ...]) -> OpenClLaunch:
-        launch = OpenClLaunch(self.name, arguments, (self._groups,), (self.group_size,), self._local_bytes)
-        return replace(launch, images=tuple(self._images))
+        images = tuple(self._images)
+        return OpenClLaunch(self.name, arguments, (self._groups,), (self.group_size,), self._local_bytes, images)
 
     def prim_func(self) -> Any:
         parameters = [*self.tensor_parameters, *self.size_parameters, self.status_parameter, self.status_offset]

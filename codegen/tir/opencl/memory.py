@@ -71,7 +71,8 @@ class AlignedArray(StridedArray):
 
     def _goes_in_two(self, address: Index) -> bool:
         """Whether it is eight neighbours that can move as two aligned vectors, but not as one."""
-        if self.code.width(address) != 8 or 2 not in self.vectors or self.code.lane_stride(address) != 1:
+        is_for_nvidia = 2 in self.vectors  # No other profile has vectors of two.
+        if not is_for_nvidia or self.code.width(address) != 8 or self.code.lane_stride(address) != 1:
             return False
         is_one = 8 in self.vectors and self.vector_number(address) is not None
         return not is_one and self.vector_number(_half(address, 0)) is not None

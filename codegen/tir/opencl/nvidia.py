@@ -20,7 +20,7 @@ from ..scalar.storage import register_type
 from ..scalar.vector import Vector
 from .code import helper_text
 
-VECTOR_WIDTHS = (1, 2, 4, 8)
+_APPROXIMATED_WIDTHS = (1, 2, 4, 8)
 """Those that vectors.cl has its functions for."""
 
 _APPROXIMATIONS: dict[type[Elementwise], str] = {
@@ -38,7 +38,7 @@ class ApproximateElements(Elements):
 
     def apply(self, operator: Elementwise, dtype: DType, *operands: Expr) -> Expr:
         name, count = _APPROXIMATIONS.get(type(operator)), max(map(lanes_of, operands))
-        if name is None or dtype.arithmetic != DType.F32 or count not in VECTOR_WIDTHS:
+        if name is None or dtype.arithmetic != DType.F32 or count not in _APPROXIMATED_WIDTHS:
             return super().apply(operator, dtype, *operands)
         first, *others = (Vector.of(self.code, operand, count) for operand in operands)
         return first.call(_for_lanes(name, count), *others).expr

@@ -6,8 +6,7 @@ from collections.abc import Callable
 from tvm import tirx
 
 from . import coefficients
-from .exponentials import DOUBLE_ROUNDER
-from .vector import Mask, Vector
+from .vector import DOUBLE_ROUNDER, Mask, Vector
 
 HALF_PI = math.pi / 2
 HALF_PI_HEAD = float.fromhex("0x1.921fb544p0")

@@ -7,10 +7,8 @@ from sketchfuse.ir.ops.components.quantised import BYTES
 from sketchfuse.ir.types import DType
 
 from . import packs
-from .vector import Vector
+from .vector import ROUNDER, Vector
 
-ROUNDER = 1.5 * 2**23
-"""Added to a float32 that is not too large, it leaves the nearest whole number in the low bits. Halves go to even."""
 _ROUNDER_BITS = 0x4B400000
 
 SMALLEST_RANGE = 2.0**-111
@@ -76,4 +74,5 @@ def nibble(x: Vector) -> Vector:
 
 
 def _key(codes: Vector, zero: Vector) -> object:
+    """Under which `quantise` leaves its rounded floats, for `dequantise` to find."""
     return "steps", getattr(codes.expr, "name", None), zero.literal

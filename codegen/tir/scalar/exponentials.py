@@ -8,16 +8,13 @@ from tvm import tirx
 from ...target.cpu import CpuTarget
 from ..code import vector_type
 from . import coefficients
-from .vector import Vector
+from .vector import CURRENT_ROUNDING, DOUBLE_ROUNDER, ROUNDER, Vector
 
 LOG_2 = math.log(2)
 LOG_2_HEAD = 0.693359375
 """So short that its product with any exponent is exact, even without a fused multiply-add."""
 LOG_2_TAIL = LOG_2 - LOG_2_HEAD
-ROUNDER = 1.5 * 2**23
-"""Adding it rounds a small number to an integer, and leaves that in the lowest bits."""
-DOUBLE_ROUNDER = 1.5 * 2**52
-BIAS = 127
+BIAS, DOUBLE_BIAS = 127, 1023
 SQRT_HALF_BITS = 0x3F3504F3
 UNDERFLOW, OVERFLOW = -110, 90
 """Beyond these, exp(x) is 0 and exp(x) / 2 is infinite."""
@@ -67,11 +64,11 @@ def _scale_avx512(x: Vector, exponent: Vector) -> Vector:
     parts, most = [], target.vector_bytes // 4
     for start in range(0, x.lanes, most):
         count = min(most, x.lanes - start)
-        width = next(each for each in (4, 8, 16) if each >= count)
+        width = next(lanes for lanes in (4, 8, 16) if lanes >= count)
         picks = [start + min(lane, count - 1) for lane in range(width)]
         value, power = x.pick(picks).expr, exponent.pick(picks).expr
         every_lane = tirx.IntImm("int16" if width == 16 else "int8", -1)
-        current_rounding = [tirx.IntImm("int32", 4)] if width == 16 else []
+        current_rounding = [tirx.IntImm("int32", CURRENT_ROUNDING)] if width == 16 else []
         name = f"llvm.x86.avx512.mask.scalef.ps.{32 * width}"
         scaled = tirx.call_llvm_pure_intrin(
             vector_type("float32", width), name, value, power, value, every_lane, *current_rounding
@@ -131,10 +128,10 @@ def _positive_power(base: Vector, exponent: Vector) -> Vector:
     """In float64, since the exponent magnifies the logarithm's error; results that float32 holds come out exact."""
     whole, mantissa = (part.to("float64") for part in _split(base))
     ratio = (mantissa - 1) / (mantissa + 1)
-    series = (ratio * ratio).polynomial([each * 2 / LOG_2 for each in coefficients.ATANH])
+    series = (ratio * ratio).polynomial([factor * 2 / LOG_2 for factor in coefficients.ATANH])
     product = (ratio.multiply_add(series, whole) * exponent.to("float64")).clamp(-200, 200)
-    shifted = product + (DOUBLE_ROUNDER + 1023)
-    rest = product - (shifted - (DOUBLE_ROUNDER + 1023))
+    shifted = product + (DOUBLE_ROUNDER + DOUBLE_BIAS)
+    rest = product - (shifted - (DOUBLE_ROUNDER + DOUBLE_BIAS))
     return (rest.polynomial((1, *coefficients.EXP2)) * (shifted.unsigned() << 52).view("float64")).to("float32")
 
 

@@ -103,5 +103,10 @@ def power(base: Vector, exponent: Vector) -> Vector:
     root = base.sqrt()
     if known == 1.5:
         return base * root
-    product = root if abs(known) == 0.5 else root.sqrt() if abs(known) == 0.25 else root * root.sqrt()
+    if abs(known) == 0.5:
+        product = root
+    elif abs(known) == 0.25:
+        product = root.sqrt()
+    else:
+        product = root * root.sqrt()
     return 1 / product if known < 0 else product

@@ -26,7 +26,7 @@ def apply(code: Code, operator: Elementwise, operands: Sequence[Expr], dtype: DT
     count = max(map(lanes_of, operands))
     vectors = [Vector.of(code, operand, count) for operand in operands]
     # TVM aborts where it compares two unsigned constants.
-    vectors = [each.opaque() if isinstance(each.literal, int) else each for each in vectors]
+    vectors = [vector.opaque() if isinstance(vector.literal, int) else vector for vector in vectors]
     if isinstance(operator, ops.Cast):
         return _cast(vectors[0], operator.to).expr
     if isinstance(operator, Quantize):
@@ -117,7 +117,7 @@ NAMED_AS_IN_C = (
 
 ON_FLOATS: Table = {
     **ON_ANY,
-    **{each: partial(floats.function, each.__name__.lower()) for each in NAMED_AS_IN_C},
+    **{operator: partial(floats.function, operator.__name__.lower()) for operator in NAMED_AS_IN_C},
     ops.Ceil: lambda x: x.instruction("ceil"),
     ops.Div: floats.divide,
     ops.Floor: lambda x: x.instruction("floor"),

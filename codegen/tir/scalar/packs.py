@@ -4,10 +4,9 @@ from tvm import tirx
 
 from ...target.cpu import CpuTarget
 from ..code import Expr, vector_type
-from .vector import Vector
+from .vector import CURRENT_ROUNDING, Vector
 
 _FAMILIES = {4: "sse2.{}.128", 8: "avx2.{}", 16: "avx512.{}.512"}
-_CURRENT_ROUNDING = 4
 MOST_REGISTERS = 4
 
 
@@ -26,7 +25,7 @@ def packed(steps: Vector, zero: Vector, element: str) -> Vector:
     """`round(steps) + zero`, saturated. NaN converts to the least integer, as does whatever is too large."""
     assert isinstance(steps.code.target, CpuTarget)
     width = steps.code.target.lanes()
-    held = steps.at_most(1024)
+    held = steps.at_most(1024)  # Past any byte, whatever the zero point, but far from too large.
     wholes = [_rounded(held.pick(range(start, start + width))) for start in range(0, steps.lanes, width)]
     halves = [
         _pack("packssdw", "int16", wholes[first], wholes[min(first + 1, len(wholes) - 1)])
@@ -43,7 +42,7 @@ def packed(steps: Vector, zero: Vector, element: str) -> Vector:
 def _rounded(x: Vector) -> Vector:
     if x.lanes < 16:
         return x.call("llvm.x86.sse2.cvtps2dq" if x.lanes == 4 else "llvm.x86.avx.cvt.ps2dq.256", element="int32")
-    others = x.like(0, "int32").expr, tirx.const(-1, "int16"), tirx.const(_CURRENT_ROUNDING, "int32")
+    others = x.like(0, "int32").expr, tirx.const(-1, "int16"), tirx.const(CURRENT_ROUNDING, "int32")
     return _call(x, "llvm.x86.avx512.mask.cvtps2dq.512", vector_type("int32", 16), x.expr, *others)
 
 

@@ -14,6 +14,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from tvm import tirx
 
+from sketchfuse.ir.index import ceiling_divide
+
 from ...target.cpu import CpuTarget
 from ..code import Code, Expr, convert, element_type, lanes_of, vector_type, widen
 
@@ -21,6 +23,15 @@ Operand: TypeAlias = "Vector | float"
 
 DEEPEST_CHAIN = 3
 """TVM's LLVM back end expands each bound value into a tree and simplifies that, in time exponential in its depth."""
+
+ROUNDER, DOUBLE_ROUNDER = 1.5 * 2**23, 1.5 * 2**52
+"""Added to a float32 or a float64 that is not too large, they leave the nearest whole number in the low bits. Ties go
+to the even one."""
+CURRENT_ROUNDING = 4
+"""The operand that tells an AVX-512 instruction to round in the thread's own mode."""
+
+_OPENCL_FLOATS = {2: "half", 4: "float", 8: "double"}
+_OPENCL_INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 
 
 def immediate(number: float, element: str) -> Expr:
@@ -31,30 +42,30 @@ def immediate(number: float, element: str) -> Expr:
 
 
 def exact(code: Code, value: Expr) -> Expr:
-    """The value, or its bits if it is a constant that TVM would print wrongly in OpenCL C.
-
-    TVM prints seven digits of a float, INFINITY and NAN as float, and the smallest int32 as a long.
-    """
+    """The value, or its bits if it is a constant that TVM would print wrongly in OpenCL C."""
     if isinstance(code.target, CpuTarget) or not isinstance(value, tirx.FloatImm | tirx.IntImm):
         return value
     element = element_type(value)
-    number = np.dtype(element).type(value.value)
-    if isinstance(value, tirx.FloatImm):
-        if type(number)(f"{value.value:e}") == number if math.isfinite(number) else element == "float32":
-            return value
-    elif (element, value.value) != ("int32", -(1 << 31)):
+    if _prints_rightly(value.value, element):
         return value
+    number = np.dtype(element).type(value.value)
     unsigned = f"uint{8 * number.itemsize}"
     return tirx.call_pure_extern(element, f"as_{opencl_type(element)}", immediate(number.view(unsigned), unsigned))
 
 
+def _prints_rightly(number: float, element: str) -> bool:
+    """TVM prints seven digits of a float, INFINITY and NAN as float, and the smallest int32 as a long."""
+    if not element.startswith("float"):
+        return (element, number) != ("int32", -(1 << 31))
+    as_element = np.dtype(element).type
+    if not math.isfinite(as_element(number)):
+        return element == "float32"
+    return bool(as_element(f"{number:e}") == as_element(number))
+
+
 def opencl_type(element: str, count: int = 1) -> str:
     kind, size = np.dtype(element).kind, np.dtype(element).itemsize
-    name = (
-        {2: "half", 4: "float", 8: "double"}[size]
-        if kind == "f"
-        else {1: "char", 2: "short", 4: "int", 8: "long"}[size]
-    )
+    name = (_OPENCL_FLOATS if kind == "f" else _OPENCL_INTEGERS)[size]
     return f"{'u' if kind == 'u' else ''}{name}{count if count > 1 else ''}"
 
 
@@ -127,11 +138,12 @@ class Vector:
         return isinstance(self.code.target, CpuTarget) and feature in self.code.target.features
 
     def bound(self, value: Expr) -> Vector:
+        """Any expression as a Vector of the same code, computed once."""
         code = self.code
         if not self.on_cpu:
             return Vector(code, code.bind(value))
         used = tirx.analysis.undefined_vars(value)
-        depth = 1 + max((code.remember(("depth", each.name), int) for each in used), default=0)
+        depth = 1 + max((code.remember(("depth", variable.name), lambda: 0) for variable in used), default=0)
         # The same simplifier raises errors on integers that wrap, and on a divisor that it finds to be 0.
         if depth > DEEPEST_CHAIN or isinstance(value, tirx.Div) or not element_type(value).startswith("float"):
             return Vector(code, value).opaque()
@@ -178,7 +190,7 @@ class Vector:
         if self.lanes == 1:
             return self.bound(widen(self.expr, len(picks)))
         # TVM refuses a shuffle that gives more lanes than it takes.
-        copies = [self.code.bind(self.expr)] * math.ceil(len(picks) / self.lanes)
+        copies = [self.code.bind(self.expr)] * ceiling_divide(len(picks), self.lanes)
         return self.bound(self.code.shuffle(copies, picks))
 
     def split(self) -> list[Vector]:
@@ -193,12 +205,13 @@ class Vector:
             return first.bound(tirx.Shuffle([part.expr for part in parts], list(range(count))))
         # TVM would print a constructor in the manner of C++.
         literal = f"({opencl_type(first.element, count)})"
-        return first.bound(tirx.call_pure_extern(vector_type(first.element, count), literal, *(p.expr for p in parts)))
+        operands = (part.expr for part in parts)
+        return first.bound(tirx.call_pure_extern(vector_type(first.element, count), literal, *operands))
 
     def call(self, name: str, *others: Operand, element: str | None = None) -> Vector:
         """An LLVM intrinsic, an OpenCL built-in function or, on one lane, a function of the C library."""
         make = tirx.call_llvm_pure_intrin if name.startswith("llvm.") else tirx.call_pure_extern
-        operands = [self.like(each).expr for each in (self, *others)]
+        operands = [self.like(operand).expr for operand in (self, *others)]
         return self.bound(make(vector_type(element or self.element, self.lanes), name, *operands))
 
     def library(self, name: str, *others: Vector) -> Vector:
@@ -224,7 +237,7 @@ class Vector:
         # TVM promises LLVM that no integer overflows, signed or not; LLVM narrows this again, without the promise.
         # In C, unsigned types wrap, but the narrow ones are first promoted to int.
         work = f"int{2 * self.bits}" if self.on_cpu else f"uint{max(self.bits, 32)}"
-        left, right = (convert(each.expr, work) for each in (self, self.like(other)))
+        left, right = (convert(side.expr, work) for side in (self, self.like(other)))
         return self.bound(convert(node(left, right), self.element))
 
     def __add__(self, other: Operand) -> Vector:
