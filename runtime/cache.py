@@ -5,6 +5,8 @@ import hashlib
 import os
 from pathlib import Path
 
+_SEAL_BYTES = hashlib.sha256().digest_size
+
 
 def cache_folder(part: str) -> Path | None:
     """`$XDG_CACHE_HOME/sketchfuse/PART`, created if need be; None where it cannot be written."""
@@ -22,11 +24,12 @@ def read_entry(path: Path) -> bytes | None:
         stored = path.read_bytes()
     except OSError:
         return None
-    if _seal(path, stored[32:]) != stored[:32]:
+    seal, content = stored[:_SEAL_BYTES], stored[_SEAL_BYTES:]
+    if _seal(path, content) != seal:
         return None
     with contextlib.suppress(OSError):
         os.utime(path)
-    return stored[32:]
+    return content
 
 
 def write_entry(path: Path, content: bytes) -> None:

@@ -7,6 +7,7 @@ import mmap
 import os
 import struct
 from collections.abc import Iterator
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -17,6 +18,7 @@ Bytes: TypeAlias = bytes | bytearray | memoryview
 
 _MAGIC = b"SFBLOB\r\n"
 _HEADER = struct.Struct("<8sQ32s5Q")
+"""The magic, the format, a digest, and the size of each section: id, manifest, library, binaries and weights."""
 _REMEDY = "configure or compile it again"
 
 
@@ -107,13 +109,16 @@ def read_blob(blob: Bytes) -> Contents:
     # The library checks the weights, and much faster.
     if hashlib.sha256(view[_HEADER.size : expected - sizes[-1]]).digest() != digest:
         raise PackageError(f"the blob is damaged: its checksum does not match; {_REMEDY}")
-    starts = [_HEADER.size + sum(sizes[:number]) for number in range(len(sizes))]
-    identifier, text, library, binaries, weights = (
-        view[at : at + size] for at, size in zip(starts, sizes, strict=True)
-    )
-    manifest = parse_manifest(bytes(text), "the blob")
+    starts = accumulate(sizes, initial=_HEADER.size)
+    identifier, text, library, binaries, weights = (view[start:end] for start, end in pairwise(starts))
     return Contents(
-        "the blob", str(identifier, "utf-8"), bytes(text), manifest, bytes(library), bytes(binaries), weights
+        place="the blob",
+        id=str(identifier, "utf-8"),
+        manifest_text=bytes(text),
+        manifest=parse_manifest(bytes(text), "the blob"),
+        library=bytes(library),
+        binaries=bytes(binaries),
+        weights=weights,
     )
 
 

@@ -1,6 +1,6 @@
 """The one way in which loading or running a package fails."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 
 _MOST_LISTED_NAMES = 4
 
@@ -13,3 +13,7 @@ def listed(names: Collection[object], show: Callable[[object], str] = repr) -> s
     """A few of the names, so that a model with sixty inputs still gets a short message."""
     shown = ", ".join(map(show, list(names)[:_MOST_LISTED_NAMES]))
     return f"{shown} and {len(names) - _MOST_LISTED_NAMES} more" if len(names) > _MOST_LISTED_NAMES else shown
+
+
+def shape_text(shape: Iterable[int | str]) -> str:
+    return f"[{', '.join(map(str, shape))}]"

@@ -52,7 +52,7 @@ class LaunchTime(NamedTuple):
     tasks: int | None
 
 
-def failure(message: "ctypes.Array[ctypes.c_char]") -> PackageError:
+def _error(message: "ctypes.Array[ctypes.c_char]") -> PackageError:
     return PackageError(message.value.decode(errors="replace"))
 
 
@@ -79,7 +79,8 @@ class Library:
             raise PackageError(f"{contents.place} is for {built_for}, but this machine is {machine}; change --arch")
         self._prefix = contents.manifest["name"]
         self._system = ctypes.CDLL(None, use_errno=True)
-        self.interrupts = Interrupts() if any(each.get("loops") for each in contents.manifest["variants"]) else None
+        has_loops = any(variant.get("loops") for variant in contents.manifest["variants"])
+        self.interrupts = Interrupts() if has_loops else None
         with contextlib.ExitStack() as cleanup:
             try:
                 # Conda's and uv's builds of Python may lack os.memfd_create.
@@ -112,7 +113,7 @@ class Library:
             raise self.failure(status, message)
 
     def failure(self, status: int, message: "ctypes.Array[ctypes.c_char]") -> BaseException:
-        return self.interrupts.caught() if status == _INTERRUPTED and self.interrupts else failure(message)
+        return self.interrupts.caught() if status == _INTERRUPTED and self.interrupts else _error(message)
 
     def free(self, memory: c_void_p) -> None:
         self._system.free(memory)
@@ -125,7 +126,7 @@ class Instance:
         self.handle = c_void_p()
         self.contents = contents
         self.library = Library(contents)
-        self.computes_shapes = any(each.get("computed_symbols") for each in contents.manifest["variants"])
+        self.computes_shapes = any(variant.get("computed_symbols") for variant in contents.manifest["variants"])
         self.run = self.library.function("run")
         if lender is not None:
             options.pool, options.queue = lender.ask("pool", c_void_p), lender.ask("queue", c_void_p)
@@ -136,9 +137,9 @@ class Instance:
         message = Message()
         status = self.library.function("create")(ctypes.byref(options), ctypes.byref(self.handle), message)
         if status == _BAD_WEIGHTS:
-            raise PackageError(str(failure(message)).replace("the weights in memory", contents.place))
+            raise PackageError(str(_error(message)).replace("the weights in memory", contents.place))
         if status:
-            raise failure(message)
+            raise _error(message)
         when_collected(self, _destroy, self.library, self.handle, contents, lender)
         if self.library.interrupts:
             self.library.function("set_interrupt", None)(self.handle, self.library.interrupts.should_stop, None)

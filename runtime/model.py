@@ -21,17 +21,18 @@ from .arrays import as_array
 from .cache import cache_folder, trim
 from .contents import Bytes, Contents, read_blob, read_folder, write_blob
 from .device_array import DeviceArray
-from .errors import PackageError, listed
+from .errors import PackageError, listed, shape_text
 from .library import Instance, LaunchTime, Message, Options, shape_pointers
 from .manifest import tensors
 from .opencl import check_process
-from .outputs import Allocator, Recycler, callers_outputs
+from .outputs import Allocator, Output, Recycler, callers_outputs
 from .state import read_state, write_state
 
 Array: TypeAlias = NDArray[Any]
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 
 _OBJECT_HEAD_BYTES = object.__basicsize__
+_EXTENT_BYTES = ctypes.sizeof(ctypes.c_int64)
 _MOST_THREADS = 4096
 _SPARSE_SHARE = 1 / 16
 """Of an output's bound. Copying more than this would cost the fresh pages that recycling saves."""
@@ -61,7 +62,7 @@ class _Signature(NamedTuple):
     """What follows from one set of input shapes."""
 
     pointers: Any
-    outputs: tuple[tuple[str, tuple[int, ...], np.dtype[Any]], ...]
+    outputs: tuple[Output, ...]
     allocators: Mapping[str, Allocator]
 
 
@@ -143,7 +144,7 @@ class Model:
                 kernel["flops"],
                 kernel["bytes"],
                 kernel["estimated_seconds"],
-                max((launch.tasks for launch in launches if launch.tasks is not None), default=None if launches else 0),
+                _most_tasks(launches),
             )
             for kernel, launches in self._profile_launches(inputs)
         ]
@@ -177,7 +178,7 @@ class Model:
         for name, shape, dtype in signature.outputs:
             result = DeviceArray(instance, shape, dtype) if outputs is None else outputs.get(name)
             if not isinstance(result, DeviceArray) or (result._largest_shape, result.dtype) != (shape, dtype):
-                raise PackageError(f"output '{name}' must be a device array of {dtype}{_text(shape)}")
+                raise PackageError(f"output '{name}' must be a device array of {dtype}{shape_text(shape)}")
             if result in inputs.values() or result in results.values():
                 raise PackageError(f"output '{name}' must not be an input or another output too")
             results[name] = result
@@ -185,9 +186,8 @@ class Model:
         output_buffers = self._output_pointers(*(result.buffer for result in results.values()))
         arguments = instance.handle, signature.pointers, input_buffers, output_buffers
         if instance.computes_shapes:
-            for result, shape in zip(
-                results.values(), self._shapes_from(instance, "enqueue_shaped", *arguments), strict=True
-            ):
+            real_shapes = self._shapes_from(instance, "enqueue_shaped", *arguments)
+            for result, shape in zip(results.values(), real_shapes, strict=True):
                 result.shape = shape
         else:
             instance.library.call("enqueue", *arguments)
@@ -232,10 +232,11 @@ class Model:
 
     def _shapes_from(self, instance: Instance, function: str, *arguments: Any) -> list[tuple[int, ...]]:
         """Calls one of the C functions that write the outputs' shapes."""
-        results = (ctypes.c_int64 * (self._output_starts[-1] + 1))()
-        first, spans = ctypes.addressof(results), list(pairwise(self._output_starts))
-        instance.library.call(function, *arguments, self._output_pointers(*(first + 8 * at for at, _ in spans)))
-        return [tuple(results[start:end]) for start, end in spans]
+        extents = (ctypes.c_int64 * (self._output_starts[-1] + 1))()
+        spans = list(pairwise(self._output_starts))
+        addresses = (ctypes.addressof(extents) + start * _EXTENT_BYTES for start, _ in spans)
+        instance.library.call(function, *arguments, self._output_pointers(*addresses))
+        return [tuple(extents[start:end]) for start, end in spans]
 
     def _profile_launches(self, inputs: Mapping[str, Any]) -> list[tuple[Mapping[str, Any], list[LaunchTime]]]:
         """Runs once, and gives each kernel's entry in the manifest with its launches."""
@@ -285,7 +286,7 @@ class Model:
         for (name, tensor), shape in zip(self.inputs.items(), shapes, strict=True):
             if len(shape) != len(tensor.shape):
                 raise PackageError(
-                    f"input '{name}' has shape {_text(shape)}, but the package takes {_text(tensor.shape)}"
+                    f"input '{name}' has shape {shape_text(shape)}, but the package takes {shape_text(tensor.shape)}"
                 )
         pointers = shape_pointers(shapes)
         if self.state:
@@ -293,13 +294,14 @@ class Model:
         else:
             results = self._shapes_from(instance, "output_shapes", pointers)
         outputs = tuple(
-            (name, shape, tensor.dtype) for (name, tensor), shape in zip(self.outputs.items(), results, strict=True)
+            Output(name, shape, tensor.dtype)
+            for (name, tensor), shape in zip(self.outputs.items(), results, strict=True)
         )
         allocators = {name: self._recyclers[name].allocator(shape, dtype) for name, shape, dtype in outputs}
         signature = _Signature(pointers, outputs, allocators)
         if len(self._signatures) >= _REMEMBERED_SHAPES:
             self._signatures.clear()
-        if not self.state:
+        if not self.state:  # With one, the same inputs may give other shapes next time.
             self._signatures[shapes] = signature
         return signature
 
@@ -316,8 +318,9 @@ class Model:
         return PackageError("; ".join([*problems, takes]))
 
 
-def _text(shape: Sequence[int | str]) -> str:
-    return f"[{', '.join(map(str, shape))}]"
+def _most_tasks(launches: Sequence[LaunchTime]) -> int | None:
+    counts = [launch.tasks for launch in launches if launch.tasks is not None]
+    return max(counts, default=0) if len(counts) == len(launches) else None
 
 
 def _address(array: Array) -> int:

@@ -29,7 +29,7 @@ def difference(actual: Array, expected: Array) -> float:
         return 0.0
     with np.errstate(all="ignore"):
         scale = np.abs(theirs[finite]).max() or 1.0
-        error, size = (np.linalg.norm(each[finite] / scale) for each in (ours - theirs, theirs))
+        error, size = (np.linalg.norm(array[finite] / scale) for array in (ours - theirs, theirs))
         return float(error / (size or 1.0))
 
 

@@ -4,7 +4,7 @@ import math
 import weakref
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,14 @@ Allocator: TypeAlias = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
 _ALIGNMENT = 64
 _SMALLEST_RECYCLED_BYTES = 64 << 10
 """Below this, malloc has pages at hand."""
+
+
+class Output(NamedTuple):
+    """Of one run. An extent that depends on data is at its bound."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
 
 
 class Recycler:
@@ -42,7 +50,7 @@ class Recycler:
 
     def _block(self, size: int) -> memoryview:
         """Of one of four sizes in each octave, so that an output that grows from run to run seldom needs a new one."""
-        step = 1 << size.bit_length() - 3
+        step = 1 << (size.bit_length() - 3)
         size += -size % step
         try:
             if len(spare := self._spare.pop()) == size:
@@ -54,11 +62,9 @@ class Recycler:
 
 
 def callers_outputs(
-    out: Mapping[str, Any],
-    outputs: Sequence[tuple[str, tuple[int, ...], np.dtype[Any]]],
-    inputs: Sequence[NDArray[Any]],
+    out: Mapping[str, Any], outputs: Sequence[Output], inputs: Sequence[NDArray[Any]]
 ) -> dict[str, NDArray[Any]]:
-    """The arrays of `run(out=)`, once it is sure that a run can write them. `outputs` gives names, shapes and types."""
+    """The arrays of `run(out=)`, once it is sure that a run can write them."""
     types = {name: (shape, dtype) for name, shape, dtype in outputs}
     if not isinstance(out, Mapping):
         raise PackageError(f"pass `out` as a dict from name to array; the package gives {listed(types)}")

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .arrays import as_array
-from .errors import PackageError, listed
+from .errors import PackageError, listed, shape_text
 from .library import Instance, shape_pointers
 from .manifest import Tensor
 
@@ -39,7 +39,7 @@ def write_state(instance: Instance, tensors: Mapping[str, Tensor], given: Mappin
     for name, tensor in tensors.items():
         array = as_array(f"state '{name}'", whole[name])
         if (array.dtype, array.ndim) != (tensor.dtype, len(tensor.shape)):
-            wanted = f"{tensor.dtype}[{', '.join(map(str, tensor.shape))}]"
+            wanted = f"{tensor.dtype}{shape_text(tensor.shape)}"
             raise PackageError(f"state '{name}' is {array.dtype}{list(array.shape)}, but the package keeps {wanted}")
         arrays.append(np.require(array, requirements="C"))
     addresses = struct.pack(f"{len(arrays)}P", *(array.ctypes.data for array in arrays))
