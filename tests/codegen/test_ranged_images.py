@@ -1,10 +1,14 @@
 """Windows that move over axes whose size is known only at run time."""
 
+from dataclasses import replace
+
 import pytest
 from command_line import sketchfuse, written
 from kernels import ONE_KERNEL, assert_close, check, model, plan_of
 from onnx_models import random
+from tensor_core_cases import TWINS
 
+from sketchfuse.codegen.opencl import MmaPipeline
 from sketchfuse.compiler import compile
 from sketchfuse.compiler.driver.options import Options
 from sketchfuse.compiler.frontends.sf import parse_sf
@@ -45,14 +49,25 @@ def test_every_template_that_suits(target, name):
         check(text, device, SIZES, fusion=ONE_KERNEL, schedules=lambda _, chosen=schedule: chosen)
 
 
-def test_a_tile_of_whole_lines_ends_where_a_narrow_image_does(target):
-    (device,) = Options(target=target).targets
-    body = """
+NORMED_LINES = model(
+    "x: f32[2, 40, 13, W]",
+    """
         w = weight f32[2, 20, 3, 3] seeded; c = conv2d(x * x, w, pad=1, groups=2)
         y = c / reduce(abs(c) + 1, kind=sum, axes=[3])
-    """
-    text = model("x: f32[2, 40, 13, W]", body, dimensions="dim W = 2..40")
-    check(text, device, [{"W": 2}, {"W": 17}, {"W": 40}], fusion=ONE_KERNEL)
+    """,
+    dimensions="dim W = 2..40",
+)
+WIDTHS = [{"W": 2}, {"W": 17}, {"W": 40}]
+
+
+def test_a_tile_of_whole_lines_ends_where_a_narrow_image_does(target):
+    (device,) = Options(target=target).targets
+    check(NORMED_LINES, device, WIDTHS, fusion=ONE_KERNEL)
+
+
+def test_a_tile_of_whole_lines_ends_there_on_tensor_cores_too(opencl):
+    device, config = replace(TWINS, allows_tf32=True), MmaPipeline((1, 2, 2, 40), 0, 32, (1,), (1,), (8,))
+    check(NORMED_LINES, device, WIDTHS, tolerance=2e-3, fusion=ONE_KERNEL, schedules=lambda _: config)
 
 
 def test_a_window_fits_the_shorter_half_of_an_axis():

@@ -22,6 +22,8 @@ from .sharing import guarded
 from .team import Team
 
 Config = TypeVar("Config", GroupTiling, WarpTiling)
+Tests = list[tuple[Index, Index]]
+"""Each pair holds if its first is at most its second, as `Code.at_most` takes them."""
 
 
 class Block(ABC, Generic[Config]):
@@ -80,7 +82,7 @@ class Block(ABC, Generic[Config]):
         tests = [pair for subscript, extent in borders for pair in ((0, subscript), (subscript + 1, extent))]
         return Read(left.value, at), code.at_most(*self.within_depth(piece, width), *tests, *self.row_tests(row))
 
-    def row_tests(self, row: Index) -> list[tuple[Index, Index]]:
+    def row_tests(self, row: Index) -> Tests:
         """Where these fail, a row of the left operand is zeros."""
         return []
 
@@ -91,12 +93,7 @@ class Block(ABC, Generic[Config]):
         extent, number = columns.variable.extent, columns.range.start // width + vector
         positions = row_positions(self.function, self.rows, row)
         tests = [(row + 1, row_count(self.rows)), (0, number), (vector * width + 1, columns.range.most)]
-        for axis, position in zip(self.rows, positions, strict=True):
-            tests += [(0, position), (position + 1, axis.variable.extent)]
-            if axis.range.stop - axis.range.start != axis.range.most:
-                # Lines of an image whose width has a range take fewer rows than their bound.
-                tests.append((position + 1, axis.range.stop))
-        with code.when(code.at_most(*tests)):
+        with code.when(code.at_most(*tests, *within_rows(self.rows, positions))):
             for axis, position in zip(self.rows, positions, strict=True):
                 here = here.at(axis.variable, code.in_range(position, axis.variable.extent))
             whole, rest = extent // width, extent % width
@@ -122,10 +119,10 @@ class Block(ABC, Generic[Config]):
     def _compute(self, epilogue: Map, point: Point, result: Expr | None) -> None:
         self.team.compute(epilogue, point if result is None else point.with_result(self.dot.result, result))
 
-    def within_depth(self, piece: Index, width: int) -> list[tuple[Index, Index]]:
+    def within_depth(self, piece: Index, width: int) -> Tests:
         """Tests that a piece starts within the block's depth."""
         first, pieces = self.depth.range.start // width, index.ceiling_divide(self.depth.variable.extent, width)
-        own: list[tuple[Index, Index]] = (
+        own: Tests = (
             []
             if self.depth.is_whole or self.depth_count % self.config.step_elements == 0
             else [(piece + 1, self.depth_count // width)]
@@ -242,3 +239,14 @@ def row_positions(function: OpenClFunction, rows: Sequence[Axis], row: Index) ->
     counts = [axis.range.most for axis in rows]
     places = (row,) if len(counts) == 1 else function.places(row, counts)
     return [axis.range.start + place for axis, place in zip(rows, places, strict=True)]
+
+
+def within_rows(rows: Sequence[Axis], positions: Sequence[Index]) -> Tests:
+    """Tests that a row's positions lie within both its box and the tensor."""
+    tests: Tests = []
+    for axis, position in zip(rows, positions, strict=True):
+        tests += [(0, position), (position + 1, axis.variable.extent)]
+        if axis.range.stop - axis.range.start != axis.range.most:
+            # Lines of an image whose width has a range take fewer rows than their bound.
+            tests.append((position + 1, axis.range.stop))
+    return tests

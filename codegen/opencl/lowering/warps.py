@@ -19,15 +19,13 @@ from ...tir.vectors import lanes
 from ..configs import WarpTiling
 from ..limits import dividing
 from ..tensor_cores import FRAGMENT
-from .block import Block, row_count, row_positions
+from .block import Block, Tests, row_count, row_positions, within_rows
 from .team import Team
 
 ROW_LANES, COLUMN_LANES = 8, 4
 """How a warp's lanes lie over the results of one instruction."""
 RESULTS_IN_FLIGHT = 32
 """A work-item reads all that this many results need before it stores any, so that their loads wait together."""
-
-Tests = list[tuple[Index, Index]]
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,7 @@ class WarpBlock(Block[WarpTiling]):
     def own_vector(self, number: Index) -> Index:
         return self.lane.vector(number)
 
-    def row_tests(self, row: Index) -> list[tuple[Index, Index]]:
+    def row_tests(self, row: Index) -> Tests:
         """Copies pass by the nearest cache, so thousands that repeated the last row would queue for its one line."""
         return _row_tests(self.team, self.rows, row)
 
@@ -248,7 +246,4 @@ class Box:
 
 
 def _row_tests(team: Team, rows: Sequence[Axis], row: Index) -> Tests:
-    tests: Tests = [(row + 1, row_count(rows))]
-    for axis, position in zip(rows, row_positions(team.function, rows, row), strict=True):
-        tests += [(0, position), (position + 1, axis.variable.extent)]
-    return tests
+    return [(row + 1, row_count(rows)), *within_rows(rows, row_positions(team.function, rows, row))]
