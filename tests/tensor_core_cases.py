@@ -79,6 +79,7 @@ CASES = {
     "fragments-masked": f16(attention("T", "T", 7, 21, TOKENS), Fragments((1, 16, 21), 32, 1, 2), LENGTHS),
     "fragments-expansion": f16(EXPANSION, Fragments((1, 2, 7, 24), 16, 1, 2)),
     "fragments-expansion-tf32": tf32(EXPANSION, Fragments((2, 3, 7, 24), 32, 2, 2)),
+    "fragments-expansion-tf32-buffers": tf32(EXPANSION, Fragments((1, 2, 7, 24), 16, 1, 3)),
     "pipeline-depthwise": f16(
         PLAIN["expansion-depthwise"].text, MmaPipeline((1, 6, 4, 5), 16, 64, (1, 1), (1, 1), (8, 8)), BATCHES[1:]
     ),

@@ -118,7 +118,8 @@ class Fragments(DeviceSchedule):
 
     def program(self, job: Job, tensors: Tensors) -> TileProgram:
         layout = _layout_of(self, job)
-        if not fits_halves([region.root for region in layout.products], tensors):
+        takes_halves = any(shape.instruction is F16 for shape in layout.products.values())
+        if takes_halves and not fits_halves([region.root for region in layout.products], tensors):
             # TF32 takes twice the room. A narrower chunk would need the weights packed otherwise.
             layout = _Layout(replace(self, buffers=2), job, widens=True)
         grid, pending = layout.grid(tensors.packed), iter(layout.products.values())

@@ -6,12 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from kernels import assert_close, model, plan_of, random_inputs, templates
+from kernels import ONE_KERNEL, assert_close, model, plan_of, random_inputs, templates
 from opencl_cases import NETWORK, NHWC, convolution, simulate
-from tensor_core_cases import APART, BRANCHES, CASES, ENCODER, LAYER, STRETCHING
+from tensor_core_cases import APART, BRANCHES, CASES, ENCODER, EXPANSION, LAYER, STRETCHING
 
 from sketchfuse.codegen.build import build_variant
-from sketchfuse.codegen.opencl import Mma
+from sketchfuse.codegen.emission import tile_listing
+from sketchfuse.codegen.opencl import Fragments, Mma
 from sketchfuse.codegen.opencl.profiles import profile_of
 from sketchfuse.codegen.opencl.stretches import stretches_of
 from sketchfuse.codegen.package import write_package
@@ -154,6 +155,12 @@ def test_tensor_cores_are_used_only_at_a_lower_precision(profile):
 def test_a_config_that_cannot_be_built_is_refused(schedule, message):
     with pytest.raises(UserError, match=message):
         plan_of(LAYER, NVIDIA, precision=DType.F16, schedules=lambda job: schedule)
+
+
+def test_fragments_of_tf32_get_the_buffers_that_their_config_names():
+    device, config = replace(HOPPER, allows_tf32=True), Fragments((2, 3, 7, 24), 16, 2, 3)
+    listing = tile_listing(plan_of(EXPANSION, device, fusion=ONE_KERNEL, schedules=lambda job: config))
+    assert listing.count("row_warps=2, buffers=3") == 2
 
 
 def test_a_device_gets_the_profile_of_its_compute_capability(opencl):
