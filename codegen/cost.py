@@ -50,7 +50,8 @@ def traffic_seconds(job: Job) -> float:
     if not job.is_cpu:
         return sum(sizes) / rates.bandwidth(sum(sizes))
     near = sum(size for size in sizes if not is_far(job, size))
-    return near / rates.bandwidth(min(sum(sizes), rates.caches[-1][0])) + (sum(sizes) - near) / rates.memory
+    far, last_cache_bytes = sum(sizes) - near, rates.caches[-1][0]
+    return near / rates.bandwidth(min(sum(sizes), last_cache_bytes)) + far / rates.memory
 
 
 def is_far(job: Job, size: int) -> bool:
@@ -66,6 +67,11 @@ def touched_bytes(job: Job, value: Value) -> int:
         if all(isinstance(node.operator, Lookup | Slice) for node in readers):
             elements = min(elements, sum(index.likely(node.output.type.elements) for node in readers))
     return elements * (stored_precision(job.precision) if value.dtype == DType.F32 else value.dtype).size
+
+
+def moved_bytes(job: Job) -> int:
+    """Of all its inputs and outputs."""
+    return sum(touched_bytes(job, value) for value in (*job.sketch.inputs, *job.sketch.outputs))
 
 
 def root_operations(root: Node) -> int:
@@ -88,5 +94,4 @@ def flops(sketch: Sketch) -> int:
 
 
 def describe(job: Job, seconds: float) -> Estimate:
-    moved = sum(touched_bytes(job, value) for value in (*job.sketch.inputs, *job.sketch.outputs))
-    return Estimate(seconds, flops(job.sketch), moved)
+    return Estimate(seconds, flops(job.sketch), moved_bytes(job))

@@ -112,18 +112,22 @@ class Job:
             (root.operator, root.inputs[0], product.window, root.output.rank)
             for root, product in zip(roots, products, strict=True)
         }
-        are_packed = self.may_pack and all(root.inputs[1].is_constant for root in roots)
+        return len(ways) == 1 and all(product.groups == 1 for product in products) and self._packs_weights_alike()
+
+    def _packs_weights_alike(self) -> bool:
+        """Whether the products' weights are all constants, or on a CPU all in blocks of one format."""
+        roots = self.sketch.roots
         formats = {weights and weights.format for weights in (block_weights(self.sketch, root) for root in roots)}
-        are_packed |= self.may_pack and self.is_cpu and len(formats) == 1 and None not in formats
-        return len(ways) == 1 and are_packed and all(product.groups == 1 for product in products)
+        are_in_blocks = self.is_cpu and len(formats) == 1 and None not in formats
+        return self.may_pack and (are_in_blocks or all(root.inputs[1].is_constant for root in roots))
 
     @property
     def descriptor(self) -> tuple[int, int, int] | None:
-        return next((each.descriptor for each in self.convolutions if each.descriptor), None)
+        return next(filter(None, (convolution.descriptor for convolution in self.convolutions)), None)
 
     @property
     def uses_image(self) -> bool:
-        return any(each.export_to_cl_image for each in self.convolutions)
+        return any(convolution.export_to_cl_image for convolution in self.convolutions)
 
     @property
     def leaves_tile_open(self) -> bool:
@@ -185,7 +189,8 @@ class Schedule(ABC):
         """Write the kernel, calling `new_function` once for each launch."""
 
     def __str__(self) -> str:
-        return f"{self.name}({', '.join(f'{each.name}={getattr(self, each.name)}' for each in fields(self))})"
+        settings = (f"{field.name}={getattr(self, field.name)}" for field in fields(self))
+        return f"{self.name}({', '.join(settings)})"
 
 
 @dataclass(frozen=True)
@@ -195,6 +200,11 @@ class Tensors:
     views: Mapping[Value, View]
     packed: tuple[Value, ...]
     temporaries: tuple[Value, ...]
+
+    @property
+    def weights(self) -> Value | None:
+        """Of a kernel that packs at most one tensor."""
+        return self.packed[0] if self.packed else None
 
 
 @dataclass(frozen=True)
@@ -209,7 +219,7 @@ class TileSchedule(Schedule):
 
 
 def within(rule: str, **settings: tuple[int, int]) -> Verdict:
-    """Refuses a config unless each setting is from 1 to its limit."""
+    """Refuses a config unless each setting, given as `(value, limit)`, is from 1 to its limit."""
     for name, (value, limit) in settings.items():
         if not 1 <= value <= limit:
             return Verdict(rule, f"{name} must be from 1 to {limit}, not {value}")

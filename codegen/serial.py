@@ -4,6 +4,7 @@ Each independent row is one task on a CPU, and one work-item on a device.
 """
 
 import math
+from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
@@ -35,8 +36,9 @@ class SerialSchedule(Schedule):
         steps = self.steps(job.sketch.nodes[0])
         return job.target.rates.launch_seconds + cost.traffic_seconds(job) + steps * _SECONDS_A_STEP
 
+    @abstractmethod
     def steps(self, node: Node) -> float:
-        raise NotImplementedError
+        """Roughly how many elements a likely run moves or compares."""
 
     def emit(self, job: Job, new_function: Callable[[], Any]) -> None:
         from .tir import serial  # This loads TVM.
@@ -83,4 +85,5 @@ class Suppression(SerialSchedule):
 
 
 def serial_schedule(node: Node) -> SerialSchedule:
-    return next(kind() for kind in (Scattering, HeapSort, Suppression) if isinstance(node.operator, kind.component))
+    schedules = Scattering(), HeapSort(), Suppression()
+    return next(schedule for schedule in schedules if isinstance(node.operator, schedule.component))

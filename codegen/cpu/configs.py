@@ -3,7 +3,13 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from sketchfuse.ir.index import Variable
+
 from ..tile.microkernel import MicroKernel
+
+MOST_LANES = 64
+MOST_TASKS = 4096
+"""What a config may ask for."""
 
 
 @dataclass(frozen=True)
@@ -11,6 +17,14 @@ class Tasks:
     """A task takes a run of neighbouring points. Without this, each point is a task."""
 
     count: int
+
+
+@dataclass(frozen=True)
+class Together:
+    """This many neighbouring rows of a reduction go through one loop, so that what they share is loaded once."""
+
+    along: Variable
+    rows: int
 
 
 class Staging(StrEnum):

@@ -15,7 +15,7 @@ from ..kernels.map import map_grid, scan_grid
 from ..kernels.nest import Vectors
 from ..schedule import Job, Tensors, TileSchedule, within
 from ..tile.operations import TileProgram
-from .configs import Tasks
+from .configs import MOST_LANES, MOST_TASKS, Tasks
 from .loops import cpu, native_lanes
 from .pricing import task_count
 
@@ -47,7 +47,7 @@ class Pointwise(TileSchedule):
         return [cls(2 * native_lanes(job), task_count(cpu(job), cost.overhead_seconds(job)))]
 
     def supports(self, job: Job) -> Verdict:
-        return within(self.name, lanes=(self.lanes, 64), tasks=(self.tasks, 4096))
+        return within(self.name, lanes=(self.lanes, MOST_LANES), tasks=(self.tasks, MOST_TASKS))
 
     def estimate(self, job: Job) -> float:
         return cost.overhead_seconds(job)
@@ -55,14 +55,11 @@ class Pointwise(TileSchedule):
     def program(self, job: Job, tensors: Tensors) -> TileProgram:
         per_task = elements_of(job) // (self.lanes * self.tasks)
         per_point = max(per_task // POINTS_IN_A_TASK, min(per_task, POINTS_IN_A_TASK), 1)
-        vectors = Vectors(
-            native_lanes(job),
-            lambda _: self.lanes,
-            per_point,
-            operations_per_element(job),
-            shuffles=job.follows_layouts,
-        )
+        vectors = replace(self._vectors(job), per_point=per_point, shuffles=job.follows_layouts)
         return (replace(map_grid(job.sketch, tensors.views, vectors), config=Tasks(self.tasks)),)
+
+    def _vectors(self, job: Job) -> Vectors:
+        return Vectors(native_lanes(job), lambda _: self.lanes, operations=operations_per_element(job))
 
 
 @dataclass(frozen=True)
@@ -77,5 +74,4 @@ class Scan(Pointwise):
         return cost.overhead_seconds(job) + cost.root_operations(job.sketch.roots[0]) / job.target.rates.operations
 
     def program(self, job: Job, tensors: Tensors) -> TileProgram:
-        vectors = Vectors(native_lanes(job), lambda _: self.lanes, operations=operations_per_element(job))
-        return (replace(scan_grid(job.sketch, tensors.views, vectors), config=Tasks(self.tasks)),)
+        return (replace(scan_grid(job.sketch, tensors.views, self._vectors(job)), config=Tasks(self.tasks)),)

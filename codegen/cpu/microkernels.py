@@ -81,21 +81,22 @@ def micro_kernel(job: Job, root: Node) -> MicroKernel:
     is_deep = isinstance(product.channels, int) and product.channels >= FEWEST_CHANNELS
     if isinstance(root.operator, BYTE_PRODUCTS):
         is_fixed = is_packed(job, root) and root.inputs[1].is_constant
-        takes_pairs = is_fixed and is_deep and index.largest(product.rows) > 1
+        has_small_weights = is_fixed and root.operator.small_weights
+        takes_two_rows = is_fixed and is_deep and index.largest(product.rows) > 1
         return next(
             kernel
             for kernel in _offers(target, DType.U8)
             if (is_fixed or not kernel.left_shift)
-            and ((is_fixed and root.operator.small_weights) or not kernel.saturates)
-            and (takes_pairs or kernel.rows == 1)
+            and (has_small_weights or not kernel.saturates)
+            and (takes_two_rows or kernel.rows == 1)
         )
     if is_packed(job, root) and (weights := block_weights(job.sketch, root)):
         assert isinstance(root.operator, ops.MatMul)
-        return _block_kernel(
-            target, weights.format, 8 if job.precision == DType.BF16 else root.operator.activation_bits
-        )
-    is_narrowed = product.dtype == DType.F32 and is_deep and is_packed(job, root)
-    return next(_offers(target, job.precision) if is_narrowed else iter(()), MicroKernel.plain(product.dtype))
+        activation_bits = 8 if job.precision == DType.BF16 else root.operator.activation_bits
+        return _block_kernel(target, weights.format, activation_bits)
+    plain = MicroKernel.plain(product.dtype)
+    may_narrow = product.dtype == DType.F32 and is_deep and is_packed(job, root)
+    return next(_offers(target, job.precision), plain) if may_narrow else plain
 
 
 def window_kernel(target: CpuTarget) -> MicroKernel:
@@ -122,6 +123,5 @@ def _block_kernel(target: CpuTarget, blocks: BlockFormat, activation_bits: int |
         inner = replace(best, left_shift=0) if best.left_shift else best.with_signed_left()
     # Each block's integer sums are converted, and multiplied by two scales.
     scaling = 2.5 / blocks.size if inner.instruction else 0
-    return MicroKernel(
-        inner.name, DType.F32, DType.F32, blocks.size, None, inner.relative_time + scaling, blocks=blocks, inner=inner
-    )
+    time = inner.relative_time + scaling
+    return MicroKernel(inner.name, DType.F32, DType.F32, blocks.size, relative_time=time, blocks=blocks, inner=inner)

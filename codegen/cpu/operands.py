@@ -7,8 +7,8 @@ from sketchfuse.ir.fusion import placement
 from sketchfuse.ir.index import Index
 from sketchfuse.ir.types import DType
 
-from ..kernels.accesses import Views, addresses, in_memory, may_overrun, reads
-from ..tile.microkernel import MicroKernel
+from ..kernels.accesses import Views, in_memory, main_address, may_overrun
+from ..tile.microkernel import WORD_BYTES, MicroKernel
 from ..tile.operations import Dot, Formula, Read
 from .configs import RegisterTiling, Staging
 
@@ -34,9 +34,10 @@ def left_staging(dot: Dot, kernel: MicroKernel, views: Views) -> Staging:
     dtype = source and (formula.held[source.value] if source.value in formula.held else views[source.value]).dtype
     can_stay = dtype == kernel.operand and dot.channels % kernel.depth == 0
     if product is None:
-        steps = [_stride(formula, dot.left, axis.position, views) for axis in (dot.depth, *dot.rows)]
+        (rows,) = dot.rows
+        deeper, lower = (_stride(formula, dot.left, axis.position, views) for axis in (dot.depth, rows))
         # A scalar at a time, any even step will do. But rows must lie side by side if a step of depth leaves the line.
-        is_even = steps[0] in (0, 1) or (kernel.depth == 1 and steps[0] is not None and steps[1] == 1)
+        is_even = deeper in (0, 1) or (kernel.depth == 1 and deeper is not None and lower == 1)
         return Staging.IN_PLACE if can_stay and is_even else Staging.ROWS
     anywhere = Read(value, placement.variables(value.shape))
     is_contiguous = _stride(formula, anywhere, anywhere.at[1], views) in (0, 1)
@@ -45,7 +46,7 @@ def left_staging(dot: Dot, kernel: MicroKernel, views: Views) -> Staging:
     if kernel.depth == 1 and not is_contiguous and _stride(formula, anywhere, anywhere.at[-1], views) is not None:
         return Staging.PLANES
     room = index.ceiling_divide(product.channels, kernel.depth) * kernel.depth
-    if value.dtype == DType.U8 and kernel.depth > 1 and room == 4 and len(product.window) > 1:
+    if value.dtype == DType.U8 and kernel.depth > 1 and room == WORD_BYTES and len(product.window) > 1:
         across, along = (_stride(formula, anywhere, anywhere.at[axis], views) for axis in (1, -1))
         if along == 1 or (across, along) == (1, product.channels):
             return Staging.PIXELS_OF_PLANES if along == 1 else Staging.PIXELS
@@ -65,5 +66,5 @@ def _is_panel(dot: Dot, config: RegisterTiling) -> bool:
 
 def _stride(formula: Formula, read: Read, along: Index, views: Views) -> Index | None:
     """In the largest tensor that goes into the operand."""
-    touched = addresses(reads(formula, [(read.value, read.at)], views))
-    return index.stride(touched[0], along) if touched and along != 0 else 0
+    address = main_address(formula, read, views)
+    return 0 if address is None or along == 0 else index.stride(address, along)

@@ -18,24 +18,33 @@ from sketchfuse.ir.ops.components.index_maps import Generator, IndexMap
 
 from .. import cost
 from ..kernels.panels import is_packed, pack_weights, panel_counts
-from ..kernels.product import Blocking, Cut, product_grid, shares
+from ..kernels.product import Blocking, Cut, only_dot, product_grid, shares
 from ..schedule import Job, Tensors, TileSchedule, within
 from ..target.cpu import CpuTarget
 from ..tile.microkernel import MicroKernel
-from ..tile.operations import Dot, Grid, TileProgram
+from ..tile.operations import Grid, TileProgram
 from .configs import RegisterTiling, Staging
 from .loops import cpu, native_lanes, shares_of
 from .microkernels import micro_kernel
 from .operands import left_staging, with_operands
-from .pricing import best_of_each_width, imbalance, product_cycles, seconds_of, task_count, tile_shapes, with_streaming
+from .pricing import imbalance, seconds_of, task_count, with_streaming
+from .register_tiles import (
+    THIN_COPY_CYCLES,
+    UNROLL,
+    TileShape,
+    best_of_each_width,
+    check_register_tile,
+    fitting_tiles,
+    product_cycles,
+    spilling,
+)
 
-UNROLL = 4
 ROUNDING_BYTES = 8
 """Rounding an activation to 8 bits takes as long as copying this much."""
 DECODING_CYCLES = 2
 """For a vector of weights in blocks."""
-THIN_COPY_CYCLES = 1.25
-"""For copying an element of the right operand into a panel, where there are too few rows to hide the wait for it."""
+MOST_ROWS_WITH_TAPS = 8
+"""Of the register tiles that are offered for a convolution whose window is more than one pixel."""
 
 
 @dataclass(frozen=True)
@@ -55,9 +64,8 @@ class _Problem:
     def of(job: Job) -> "_Problem":
         roots = job.sketch.roots
         product, kernel = Product.of(roots[0]), micro_kernel(job, roots[0])
-        pixels_per_row = (
-            min(index.likely(index.product(product.sliding.stride)), product.taps) if product.sliding else 1
-        )
+        strides = product.sliding.stride if product.sliding else ()
+        pixels_per_row = min(index.likely(index.product(strides)), product.taps)
         weights = int(sum(index.likely(root.inputs[1].type.elements) for root in roots) * kernel.weight_bytes)
         left = index.likely(product.rows * product.channels) * pixels_per_row * kernel.operand.size
         column = math.ceil(index.likely(product.depth) * kernel.weight_bytes)
@@ -87,7 +95,7 @@ class Direct(TileSchedule):
     def candidates(cls, job: Job) -> Iterable[Self]:
         products = tuple(map(Product.of, job.sketch.roots))
         width = native_lanes(job, products[0].dtype)
-        usual = best_tiles(cpu(job), products, width, micro_kernel(job, job.sketch.roots[0]))
+        usual = _best_tiles(cpu(job), products, width, micro_kernel(job, job.sketch.roots[0]))
         tiles = [job.descriptor] if job.descriptor else [(*tile, UNROLL) for tile in usual]
         return [config for tile in tiles for config in cls(*tile, 1, 1, "rows")._blockings(job)]
 
@@ -96,9 +104,8 @@ class Direct(TileSchedule):
         target, problem, root = cpu(job), _Problem.of(job), job.sketch.roots[0]
         product, (tiles, panels), level2 = Product.of(root), self._units(job), target.level2_bytes
         weights = panels * self.columns * problem.column
-        tasks = ceiling_divide(
-            task_count(target, self._arithmetic_seconds(job) + cost.overhead_seconds(job)), problem.groups
-        )
+        seconds = self._arithmetic_seconds(job) + cost.overhead_seconds(job)
+        tasks = ceiling_divide(task_count(target, seconds), problem.groups)
         fitting = ceiling_divide(problem.left, level2 // 2)
         is_reread = is_packed(job, root) and not micro_kernel(job, root).blocks
         if weights <= level2 // 4 and problem.left >= weights // 2 and is_reread:
@@ -149,13 +156,14 @@ class Direct(TileSchedule):
     def _arithmetic_seconds(self, job: Job) -> float:
         products, first = tuple(map(Product.of, job.sketch.roots)), job.sketch.roots[0]
         width, kernel = native_lanes(job, products[0].dtype), micro_kernel(job, first)
-        cycles = _tile_cycles(products, (self.rows, self.columns), width)
-        tile = min(self.rows, index.likely(products[0].rows)), self.columns
-        cycles *= kernel.relative_time * spilling(cpu(job), width, kernel, tile)
+        tile = TileShape(self.rows, self.columns)
+        cycles = _tile_cycles(products, tile, width)
+        cycles *= kernel.relative_time * spilling(cpu(job), width, kernel, tile.with_at_most(_Problem.of(job).rows))
         if kernel.inner:
             # Floats are decoded once for each block of rows. Integers are unpacked for each row tile, but far faster.
             vectors = sum(index.likely(root.inputs[1].type.elements) for root in job.sketch.roots) / native_lanes(job)
-            passes = self._units(job)[0] / 8 / kernel.inner.depth if kernel.inner.instruction else self.row_blocks
+            row_tiles, _ = self._units(job)
+            passes = row_tiles / 8 / kernel.inner.depth if kernel.rounds_left else self.row_blocks
             cycles += vectors * passes * DECODING_CYCLES
         if is_thin(first) and not is_packed(job, first):
             cycles += index.likely(first.inputs[1].type.elements) * THIN_COPY_CYCLES
@@ -163,26 +171,12 @@ class Direct(TileSchedule):
 
     def estimate(self, job: Job) -> float:
         """The arithmetic, the weights that stream past it, and the staging of operands."""
-        target, problem, sketch, root = cpu(job), _Problem.of(job), job.sketch, job.sketch.roots[0]
-        rates, arithmetic = target.rates, self._arithmetic_seconds(job)
-        # Each thread stages the rows that it meets.
-        stagings = min(self.column_blocks, ceiling_divide(target.priced_cores, self.row_blocks))
-        stagings = self.column_blocks if self.order == "columns" and self.row_blocks > 1 else stagings
-        copied = 0 if is_packed(job, root) else problem.weights * self.row_blocks
-        has_prologue = not all(
-            isinstance(node.operator, IndexMap | Generator) for node in sketch.part(root.inputs[:1]).nodes
-        )
-        kernel, product, left = micro_kernel(job, root), Product.of(root), root.inputs[0]
-        is_converted = kernel.operand != left.dtype.arithmetic or product.channels % kernel.depth != 0
-        if product.is_padded or is_converted or has_prologue:
-            copied += index.likely(left.type.elements) * left.dtype.size * stagings
-        if kernel.inner and kernel.inner.instruction:
-            copied += index.likely(left.type.elements) * ROUNDING_BYTES * stagings
-        if root.inputs[1].is_constant or kernel.blocks:
+        target, problem, root = cpu(job), _Problem.of(job), job.sketch.roots[0]
+        rates, arithmetic, stagings = target.rates, self._arithmetic_seconds(job), self._stagings(target)
+        if root.inputs[1].is_constant or micro_kernel(job, root).blocks:
             passes = min(target.priced_cores, self.row_blocks) if self.order == "rows" else self.row_blocks
-            arithmetic = with_streaming(
-                target, arithmetic, problem.weights, passes, self.order != "columns" and self.row_blocks > 1
-            )
+            is_shared = self.order != "columns" and self.row_blocks > 1
+            arithmetic = with_streaming(target, arithmetic, problem.weights, passes, is_shared)
         # A panel is read once for each row tile. It must share the cache with the next one, and with the rows.
         resident = 2 * self.columns * problem.column + problem.left / self.row_blocks
         overflow = min(max(resident / target.level2_bytes - 1, 0), 1)
@@ -192,21 +186,40 @@ class Direct(TileSchedule):
             count = min(count, units)
             tasks, longest = tasks * count, longest * ceiling_divide(units, count) * count / units
         multiplying = (arithmetic + 0.15 * rereading) * imbalance(target, tasks, longest)
-        return cost.overhead_seconds(job, stagings) + multiplying + copied / rates.caches[0][1]
+        return cost.overhead_seconds(job, stagings) + multiplying + self._copied_bytes(job) / rates.caches[0][1]
+
+    def _stagings(self, target: CpuTarget) -> int:
+        """How often each row of the left operand is staged: once by each thread that meets it."""
+        if self.order == "columns" and self.row_blocks > 1:
+            return self.column_blocks
+        return min(self.column_blocks, ceiling_divide(target.priced_cores, self.row_blocks))
+
+    def _copied_bytes(self, job: Job) -> int:
+        """Of both operands, on their way to scratch."""
+        root = job.sketch.roots[0]
+        kernel, product, left = micro_kernel(job, root), Product.of(root), root.inputs[0]
+        before = job.sketch.part([left]).nodes
+        has_prologue = not all(isinstance(node.operator, IndexMap | Generator) for node in before)
+        is_converted = kernel.operand != left.dtype.arithmetic or product.channels % kernel.depth != 0
+        staged = index.likely(left.type.elements) * self._stagings(cpu(job))
+        copied = 0 if is_packed(job, root) else _Problem.of(job).weights * self.row_blocks
+        if product.is_padded or is_converted or has_prologue:
+            copied += staged * left.dtype.size
+        if kernel.rounds_left:
+            copied += staged * ROUNDING_BYTES
+        return copied
 
     def pack(self, job: Job, builder: Builder) -> tuple[Value, ...]:
         roots = job.sketch.roots
-        return (
-            (pack_weights(job, builder, roots, self.columns, micro_kernel(job, roots[0])),)
-            if is_packed(job, roots[0])
-            else ()
-        )
+        if not is_packed(job, roots[0]):
+            return ()
+        return (pack_weights(job, builder, roots, self.columns, micro_kernel(job, roots[0])),)
 
     def program(self, job: Job, tensors: Tensors) -> TileProgram:
         kernel, grid = micro_kernel(job, job.sketch.roots[0]), self._grid(job, tensors, by_image=False)
-        if left_staging(_only_dot(grid), kernel, tensors.views) not in (Staging.IN_PLACE, Staging.ROWS):
+        if left_staging(only_dot(grid), kernel, tensors.views) not in (Staging.IN_PLACE, Staging.ROWS):
             grid = self._grid(job, tensors, by_image=True)
-        dot = _only_dot(grid)
+        dot = only_dot(grid)
         prefetch = self.order != "rows" and bool(tensors.packed) and dot.rows[0].range.most > self.rows
         config = RegisterTiling(
             self.rows, self.columns, self.unroll, kernel, rows_outermost=self.order == "rows", prefetch=prefetch
@@ -218,16 +231,15 @@ class Direct(TileSchedule):
         images = product.shape[0] if by_image else 1
         tiles = ceiling_divide(product.rows // images, self.rows)
         # Small weights allow any number of blocks. Large ones are read once for each, so a small run makes fewer.
-        count = ceiling_divide(
-            self.row_blocks, max(index.bounds(images)[0], 1) if self.order == "rows" else index.likely(images)
-        )
+        counted_images = max(index.bounds(images)[0], 1) if self.order == "rows" else index.likely(images)
+        count = ceiling_divide(self.row_blocks, counted_images)
         rows: Cut = partial(shares, count=count, unit=self.rows)
         if self.order != "rows" and not isinstance(tiles, int):
             rows = partial(blocks, size=self._tiles_in_block(job, tiles, count) * self.rows)
         columns = partial(shares, count=self.column_blocks, unit=self.columns)
         is_one_block = count == 1 and images == 1 and isinstance(tiles, int)
         blocking = Blocking(rows, columns, self.columns, by_image, self.order == "columns" and not is_one_block)
-        return product_grid(job.sketch, job.stages, blocking, next(iter(tensors.packed), None))
+        return product_grid(job.sketch, job.stages, blocking, tensors.weights)
 
     def _tiles_in_block(self, job: Job, tiles: Dimension, count: int) -> int:
         """Where the number of row tiles varies, and a likely run has `count` blocks."""
@@ -240,61 +252,25 @@ class Direct(TileSchedule):
         return max(likely, min(fitting, index.largest(tiles)))
 
 
-def check_register_tile(rule: str, rows: int, columns: int, width: int) -> Verdict:
-    if columns > width and columns % width:
-        return Verdict(rule, f"columns must be under {width} or a multiple of it, not {columns}")
-    return within(rule, rows=(rows, 32), columns=(columns, 256))
-
-
 @lru_cache(maxsize=4096)
-def best_tiles(
-    target: CpuTarget, products: tuple[Product, ...], width: int, kernel: MicroKernel
-) -> list[tuple[int, int]]:
+def _best_tiles(target: CpuTarget, products: tuple[Product, ...], width: int, kernel: MicroKernel) -> list[TileShape]:
     rows, columns = index.likely(products[0].rows), max(index.likely(product.columns) for product in products)
     shapes = fitting_tiles(target, width, kernel)
     if rows <= 2:
-        shapes.insert(0, (rows, 8 // rows * width))
+        # Eight sums are enough to hide the latency of a multiply-add.
+        shapes.insert(0, TileShape(rows, 8 // rows * width))
     if columns <= width // 2:
-        shapes = [(height, width // 2) for height, breadth in shapes if breadth == width]
-    if products[0].taps > 1:
-        shapes = [(min(height, 8), breadth) for height, breadth in shapes]
-    shapes = [(min(height, rows), breadth) for height, breadth in shapes]
+        shapes = [TileShape(tile.rows, width // 2) for tile in shapes if tile.columns == width]
+    most_rows = min(rows, MOST_ROWS_WITH_TAPS) if products[0].taps > 1 else rows
+    shapes = [tile.with_at_most(most_rows) for tile in shapes]
     return best_of_each_width(sorted(shapes, key=lambda tile: _tile_cycles(products, tile, width)))
 
 
-def fitting_tiles(target: CpuTarget, width: int, kernel: MicroKernel) -> list[tuple[int, int]]:
-    """The (rows, columns) that leave a micro-kernel the registers that it needs."""
-    if kernel.inner and kernel.inner.instruction:
-        # Words of codes wait beside their unpacked parts, and each block's sums join those of the blocks before.
-        return tile_shapes(replace(target, registers=target.registers * 2 // 3 + 1), width)
-    spare = kernel.instruction.spare_registers if kernel.instruction else 0
-
-    def fits(rows: int, columns: int) -> bool:
-        across = columns * kernel.rows // width
-        return rows % kernel.rows == 0 and (rows // kernel.rows + 1) * across + 1 + spare <= target.registers
-
-    return [shape for shape in tile_shapes(target, width) if fits(*shape)]
-
-
 @lru_cache(maxsize=4096)
-def spilling(target: CpuTarget, width: int, kernel: MicroKernel, tile: tuple[int, int]) -> float:
-    """How many times slower a register tile is for not fitting the registers. No template offers such a tile itself."""
-    most = max((rows for rows, columns in fitting_tiles(target, width, kernel) if columns >= tile[1]), default=1)
-    return max(tile[0] / most, 1)
-
-
-@lru_cache(maxsize=4096)
-def _tile_cycles(products: tuple[Product, ...], tile: tuple[int, int], width: int) -> float:
-    first = products[0]
+def _tile_cycles(products: tuple[Product, ...], tile: TileShape, width: int) -> float:
+    first, last = products[0], products[-1]
     # Only the last of several products may end on a narrow panel.
-    columns = (
-        sum(ceiling_divide(product.columns, tile[1]) * tile[1] for product in products[:-1]) + products[-1].columns
-    )
-    rows, columns, depth, groups = map(index.likely, (first.rows, columns, first.depth, first.groups))
+    panels = sum(ceiling_divide(product.columns, tile.columns) for product in products[:-1])
+    sizes = first.rows, panels * tile.columns + last.columns, first.depth, first.groups
+    rows, columns, depth, groups = map(index.likely, sizes)
     return groups * product_cycles(rows, columns, depth, tile, width)
-
-
-def _only_dot(grid: Grid) -> Dot:
-    (dot,) = grid.body
-    assert isinstance(dot, Dot)
-    return dot

@@ -41,7 +41,8 @@ def far_reads(job: Job, tiling: Tiling, region: Region, sizes: Sizes) -> Iterato
     found = []
     if is_product(region):
         right = region.root.inputs[1]
-        elements = rows_and_columns(region, sizes.box)[1] * sizes.combined * sizes.turns
+        _, columns = rows_and_columns(region, sizes.box)
+        elements = columns * sizes.combined * sizes.turns
         sources = region.stage.sketch.part([right]).inputs or (right,)
         found += [(value, elements) for value in sources if value in job.sketch.inputs and not value.is_constant]
     for value, at in _reads(job, region):

@@ -14,10 +14,10 @@ from sketchfuse.ir.types import TensorType
 
 from .. import cost
 from ..kernels.nest import Sweep, Vectors
-from ..kernels.reduce import partial_types, reduce_grids, rows_and_length
+from ..kernels.reduce import most_splits, partial_types, reduce_grids, rows_and_length
 from ..schedule import Job, Tensors, TileSchedule, within
 from ..tile.operations import TileProgram, volume
-from .configs import Tasks
+from .configs import MOST_LANES, MOST_TASKS, Tasks
 from .loops import cpu, native_lanes
 from .map import operations_per_element
 from .pricing import task_count
@@ -43,7 +43,7 @@ class Rows(TileSchedule):
     @classmethod
     def candidates(cls, job: Job) -> Iterable[Self]:
         target, (rows, length) = cpu(job), rows_and_length(job.sketch)
-        lanes, tasks = min(4 * native_lanes(job), 64), task_count(target, cost.overhead_seconds(job))
+        lanes, tasks = min(4 * native_lanes(job), MOST_LANES), task_count(target, cost.overhead_seconds(job))
         # Layouts are not settled yet. If the lanes come to lie across the rows, a point takes that many of them.
         points = ceiling_divide(rows, lanes)
         is_split = points < target.most_cores and length >= SHORTEST_SPLIT_ROW and tasks > points
@@ -51,8 +51,8 @@ class Rows(TileSchedule):
         return [cls(lanes, tasks, tasks if is_split and not is_kept_in_cache else 1)]
 
     def supports(self, job: Job) -> Verdict:
-        most_splits = min(rows_and_length(job.sketch)[1], 4096)
-        return within(self.name, lanes=(self.lanes, 64), tasks=(self.tasks, 4096), splits=(self.splits, most_splits))
+        sizes = within(self.name, lanes=(self.lanes, MOST_LANES), tasks=(self.tasks, MOST_TASKS))
+        return sizes and within(self.name, splits=(self.splits, most_splits(job.sketch)))
 
     def estimate(self, job: Job) -> float:
         rates, roots = job.target.rates, job.sketch.roots

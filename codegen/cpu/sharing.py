@@ -1,23 +1,15 @@
 """Rows of a reduction that read the same elements of its largest tensor are summed side by side."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from sketchfuse.ir import index
-from sketchfuse.ir.index import Variable
 
 from ..kernels.accesses import Views, accesses_of
 from ..target.cpu import CpuTarget
 from ..tile.operations import Axis, Reduce
+from .configs import Together
 
 MOST_TOGETHER = 4
-
-
-@dataclass(frozen=True)
-class Together:
-    """This many neighbouring rows go through one loop, so that what they share is loaded once."""
-
-    along: Variable
-    rows: int
 
 
 def with_shared_loads(operation: Reduce, views: Views, target: CpuTarget) -> Reduce:
@@ -29,8 +21,8 @@ def with_shared_loads(operation: Reduce, views: Views, target: CpuTarget) -> Red
         for axis in operation.axes:
             if axis.variable != lanes.variable and _is_shared(largest.address, axis, rows):
                 # Along a row, the other rows' sums already keep the adders busy. Across, all must fit the registers.
-                is_along = any(own.variable == lanes.variable for own in operation.over)
-                most = target.lanes() * (1 if is_along else target.registers // (2 * MOST_TOGETHER))
+                registers = 1 if operation.has_lanes_along_rows else target.registers // (2 * MOST_TOGETHER)
+                most = target.lanes() * registers
                 narrowed = replace(lanes, width=most) if lanes.width % most == 0 else lanes
                 return replace(operation, lanes=narrowed, config=Together(axis.variable, rows))
     return operation

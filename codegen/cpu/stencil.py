@@ -7,19 +7,18 @@ from typing import Self
 
 from sketchfuse.ir import index
 from sketchfuse.ir.builder import Builder
-from sketchfuse.ir.fusion.placement import Form
-from sketchfuse.ir.fusion.stencil import Stencil, is_stencil
+from sketchfuse.ir.fusion.stencil import Stencil
 from sketchfuse.ir.fusion.verdict import Verdict
 from sketchfuse.ir.graph import Value
 from sketchfuse.ir.index import ceiling_divide
 
 from .. import cost
 from ..kernels.accesses import Views, best_lane_axis, in_memory_order
-from ..kernels.stencil import pack_taps, slides_along, whole_window, window_accesses, window_grid
+from ..kernels.stencil import is_one_stencil, pack_taps, slides_along, whole_window, window_accesses, window_grid
 from ..schedule import Job, Tensors, TileSchedule, within
 from ..target.cpu import CpuTarget
-from ..tile.operations import Lanes, TileProgram, Window
-from .configs import Tasks
+from ..tile.operations import Lanes, TileProgram, Window, lane_axis
+from .configs import MOST_LANES, MOST_TASKS, Tasks
 from .loops import cpu
 from .pricing import task_count
 
@@ -33,7 +32,7 @@ class SlidingWindow(TileSchedule):
 
     @classmethod
     def suits(cls, job: Job) -> bool:
-        return job.form in (Form.WINDOW, Form.PRODUCT) and is_stencil(job.sketch.roots[0]) and job.leaves_tile_open
+        return is_one_stencil(job)
 
     @classmethod
     def candidates(cls, job: Job) -> Iterable[Self]:
@@ -41,7 +40,8 @@ class SlidingWindow(TileSchedule):
         return [cls(pixels, lanes, task_count(cpu(job), cls(pixels, lanes, 1).estimate(job)))]
 
     def supports(self, job: Job) -> Verdict:
-        return within(self.name, pixels=(self.pixels, 32), lanes=(self.lanes, 64), tasks=(self.tasks, 4096))
+        sizes = within(self.name, pixels=(self.pixels, 32), lanes=(self.lanes, MOST_LANES))
+        return sizes and within(self.name, tasks=(self.tasks, MOST_TASKS))
 
     def estimate(self, job: Job) -> float:
         stencil = Stencil.of(job.sketch.roots[0])
@@ -54,18 +54,17 @@ class SlidingWindow(TileSchedule):
         return pack_taps(builder, Stencil.of(job.sketch.roots[0]))
 
     def program(self, job: Job, tensors: Tensors) -> TileProgram:
-        window = whole_window(job.sketch, next(iter(tensors.packed), None))
+        window = whole_window(job.sketch, tensors.weights)
         window = arranged(window, tensors.views, self.pixels, self.lanes)
-        inner = [axis for axis in window.axes if axis.variable in (window.run, window.lanes and window.lanes.variable)]
+        along = lane_axis(window.axes, window.lanes)
+        inner = [axis for axis in window.axes if axis is along or axis.variable == window.run]
         sizes = {axis.variable: axis.range.most for axis in inner}
         # A small image has few lines, and a signal with one axis of time may have a single one. Tasks then share them.
         lines = math.prod(axis.range.likely for axis in window.axes if axis not in inner)
-        if window.lanes and lines < 2 * self.tasks and lines % self.tasks:
-            along = next(axis for axis in inner if axis.variable == window.lanes.variable)
+        if along and lines < 2 * self.tasks and lines % self.tasks:
             unit = window.pixels if window.run == along.variable else self.lanes
-            sizes[along.variable] = (
-                ceiling_divide(along.range.likely, unit * ceiling_divide(2 * self.tasks, lines)) * unit
-            )
+            pieces = ceiling_divide(2 * self.tasks, lines)
+            sizes[along.variable] = ceiling_divide(along.range.likely, unit * pieces) * unit
         return (replace(window_grid(window, sizes), config=Tasks(self.tasks)),)
 
 

@@ -6,12 +6,9 @@ from typing import Self
 
 from sketchfuse.ir.fusion.regions import Regions
 from sketchfuse.ir.fusion.tiling import Tiling
-from sketchfuse.ir.fusion.verdict import Verdict
-from sketchfuse.ir.types import TensorType
 
-from ..kernels.thin import has_thin_products, summed, thin_tiles
-from ..schedule import Job, Tensors, TileSchedule
-from ..tile.operations import TileProgram
+from ..kernels.thin import ThinSchedule, summed, thin_tiles
+from ..schedule import Job
 from .pipeline import Pipeline, usual_skips, usual_splits
 
 CHUNK = BLOCK = 256
@@ -21,18 +18,9 @@ SHORT_CHUNK = 64
 
 
 @dataclass(frozen=True)
-class Thin(TileSchedule):
-    """A pipeline in which each matmul is a reduction. Its output has one more axis, of extent 1, before the last."""
-
-    name = "thin"
-    tile: tuple[int, ...]
-    chunk: int
+class Thin(ThinSchedule):
     splits: int = 1
     skips: bool = False
-
-    @classmethod
-    def suits(cls, job: Job) -> bool:
-        return has_thin_products(job)
 
     @classmethod
     def candidates(cls, job: Job) -> Iterable[Self]:
@@ -41,20 +29,8 @@ class Thin(TileSchedule):
             if isinstance(regions, Regions):
                 for sizes in thin_tiles(job, regions, BLOCK):
                     tiling = Tiling(regions, sizes, chunk)
-                    yield from (cls(sizes, chunk, n, usual_skips(job, tiling)) for n in usual_splits(job, tiling))
+                    for splits in usual_splits(job, tiling):
+                        yield cls(sizes, chunk, splits, usual_skips(job, tiling))
 
-    @property
     def _pipeline(self) -> Pipeline:
         return Pipeline(self.tile, self.chunk, (), (), splits=self.splits, skips=self.skips)
-
-    def supports(self, job: Job) -> Verdict:
-        return self._pipeline.supports(summed(job))
-
-    def estimate(self, job: Job) -> float:
-        return self._pipeline.estimate(summed(job))
-
-    def temporaries(self, job: Job) -> tuple[TensorType, ...]:
-        return self._pipeline.temporaries(summed(job))
-
-    def program(self, job: Job, tensors: Tensors) -> TileProgram:
-        return self._pipeline.program(summed(job), tensors)

@@ -6,7 +6,6 @@ from dataclasses import replace
 from sketchfuse.ir import index
 from sketchfuse.ir.fusion import placement
 from sketchfuse.ir.fusion.placement import Placement
-from sketchfuse.ir.fusion.sketch import Sketch
 from sketchfuse.ir.index import Index, Variable
 
 from ..kernels.accesses import Views, addresses, lane_cost, reads, turn_cost, writes
@@ -23,7 +22,7 @@ def turned(operation: Map, views: Views, lanes: int) -> Map | None:
     formula, stores = operation.formula, operation.stores
     if not set(formula.tiles).isdisjoint(store.tile for store in stores):
         return None  # Squares may overlap, and an update must not be made twice.
-    read = reads(formula, [(store.value, formula.placement.at[store.value]) for store in stores], views)
+    read = reads(formula, operation.results, views)
     written, operations = writes(stores, views), len(formula.sketch.nodes) + 1
 
     def strides(axis: Axis, touched: list[Index]) -> list[Index | None]:
@@ -50,9 +49,10 @@ def with_turned_operands(body: tuple[Statement, ...], views: Views, lanes: int, 
     for statement in body:
         if isinstance(statement, tile.For):
             inner = with_turned_operands(statement.body, views, lanes, pitch)
-            written = {target for operation in tile.operations(inner) for target in tile.tiles_written(operation)}
-            fixed = [own for own in inner if own not in statement.body and _is_fixed(own, statement.counter, written)]
-            result += [*fixed, replace(statement, body=tuple(own for own in inner if own not in fixed))]
+            written = set(tile.tiles_written_in(inner))
+            added = (step for step in inner if step not in statement.body)
+            hoisted = [step for step in added if _is_fixed(step, statement.counter, written)]
+            result += [*hoisted, replace(statement, body=tuple(step for step in inner if step not in hoisted))]
         elif isinstance(statement, Dot) and len(statement.rows) == len(statement.epilogues) == 1:
             result += _staged(statement, views, lanes, pitch)
         else:
@@ -64,10 +64,11 @@ def _is_fixed(statement: Statement, turn: Index, written: set[Tile]) -> bool:
     """Whether it is a map that does the same at every turn."""
     if not isinstance(statement, Map) or not written.isdisjoint(statement.formula.tiles):
         return False
-    return all(index.leaves(start).isdisjoint(_variables(turn)) for start in statement.stores[0].tile.origin)
+    return all(index.leaves(start).isdisjoint(tile.variables_in(turn)) for start in statement.stores[0].tile.origin)
 
 
 def _staged(dot: Dot, views: Views, lanes: int, pitch: int) -> Iterator[Statement]:
+    """Copies of its right operand and of its epilogue's inputs, where those need turning, and then the `dot`."""
     formula, right, (epilogue,) = dot.formula, dot.right, dot.epilogues
     if isinstance(right, Read) and right.value not in dot.formula.sketch.part([dot.left.value]).readers:
         copy = _copy(formula, right, dot.depth, dot.columns, views, lanes, pitch)
@@ -77,12 +78,11 @@ def _staged(dot: Dot, views: Views, lanes: int, pitch: int) -> Iterator[Statemen
             held = {value: own for value, own in formula.held.items() if value in (*rest.inputs, dot.left.value)}
             formula = Formula(rest, held={**held, right.value: copy.stores[0].tile})
     after = epilogue.formula
-    wanted = [(store.value, after.placement.at[store.value]) for store in epilogue.stores]
-    pulled = list(placement.pulls(after.sketch, wanted))
+    pulled = list(placement.pulls(after.sketch, epilogue.results))
     for value, at in pulled:
         is_stored = value in after.sketch.inputs and value in views and value not in after.held
         if is_stored and value not in after.placement.at and sum(other is value for other, _ in pulled) == 1:
-            source = Formula(Sketch((), ()))
+            source = Formula.reading({})
             if copy := _copy(source, Read(value, at), dot.rows[0], epilogue.axes[-1], views, lanes, pitch):
                 yield copy
                 after = replace(after, held={**after.held, value: copy.stores[0].tile})
@@ -110,7 +110,3 @@ def _copy(formula: Formula, read: Read, down: Axis, columns: Axis, views: Views,
     held = {value: own for value, own in formula.held.items() if value in (*part.inputs, read.value)}
     source = Formula(part, Placement({read.value: read.at}, frozenset()), held)
     return turned(Map((columns, down), source, (Element(read.value, staged, read.at),)), views, lanes)
-
-
-def _variables(subscript: Index) -> set[Variable]:
-    return {leaf for leaf in index.leaves(subscript) if isinstance(leaf, Variable)}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import astuple, dataclass, replace
 from functools import lru_cache, partial
-from typing import Any, Self
+from typing import Self
 
 from sketchfuse.ir import index
 from sketchfuse.ir.builder import Builder
@@ -21,12 +21,12 @@ from ..kernels.winograd import Blocks, in_one_grid, pack_points
 from ..schedule import Job, Tensors, TileSchedule, within
 from ..target.cpu import CpuTarget
 from ..tile.microkernel import MicroKernel
-from ..tile.operations import Dot, TileProgram, configured
+from ..tile.operations import Dot, Operation, TileProgram, configured
 from ..tile.transforms import LARGEST_TILE, Transforms, tile_count
 from .configs import RegisterTiling
 from .loops import cpu, native_lanes
-from .pricing import best_of_each_width, imbalance, product_cycles, seconds_of, tile_shapes, with_streaming
-from .product import UNROLL, spilling
+from .pricing import imbalance, seconds_of, with_streaming
+from .register_tiles import UNROLL, TileShape, best_of_each_width, product_cycles, spilling, tile_shapes
 
 FEWEST_CHANNELS = 8
 MOST_TILES = 64
@@ -73,7 +73,7 @@ class Winograd(TileSchedule):
         weights = job.sketch.part(job.sketch.roots[0].inputs[1:])
         if not all(value.is_constant for value in weights.inputs):
             return []
-        return [cls(*config) for config in _best_configs(cpu(job), _product(job))]
+        return [cls(*astuple(config)) for config in _best_configs(cpu(job), _product(job))]
 
     def supports(self, job: Job) -> Verdict:
         if self.columns % native_lanes(job) or self.outputs < 2:
@@ -103,14 +103,16 @@ class Winograd(TileSchedule):
         return min(1 + (cores - 1 if blocks % cores else 0) / blocks, columns)
 
     def root_seconds(self, target: CpuTarget, problem: _Problem) -> float:
+        """The products, the weights that stream past them, and both transforms."""
         rates, width, (blocks, column_blocks) = target.rates, target.lanes(DType.F32), self._blocks(problem)
         size, tiles, channels = problem.size, problem.tiles, problem.channels
         points, columns = problem.groups * size**2, column_blocks * self.panels * self.columns
+        tile = TileShape(self.rows, self.columns)
         multiplying = points * sum(
-            count * product_cycles(height, problem.columns, channels, (self.rows, self.columns), width)
+            count * product_cycles(height, problem.columns, channels, tile, width)
             for count, height in ((tiles // self.tiles, self.tiles), (1, tiles % self.tiles))
         )
-        multiplying *= spilling(target, width, MicroKernel.plain(DType.F32), (self.rows, self.columns))
+        multiplying *= spilling(target, width, MicroKernel.plain(DType.F32), tile)
         inputs = ceiling_divide(channels, width) * self._transformings(target, problem)
         transforms = seconds_of(target, points * tiles * (inputs + 0.8 * columns / width) * (2.5 + size / 3))
         # What a task keeps beyond the second-level cache comes back from the third, at each pass over it.
@@ -133,8 +135,11 @@ class Winograd(TileSchedule):
 
     def program(self, job: Job, tensors: Tensors) -> TileProgram:
         config = RegisterTiling(self.rows, self.columns, UNROLL, MicroKernel.plain(DType.F32), prefetch=True)
-        grid = in_one_grid(job.sketch, self._sizes, *tensors.packed)
-        return (configured(grid, lambda step: replace(step, config=config) if isinstance(step, Dot) else step),)
+
+        def configure(operation: Operation) -> Operation:
+            return replace(operation, config=config) if isinstance(operation, Dot) else operation
+
+        return (configured(in_one_grid(job.sketch, self._sizes, *tensors.packed), configure),)
 
 
 def _product(job: Job) -> Product:
@@ -153,24 +158,21 @@ def _fits(product: Product) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _best_configs(target: CpuTarget, product: Product) -> list[tuple[Any, ...]]:
+def _best_configs(target: CpuTarget, product: Product) -> list[Winograd]:
     """The best blocking for each size of output tile."""
     best = []
     for outputs in range(2, LARGEST_TILE + 2 - product.window[0]):
         problem = _Problem.of(product, outputs)
-        best.append(
-            min(
-                _blockings(target, problem, outputs), key=partial(Winograd.root_seconds, target=target, problem=problem)
-            )
-        )
-    return list(map(astuple, best))
+        seconds = partial(Winograd.root_seconds, target=target, problem=problem)
+        best.append(min(_blockings(target, problem, outputs), key=seconds))
+    return best
 
 
 def _blockings(target: CpuTarget, problem: _Problem, outputs: int) -> Iterator[Winograd]:
     width, tiles = target.lanes(DType.F32), problem.tiles
     even = (ceiling_divide(tiles, blocks) for blocks in (1, 2, 4, 6, 8, 16, target.most_cores, 2 * target.most_cores))
     for count in sorted({count for count in (*even, 12, 24, 36) if count <= min(tiles, MOST_TILES)}):
-        shapes = [(min(rows, count), columns) for rows, columns in tile_shapes(target, width)]
+        shapes = [tile.with_at_most(count) for tile in tile_shapes(target, width)]
         shapes.sort(key=lambda tile: product_cycles(count, problem.columns, problem.channels, tile, width))
         for rows, columns in best_of_each_width(shapes):
             for panels in (1, 2, 3, 4):

@@ -10,7 +10,7 @@ from sketchfuse.ir.graph import Value
 from sketchfuse.ir.index import Index
 from sketchfuse.ir.ops.components.index_maps import Generator, IndexMap, Subscripts
 
-from ..tile.operations import Axis, Element, Formula, Lanes, Map, Place, Read, Reduce
+from ..tile.operations import Axis, Element, Formula, Lanes, Map, Place, Read, Reduce, Tile
 from ..view import View, first_step
 
 Views = Mapping[Value, View]
@@ -38,9 +38,7 @@ def reads(formula: Formula, wanted: Sequence[tuple[Value, Subscripts]], views: V
     for value, at in placement.pulls(formula.sketch, wanted):
         node = formula.sketch.producers.get(value)
         if value in formula.held:
-            found.append(
-                Access(formula.held[value].address(at), formula.held[value].elements, formula.held[value].padded)
-            )
+            found.append(_in_tile(formula.held[value], at))
         elif node is None and value in views and value not in loaded:
             found.append(Access(views[value].address(at), index.largest(value.type.elements)))
         elif node is not None and isinstance(node.operator, Generator):
@@ -55,22 +53,32 @@ def writes(stores: Iterable[Element], views: Views) -> list[Access]:
     return [
         Access(views[store.tile.tensor].address(store.at), math.prod(store.tile.extents))
         if store.tile.tensor
-        else Access(store.tile.address(store.at), store.tile.elements, store.tile.padded)
+        else _in_tile(store.tile, store.at)
         for store in stores
     ]
+
+
+def _in_tile(tile: Tile, at: Subscripts) -> Access:
+    return Access(tile.address(at), tile.elements, tile.padded)
 
 
 def accesses_of(operation: Map | Reduce, views: Views) -> list[Access]:
     """Not counting a reduction's epilogue."""
     formula = operation.formula
-    stores = operation.stores if isinstance(operation, Map) else operation.keeps
-    results = [store.value for store in stores] if isinstance(operation, Map) else [operation.operand]
-    return writes(stores, views) + reads(formula, [(value, formula.placement.at[value]) for value in results], views)
+    if isinstance(operation, Map):
+        return writes(operation.stores, views) + reads(formula, operation.results, views)
+    operand = operation.operand
+    return writes(operation.keeps, views) + reads(formula, [(operand, formula.placement.at[operand])], views)
 
 
 def addresses(accesses: Iterable[Access]) -> list[Index]:
     """The largest tensor's first."""
     return [access.address for access in sorted(accesses, key=lambda access: -access.size)]
+
+
+def main_address(formula: Formula, read: Read, views: Views) -> Index | None:
+    """In the largest tensor that goes into an operand; None if it reads none."""
+    return next(iter(addresses(reads(formula, [(read.value, read.at)], views))), None)
 
 
 def in_memory(formula: Formula, read: Read) -> Read | None:

@@ -14,9 +14,7 @@ from sketchfuse.ir.operator import Component
 from sketchfuse.ir.ops.composites.terms import Term
 from sketchfuse.ir.types import Array, DType, TensorType
 
-from ..tile.microkernel import WORD_BITS
-
-WORD_BYTES = WORD_BITS // 8
+from ..tile.microkernel import WORD_BITS, WORD_BYTES
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,7 @@ class Carry:
     total: Tile
     at: Subscripts
     error: Tile | None
+    """What a long sum has rounded away."""
     running: RunningMaximum | None
 
     @staticmethod
@@ -54,8 +55,8 @@ class Carry:
         def beside(suffix: str) -> Tile:
             return replace(total, name=f"{root.output.name}.{suffix}")
 
-        is_long_sum = chunks > MOST_PLAIN_CHUNKS and getattr(root.operator, "kind", "sum") == "sum"
-        error = beside("error") if is_long_sum and total.dtype.is_float else None
+        is_sum = not isinstance(root.operator, ops.Reduce) or root.operator.kind == "sum"
+        error = beside("error") if is_sum and chunks > MOST_PLAIN_CHUNKS and total.dtype.is_float else None
         return Carry(root, total, at, error, RunningMaximum(beside("shift"), beside("repair")) if is_followed else None)
 
     @property
@@ -92,17 +93,15 @@ class Carry:
         total = scalars.apply("repaired", ops.Mul(), total, factor) if factor else total
         if self.error:
             error = scalars.load("error", self.error, self.at)
-            part = scalars.apply(
-                "part", ops.Sub(), part, scalars.apply("error", ops.Mul(), error, factor) if factor else error
-            )
+            error = scalars.apply("error", ops.Mul(), error, factor) if factor else error
+            part = scalars.apply("part", ops.Sub(), part, error)
         new = scalars.apply("total", operator.combiner if isinstance(operator, ops.Reduce) else ops.Add(), total, part)
         stores = [Element(new, self.total, self.at)]
         if self.error:
             # Kahan's summation. Once the sum is infinite, there is nothing to make up for.
             lost = scalars.apply("lost", ops.Sub(), scalars.apply("added", ops.Sub(), new, total), part)
-            stores.append(
-                Element(scalars.apply("error", ops.Where(), _is_finite(scalars, lost), lost, 0), self.error, self.at)
-            )
+            error = scalars.apply("error", ops.Where(), _is_finite(scalars, lost), lost, 0)
+            stores.append(Element(error, self.error, self.at))
         if self.running:
             shift = scalars.apply("shift", ops.Maximum(), new, lowest(self.total.dtype))
             fall = scalars.apply("fall", ops.Sub(), scalars.load("last_shift", self.running.shift, self.at), shift)
@@ -114,10 +113,8 @@ class Carry:
         """From the last shift to the true maximum. They differ only where that is not finite."""
         assert self.running is not None
         scalars = Scalars(self.total.dtype)
-        shift, maximum = (
-            scalars.load("shift", self.running.shift, self.at),
-            scalars.load("maximum", self.total, self.at),
-        )
+        shift = scalars.load("shift", self.running.shift, self.at)
+        maximum = scalars.load("maximum", self.total, self.at)
         repair = scalars.apply("repair", ops.Exp(), scalars.apply("fall", ops.Sub(), shift, maximum))
         return scalars.map(axes, [Element(repair, self.running.repair, self.at)])
 

@@ -15,13 +15,16 @@ from .nest import Vectors, domain_nest, output_stores, sweep
 
 def map_grid(sketch: Sketch, views: Views, vectors: Vectors) -> Grid:
     """Independent parts take the points one after another."""
-    found = [one_map(part, views, vectors) for part in independent_parts(sketch)]
-    grids = [Grid(counters, (operation,)) for counters, operation in found]
+    maps = [one_map(part, views, vectors) for part in independent_parts(sketch)]
+    grids = [Grid(counters, (operation,)) for counters, operation in maps]
     if len(grids) == 1:
         return grids[0]
-    point, parts = index.variable("point", sum(grid.points for grid in grids)), []
-    for number, (grid, (_, operation)) in enumerate(zip(grids, found, strict=True)):
-        parts.append(Part(point - sum(earlier.points for earlier in grids[:number]), tuple(grid.variables), operation))
+    point = index.variable("point", sum(grid.points for grid in grids))
+    parts: list[Part] = []
+    taken: Index = 0
+    for grid, (_, operation) in zip(grids, maps, strict=True):
+        parts.append(Part(point - taken, tuple(grid.variables), operation))
+        taken += grid.points
     return Grid((point,), tuple(parts))
 
 
@@ -38,7 +41,7 @@ def scan_grid(sketch: Sketch, views: Views, vectors: Vectors) -> Grid:
     (operand,) = root.inputs
     loops = sweep(domain_nest(sketch, views), vectors, may_reduce_lanes=False)
     result = in_registers(root.output.name, root.output.dtype, loops.axes)
-    formula = Formula(sketch.part([operand]), Placement({operand: loops.at}, frozenset()))
+    formula = Formula.of(sketch.part([operand]), {operand: loops.at})
     after = epilogue(sketch, root.output, result, (*loops.axes, *loops.over), placement.place(sketch, loops.at))
     return Grid(loops.counters, (Scan(loops.axes, loops.over, formula, operand, result, after, loops.lanes),))
 

@@ -87,10 +87,6 @@ class Matrix:
             raise Refusal("regions", f"a tile would lie outside the matrices of {root.output.name!r}")
         return Matrix(group, rows, columns, tuple(at))
 
-    @property
-    def row_count(self) -> int:
-        return math.prod(axis.range.most for axis in self.rows)
-
 
 def _may_overhang(position: Range, extent: Index) -> bool:
     return not (index.at_most(0, position.start) and index.at_most(position.start + 1, extent))

@@ -45,6 +45,11 @@ class Nest:
     stores: frozenset[int]
     """Which of those write."""
 
+    @property
+    def largest(self) -> list[int]:
+        """Which accesses are of the largest size."""
+        return [number for number, access in enumerate(self.accesses) if access.size == self.accesses[0].size]
+
     def joined(self, inner: Loop, counted: Collection[int], may_join: Callable[[Loop], bool]) -> tuple[Nest, Loop]:
         """Merges a loop with those that continue it in the `counted` accesses. The others then move unevenly."""
         loops = list(self.loops)
@@ -107,6 +112,26 @@ class _Choice:
     folded: int = 1
 
 
+@dataclass(frozen=True)
+class _Block:
+    """What one point takes of a loop."""
+
+    name: str
+    size: int
+    least: int = 1
+    """A shorter remainder would have to go element by element, so the last block takes it in."""
+
+    def cut(self, extent: Dimension) -> tuple[Index, Range]:
+        """As `blocks` does."""
+        size = self.size
+        if not isinstance(extent, int) or not 0 < extent % size < self.least or extent < size:
+            return blocks(self.name, extent, size)
+        count, rest = divmod(extent, size)
+        counter = index.variable(self.name, count)
+        is_last = (counter + 1) // count
+        return counter, Range(counter * size, (counter + 1) * size + is_last * rest, size + rest)
+
+
 def sweep(nest: Nest, vectors: Vectors, may_reduce_lanes: bool = True) -> Sweep:
     plain = (loop for loop in reversed(nest.loops) if may_reduce_lanes or not loop.is_reduced)
     choices = [_Choice(_cost(loop, vectors), nest, loop) for loop in plain]
@@ -117,15 +142,13 @@ def sweep(nest: Nest, vectors: Vectors, may_reduce_lanes: bool = True) -> Sweep:
     names = (f"{'k' if loop.is_reduced else 'i'}{number}" for number, loop in enumerate(nest.loops))
     variables = {loop: Variable(name, loop.extent) for name, loop in zip(names, nest.loops, strict=True)}
     positions: dict[Loop, Index] = {loop: index.of(variable) for loop, variable in variables.items()}
-    lanes, sizes = _lanes_and_blocks(best, variables, vectors) if best else (None, {})
+    lanes, blocked = _lanes_and_blocks(best, variables, vectors) if best else (None, {})
     counters, axes, over = [], [], []
     for loop, variable in variables.items():
         if loop.is_reduced:
             over.append(Axis.whole(variable.name, loop.extent))
-        elif loop in sizes:
-            counter, block = _blocks_of_at_least(
-                "block" if best and loop is best.along else "lines", loop.extent, *sizes[loop]
-            )
+        elif loop in blocked:
+            counter, block = blocked[loop].cut(loop.extent)
             counters.append(counter)
             axes.append(Axis(variable, block))
         else:
@@ -142,17 +165,18 @@ def _cost(loop: Loop, vectors: Vectors) -> float:
 
 def _lanes_and_blocks(
     choice: _Choice, variables: Mapping[Loop, Variable], vectors: Vectors
-) -> tuple[Lanes, dict[Loop, tuple[int, int]]]:
-    """For each loop that a point takes a block of, the size of a block and the least that one should have."""
+) -> tuple[Lanes, dict[Loop, _Block]]:
+    """A point takes one position of any other loop that is not reduced."""
     along, across = choice.along, choice.turned_to
     width = min(vectors.width(along.extent), index.largest(along.extent))
     if across:
         lines = min(index.largest(across.extent), TURNED_BLOCK)
         run = turned_run(along.extent, min(max(width * vectors.per_point // lines, 1), TURNED_BLOCK), vectors.lanes)
         lanes = Lanes(variables[along], run, turned_to=variables[across])
-        return lanes, {along: (run, run), across: (lines, vectors.lanes)}
+        return lanes, {along: _Block("block", run, least=run), across: _Block("lines", lines, least=vectors.lanes)}
     width -= width % choice.folded
-    return Lanes(variables[along], width, folded=choice.folded), {along: (width * vectors.per_point, 1)}
+    lanes = Lanes(variables[along], width, folded=choice.folded)
+    return lanes, {along: _Block("block", width * vectors.per_point)}
 
 
 def turned_run(extent: Dimension, about: int, lanes: int) -> int:
@@ -163,23 +187,12 @@ def turned_run(extent: Dimension, about: int, lanes: int) -> int:
     return min(runs, key=lambda run: index.ceiling_divide(extent, run) * (run + 2 * lanes))
 
 
-def _blocks_of_at_least(name: str, extent: Dimension, size: int, least: int) -> tuple[Index, Range]:
-    """As `blocks`, but the last takes in a remainder under `least`, which would have to go element by element."""
-    if not isinstance(extent, int) or not 0 < extent % size < least or extent < size:
-        return blocks(name, extent, size)
-    count = extent // size
-    counter = index.variable(name, count)
-    is_last = (counter + 1) // count
-    return counter, Range(counter * size, (counter + 1) * size + is_last * (extent % size), size + extent % size)
-
-
 def _turns(nest: Nest, vectors: Vectors) -> Iterator[_Choice]:
     """Writing along the loops in which the stores are contiguous, and reading along those too or along another."""
     inner = next((loop for loop in nest.loops if all(loop.strides[number] == 1 for number in nest.stores)), None)
     if inner is None:
         return
-    large = [number for number, access in enumerate(nest.accesses) if access.size == nest.accesses[0].size]
-    joined, whole = nest.joined(inner, large, lambda _: True)
+    joined, whole = nest.joined(inner, nest.largest, lambda _: True)
     if whole is not inner and isinstance(inner.extent, int):
         # A small tensor that kept the loops apart is spread over the lanes, one element for each run.
         pairs = list(zip(whole.strides, inner.strides, strict=True))
@@ -202,8 +215,7 @@ def _folds(nest: Nest, vectors: Vectors) -> Iterator[_Choice]:
     run, is_long = inner.extent, any(loop.is_reduced for loop in nest.loops[:-1])
     if not (is_long and inner.is_reduced and isinstance(run, int) and 2 * run <= vectors.width(run)):
         return
-    large = [number for number, access in enumerate(nest.accesses) if access.size == nest.accesses[0].size]
-    joined, along = nest.joined(inner, large, lambda loop: not loop.is_reduced and isinstance(loop.extent, int))
+    joined, along = nest.joined(inner, nest.largest, lambda loop: not loop.is_reduced and isinstance(loop.extent, int))
     if along is not inner:
         # What a row has only one of is touched outside the reduced loops.
         strides = [stride for stride, own in zip(along.strides, inner.strides, strict=True) if own != 0]
@@ -221,12 +233,12 @@ def domain_nest(sketch: Sketch, views: Views) -> Nest:
     at = placement.variables(shape)
     placed = placement.place(sketch, at)
     wanted = [(root.inputs[0], at) for root in sketch.roots] + [(value, placed.at[value]) for value in sketch.outputs]
-    touched = writes(output_stores(sketch, placed), views), reads(Formula(sketch), wanted, views)
+    written, read = writes(output_stores(sketch, placed), views), reads(Formula(sketch), wanted, views)
     operator = sketch.roots[0].operator if sketch.roots else None
     if isinstance(operator, ops.CumulativeSum):
         axis = operator.axis % len(shape)
-        return _nest(shape, *touched, [axis], whole=[axis])
-    return _nest(shape, *touched, placement.reduced_axes(sketch) if operator else ())
+        return _nest(shape, written, read, [axis], whole=[axis])
+    return _nest(shape, written, read, placement.reduced_axes(sketch) if operator else ())
 
 
 def _nest(
@@ -274,5 +286,7 @@ def _find_split(touched: Sequence[Index], fixed: Collection[Variable]) -> dict[i
 
 
 def _continues(outer: Loop, inner: Loop) -> bool:
+    """Whether a step of the outer loop goes on, in every access, from where the inner one ends."""
     pairs = zip(outer.strides, inner.strides, strict=True)
-    return outer.is_reduced == inner.is_reduced and all(b is not None and a == b * inner.extent for a, b in pairs)
+    is_contiguous = all(short is not None and long == short * inner.extent for long, short in pairs)
+    return outer.is_reduced == inner.is_reduced and is_contiguous

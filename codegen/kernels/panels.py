@@ -10,6 +10,7 @@ from sketchfuse.ir.fusion.blocks import block_weights
 from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.graph import Node, Value
 from sketchfuse.ir.interpreter import interpret
+from sketchfuse.ir.ops.components.index_maps import replace_at
 from sketchfuse.ir.ops.components.quantised import LARGEST_SMALL_PAIR
 from sketchfuse.ir.types import Array
 
@@ -40,8 +41,8 @@ def pad_axis(builder: Builder, value: Value, axis: int, before: index.Dimension,
     after = total - before - value.shape[axis]
     if before == after == 0:
         return value
-    counts = [tuple(count if each == axis else 0 for each in range(value.rank)) for count in (before, after)]
-    return builder.add(ops.Pad(counts[0], counts[1]), value)
+    nothing = (0,) * value.rank
+    return builder.add(ops.Pad(replace_at(nothing, axis, before), replace_at(nothing, axis, after)), value)
 
 
 def panel_counts(roots: Sequence[Node], columns: int) -> list[index.Dimension]:
@@ -66,9 +67,8 @@ def pack_panels(builder: Builder, roots: Sequence[Node], columns: int, kernel: M
         split = builder.add(ops.Reshape((product.groups, sum(counts), columns, -1, kernel.depth)), filled)
         turned = builder.add(ops.Transpose((0, 1, 3, 2, 4)), builder.add(ops.Cast(kernel.right), split))
         panels = builder.add(ops.Reshape((product.groups, sum(counts), -1, kernel.depth * columns)), turned)
-        return (
-            _with_headers(builder, panels, roots, columns, kernel) if kernel.left_shift or kernel.saturates else panels
-        )
+        has_headers = kernel.left_shift or kernel.saturates
+        return _with_headers(builder, panels, roots, columns, kernel) if has_headers else panels
     split = builder.add(ops.Reshape((product.groups, sum(counts), columns, product.depth)), total)
     return builder.add(ops.Transpose((0, 1, 3, 2)), split)
 
@@ -81,7 +81,7 @@ def pack_weights(job: Job, builder: Builder, roots: Sequence[Node], columns: int
     assert kernel.inner is not None
     depth = kernel.inner.depth
     panels = [builder.add(BlockPanels(weights, columns, depth), *weights.operands) for weights in found if weights]
-    return builder.add(ops.Concat(1), *panels) if panels[1:] else panels[0]
+    return builder.add(ops.Concat(1), *panels) if len(panels) > 1 else panels[0]
 
 
 def _with_headers(builder: Builder, panels: Value, roots: Sequence[Node], columns: int, kernel: MicroKernel) -> Value:

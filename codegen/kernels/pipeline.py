@@ -3,10 +3,9 @@
 What each stage must compute for that tile is inferred (`ir/fusion/regions.py`). Here it becomes operations.
 """
 
-import math
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
 
 from sketchfuse.ir import index, ops
 from sketchfuse.ir.fusion.masks import mask_of
@@ -21,42 +20,30 @@ from sketchfuse.ir.index import Index, Variable
 from sketchfuse.ir.ops.components.index_maps import Subscripts
 from sketchfuse.ir.types import DType, broadcast_subscripts
 
+from ..schedule import Job
 from ..tile import operations as tile
 from ..tile.operations import Axis, Element, Formula, Map, Place, Read, Statement, Tile, in_registers
-from ..view import channels_last
 from .carrying import Carry, Followed
+from .holding import Style, grid_order, held_tile, memory_order, overlap
 from .masking import skipping
-from .matrices import Matrix, is_product, row_axes
-from .tilings import is_sliding, needed_afterwards
+from .matrices import Matrix, is_product
+from .panels import is_packed
+from .tilings import needed_afterwards, tiled_stages
 
 FOLLOWS = Variable("follows", 2)
-SLACK = 8
-"""The most elements by which a device pads a tile or its rows."""
-
-
-@dataclass(frozen=True)
-class Style:
-    """What a target settles about a pipeline before its operations are written."""
-
-    pitch: Callable[[int, bool], int]
-    """The room for a tile's innermost axis, given its length and whether a product or a reduction reads the tile."""
-    transposed: bool = False
-    """Whether products swap their rows and columns, and tiles their last two axes."""
-    reuses_overlap: bool = False
-    """Whether a team keeps what its last point computed, where the next one needs it too."""
-    carries_in_registers: bool = False
-    skips: bool = False
-    """Whether chunks that a mask hides are left out."""
-    planar: bool = False
-    """Whether tiles of images have their lines innermost, and not their channels."""
-    place: Place = Place.SCRATCH
-    """Of the tiles that pass from stage to stage."""
+"""See `Grid.follows`."""
 
 
 @dataclass(frozen=True)
 class Packed:
     tensor: Value
     panel: int = 0
+    """How many of a product's columns are packed together."""
+
+
+def packed_stages(job: Job, regions: Regions) -> list[Region]:
+    """Those whose weights are packed, in the order of `Tensors.packed`."""
+    return [region for region in tiled_stages(regions) if len(region.root.inputs) > 1 and is_packed(job, region.root)]
 
 
 def pipeline_grids(
@@ -65,98 +52,29 @@ def pipeline_grids(
     """If the stream is split, one grid leaves `partials`, of `partial_types`, and a second combines them in order."""
     regions, counters = tiling.regions.regions, tuple(tiling.counters[axis] for axis in grid_order(tiling.regions))
     roots = [region.root.output for region in regions if region.phase is Phase.CARRIED]
-    left = {result: Tile.stored(partial) for result, partial in zip(roots, partials, strict=False)}
-    first = _Writer(tiling, style, packed, left)
+    stored = {result: Tile.stored(partial) for result, partial in zip(roots, partials, strict=False)}
+    first = _Writer(tiling, style, packed, stored)
     if not partials:
         body = first.body(regions, tiling.chunk, first.carried)
         # A tile may lie wholly in one operand of a concatenation, and need nothing of the other's stages.
-        joins = any(isinstance(node.operator, ops.Concat) for own in regions for node in own.stage.sketch.nodes)
+        joins = any(isinstance(node.operator, ops.Concat) for region in regions for node in region.stage.sketch.nodes)
         return (tile.Grid(counters, body, FOLLOWS if first.reuses else None, has_idle_operations=joins),)
-    streaming = first.body(
-        [region for region in regions if region.phase is not Phase.AFTER], tiling.chunk, first.carried
-    )
-    second = _Writer(tiling, replace(style, carries_in_registers=False, skips=False), packed, left)
+    earlier = [region for region in regions if region.phase is not Phase.AFTER]
+    streaming = first.body(earlier, tiling.chunk, first.carried)
+    second = _Writer(tiling, replace(style, carries_in_registers=False, skips=False), packed, stored)
     again = needed_afterwards(tiling.regions)
     later = [region for region in regions if region in again or region.phase >= Phase.CARRIED]
     combining = second.body(later, tiling.split, second.combined)
-    return tile.Grid((*counters, tiling.split), streaming, has_idle_operations=True), tile.Grid(
-        counters, combining, has_idle_operations=True
+    return (
+        tile.Grid((*counters, tiling.split), streaming, has_idle_operations=True),
+        tile.Grid(counters, combining, has_idle_operations=True),
     )
-
-
-def bookkeeping_bytes(tiling: Tiling, members: int, skips: bool) -> int:
-    """A bound on the scratch that skipping and the combining of splits take, for a team of this many members."""
-    mask = mask_of(tiling.regions) if skips else None
-    elements = math.prod(tiling.range_of(row).most for row in mask.rows) + members + SLACK if mask else 0
-    for region in tiling.regions.regions:
-        if tiling.splits > 1 and region.phase is Phase.CARRIED and is_product(region):
-            # Its total, and what that has rounded away, are then no longer in registers.
-            elements += 2 * math.prod(own.most + SLACK * (own.most > 1) for own in tiling.box(region))
-    return elements * max(root.output.dtype.arithmetic.size for root in _roots(tiling)) if elements else 0
-
-
-def _roots(tiling: Tiling) -> list[Node]:
-    return [region.root for region in tiling.regions.regions if region.stage.root]
-
-
-@lru_cache(maxsize=64)
-def grid_order(regions: Regions) -> list[int]:
-    """The output's axes, outermost first. One that fewer stages move with goes further in, where they can be reused."""
-
-    def stages_moving(axis: int) -> int:
-        own = index.leaves(regions.axes[axis])
-        return sum(any(own & regions.sources(subscript) for subscript in region.at) for region in regions.regions)
-
-    order = memory_order(regions.regions, regions.regions[-1], False)
-    is_spatial = any(is_sliding(region) for region in regions.regions)
-    # Bands of an image overlap, so there the channels go outside them.
-    return sorted(range(len(order)) if is_spatial else order, key=lambda axis: -stages_moving(axis))
-
-
-def last_counter(tiling: Tiling) -> Index:
-    """The one along which a team's points follow one another; 0 if there is one tile."""
-    return next(
-        (counter for axis in reversed(grid_order(tiling.regions)) if (counter := tiling.counters[axis]) != 0), 0
-    )
-
-
-def memory_order(regions: Sequence[Region], region: Region, transposed: bool, planar: bool = False) -> list[int]:
-    """The axes of a stage's tiles, outermost first."""
-    rank = len(region.at)
-    if rank > 2 and any(is_sliding(other) and len(other.at) == rank for other in regions):
-        # Either way the image's first side is outermost, so that a band can be shifted along it.
-        return [0, *range(2, rank - 1), 1, rank - 1] if planar else channels_last(rank)
-    return [*range(rank - 2), rank - 1, rank - 2] if transposed and rank >= 2 else list(range(rank))
-
-
-def overlap(tiling: Tiling, region: Region, order: Sequence[int]) -> tuple[int, int] | None:
-    """The axis along which a stage's box overlaps the one before it on the grid, and by how much it advances.
-
-    Only the outermost axis of a tile can be shifted. A box that does not move at all advances by 0.
-    """
-    counter = last_counter(tiling)
-    if counter == 0 or tiling.splits > 1 or region.phase is not Phase.BEFORE or region.stage.stored:
-        return None
-    box = tiling.box(region)
-    steps = {axis: index.stride(box[axis].start, counter) for axis in order}
-    moving = [axis for axis in order if region.moving[axis]]
-    if not moving:
-        return None
-    outermost = next((axis for axis in moving if box[axis].most > 1), moving[-1])
-    if is_product(region):
-        # What is left of the box must still be a run of rows, across whole panels.
-        leading = row_axes(region.root, box)[0]
-        if leading not in moving or (leading != outermost and any(step != 0 for step in steps.values())):
-            return None
-        outermost = leading
-    step = steps.pop(outermost)
-    if not isinstance(step, int) or any(other != 0 for other in steps.values()):
-        return None
-    return (outermost, step) if 0 <= step < box[outermost].most else None
 
 
 Halves = tuple[list[Statement], list[Statement]]
 """Of a carried reduction: what goes into the loop, and what comes after it."""
+Epilogue = Callable[[tuple[Axis, ...], Subscripts, Tile], Map]
+"""Given a root's axes, its element of the stage's domain, and its result."""
 
 
 class _Writer:
@@ -192,16 +110,13 @@ class _Writer:
         shifts: list[Statement] = []
         order = memory_order(self.regions, region, self.style.transposed, self.style.planar)
         if self.style.reuses_overlap and (found := overlap(self.tiling, region, order)):
-            axis, step = found
-            own, self.reuses = ranges[axis], True
-            kept = (own.most - step) * index.of(FOLLOWS)
-            ranges[axis] = Range(own.start + kept, own.stop, own.most)
-            held = [self.tiles[value] for value in stage.held if step]
-            shifts = [tile.Shift(link, step * link.strides[axis], kept * link.strides[axis]) for link in held]
-
-        def epilogue(axes: tuple[Axis, ...], at: Subscripts, result: Tile | None) -> Map:
-            return self._epilogue(region, axes, at, result)
-
+            self.reuses = True
+            axis, step, whole = found.axis, found.step, ranges[found.axis]
+            kept = (whole.most - step) * index.of(FOLLOWS)
+            ranges[axis] = Range(whole.start + kept, whole.stop, whole.most)
+            moving = [self.tiles[value] for value in stage.held if step]
+            shifts = [tile.Shift(held, step * held.strides[axis], kept * held.strides[axis]) for held in moving]
+        epilogue = functools.partial(self._epilogue, region)
         if stage.root is None:
             return [*shifts, epilogue(self._axes(region, ranges), region.at, None)]
         return [*shifts, self._root(region, ranges, stage.sketch, stage.root.inputs[0], epilogue)]
@@ -212,8 +127,7 @@ class _Writer:
         assert term is not None
         afterwards: list[Statement] = []
 
-        def update(axes: tuple[Axis, ...], at: Subscripts, result: Tile | None) -> Map:
-            assert result is not None
+        def update(axes: tuple[Axis, ...], at: Subscripts, result: Tile) -> Map:
             here = replace(carry, at=at)
             if self.partials:
                 afterwards.append(here.leave(axes, self._partial(root.output, at)))
@@ -263,40 +177,26 @@ class _Writer:
         return [carry.last_repair(axes), finish] if carry.running else [finish]
 
     def _root(
-        self,
-        region: Region,
-        ranges: Sequence[Range],
-        sketch: Sketch,
-        operand: Value,
-        epilogue: Callable[[tuple[Axis, ...], Subscripts, Tile | None], Map],
+        self, region: Region, ranges: Sequence[Range], sketch: Sketch, operand: Value, epilogue: Epilogue
     ) -> Statement:
-        root, axes = region.stage.root, self._axes(region, ranges)
-        assert root is not None
+        root, axes = region.root, self._axes(region, ranges)
         name = root.output.name + (".chunk" if region.phase is Phase.CARRIED else "")
         if is_product(region):
             return self._dot(region, ranges, sketch, operand, name, epilogue)
         result, formula = in_registers(name, root.output.dtype, axes), self._formula(region, sketch, [operand])
         if is_stencil(root):
             weights = self.packed[root].tensor if root in self.packed else None
-            return tile.Window(
-                Stencil.of(root), axes, region.at, formula, weights, result, epilogue(axes, region.at, result)
-            )
+            after = epilogue(axes, region.at, result)
+            return tile.Window(Stencil.of(root), axes, region.at, formula, weights, result, after)
         assert isinstance(root.operator, ops.Reduce)
         over = tuple(Axis(variable, self.tiling.range_of(variable)) for variable in region.over)
         formula = replace(formula, placement=Placement({operand: region.operand_at}, frozenset()))
         return tile.Reduce(root.operator, axes, over, formula, operand, result, epilogue(axes, region.at, result))
 
     def _dot(
-        self,
-        region: Region,
-        ranges: Sequence[Range],
-        sketch: Sketch,
-        operand: Value,
-        name: str,
-        epilogue: Callable[[tuple[Axis, ...], Subscripts, Tile | None], Map],
+        self, region: Region, ranges: Sequence[Range], sketch: Sketch, operand: Value, name: str, epilogue: Epilogue
     ) -> Statement:
-        root = region.stage.root
-        assert root is not None
+        root = region.root
         product, matrix, packed = Product.of(root), Matrix.of(root, ranges), self.packed.get(root)
         is_carried = region.phase is Phase.CARRIED
         span = self.tiling.range_of(region.over[0]) if is_carried else Range.whole(product.depth)
@@ -311,7 +211,8 @@ class _Writer:
             right = Read(root.inputs[1], broadcast_subscripts((*at[:-2], channel, at[-1]), root.inputs[1].shape))
         rows, columns = matrix.rows, matrix.columns
         if self.style.transposed:
-            (left, right), rows, (columns,) = (right, left), (columns,), rows
+            left, right = right, left
+            rows, (columns,) = (columns,), rows
         axes = (*rows, columns)
         result = in_registers(name, product.dtype, axes)
         formula = self._formula(region, sketch, [left.value] if packed else [left.value, right.value])
@@ -335,11 +236,11 @@ class _Writer:
 
     def _formula(self, region: Region, sketch: Sketch, operands: Sequence[Value]) -> Formula:
         part, phase = sketch.part(operands), Phase.INSIDE if region.phase is Phase.CARRIED else region.phase
-        return Formula(
-            part, held={value: self._source(value, phase) for value in (*part.inputs, *operands) if value in self.tiles}
-        )
+        held = {value: self._source(value, phase) for value in (*part.inputs, *operands) if value in self.tiles}
+        return Formula(part, held=held)
 
     def _source(self, value: Value, phase: Phase) -> Tile:
+        """Where a stage reads a held value. Within the loop, a running maximum's shift stands in for it."""
         running = self.carries[value].running if value in self.carries and phase is Phase.INSIDE else None
         return running.shift if running else self.tiles[value]
 
@@ -362,24 +263,6 @@ def _renamed(region: Region, at: Subscripts, inferred: Subscripts) -> Subscripts
     pairs = zip(region.moving, at, strict=True) if is_product(region) else ()
     own: dict[index.Symbol | Variable, Index] = {variable: new for variable, new in pairs if variable}
     return tuple(index.substitute(subscript, own) for subscript in inferred)
-
-
-def held_tile(
-    tiling: Tiling, style: Style, region: Region, name: str, dtype: DType, value: Value | None = None
-) -> Tile:
-    """Scratch for a stage's box."""
-    regions, box = tiling.regions.regions, tiling.box(region)
-    readers = [other for other in regions if value in other.stage.sketch.inputs]
-    is_read_by_rows = any(not other.stage.root or not is_stencil(other.stage.root) for other in readers)
-    strides, stride, padded = [0] * len(box), 1, 0
-    for axis in reversed(memory_order(regions, region, style.transposed, style.planar)):
-        if box[axis].most > 1:
-            strides[axis] = stride
-            has_rows = math.prod(own.most for own in box) > box[axis].most
-            stride *= box[axis].most if padded else style.pitch(box[axis].most, is_read_by_rows and has_rows)
-            padded = padded or stride
-    extents, origin = tuple(own.most for own in box), tuple(own.start for own in box)
-    return Tile(name, dtype.arithmetic, extents, style.place, tuple(strides), origin, padded=padded)
 
 
 def _keep_operands(body: Sequence[Statement]) -> tuple[Statement, ...]:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from sketchfuse.ir import index, ops
-from sketchfuse.ir.fusion.placement import Placement
 from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.fusion.sketch import Sketch
 from sketchfuse.ir.fusion.stages import Stage
@@ -43,6 +42,12 @@ def shares(name: str, extent: Dimension, count: int, unit: int) -> tuple[Index, 
     return share, Range(share * units // count * unit, (share + 1) * units // count * unit, most)
 
 
+def split_part(axis: Axis, split: Index, splits: int, unit: int) -> Axis:
+    """The part of a summed axis that one split takes: a multiple of `unit`, the same for all of them."""
+    length = index.ceiling_divide(axis.variable.extent, splits * unit) * unit
+    return Axis(axis.variable, Range(split * length, (split + 1) * length, index.largest(length)))
+
+
 def product_grid(sketch: Sketch, stages: Sequence[Stage], blocking: Blocking, packed: Value | None) -> Grid:
     root = sketch.roots[0]
     product = Product.of(root)
@@ -75,6 +80,13 @@ def product_grid(sketch: Sketch, stages: Sequence[Stage], blocking: Blocking, pa
     return Grid((group, *counters), (dot,))
 
 
+def only_dot(grid: Grid) -> Dot:
+    """Of a grid that does nothing else."""
+    (dot,) = grid.body
+    assert isinstance(dot, Dot)
+    return dot
+
+
 def partial_types(sketch: Sketch, splits: int) -> tuple[TensorType, ...]:
     products = [Product.of(root) for root in sketch.roots if splits > 1]
     return tuple(
@@ -90,14 +102,9 @@ def split_depth(
 
     `partials` are of `partial_types`, and `width` gives the lanes for a number of columns.
     """
-    (dot,) = grid.body
-    assert isinstance(dot, Dot)
-    splits = index.largest(partials[0].shape[0])
-    split, length = (
-        index.variable("split", splits),
-        index.ceiling_divide(dot.depth.variable.extent, splits * unit) * unit,
-    )
-    depth = Axis(dot.depth.variable, Range(split * length, (split + 1) * length, index.largest(length)))
+    dot, splits = only_dot(grid), index.largest(partials[0].shape[0])
+    split = index.variable("split", splits)
+    depth = split_part(dot.depth, split, splits, unit)
     group, keeping = grid.counters[0], []
     for after, partial in zip(dot.epilogues, partials, strict=True):
         (load,) = after.formula.loads
@@ -116,12 +123,10 @@ def _add_parts(stage: Stage, partial: Value, width: Callable[[Dimension], int]) 
     at = (parts.position, group, row, columns.position)
     result = in_registers(root.output.name, product.dtype, (columns,))
     after = epilogue(stage.sketch, root.output, result, (columns,), stage.place(product.result(*at[1:])))
-    formula = Formula(Sketch((), ()), Placement({partial: at}, frozenset()))
+    formula = Formula.reading({partial: at})
     lanes = Lanes(columns.variable, span.most)
-    return Grid(
-        (group, row, block),
-        (Reduce(ops.Reduce("sum", (0,)), (columns,), (parts,), formula, partial, result, after, lanes=lanes),),
-    )
+    adding = Reduce(ops.Reduce("sum", (0,)), (columns,), (parts,), formula, partial, result, after, lanes=lanes)
+    return Grid((group, row, block), (adding,))
 
 
 def _cut(cut: Cut, name: str, extent: Dimension) -> tuple[Index, Axis]:

@@ -14,7 +14,6 @@ from sketchfuse.ir import index, ops
 from sketchfuse.ir.fusion import placement
 from sketchfuse.ir.fusion.placement import Placement
 from sketchfuse.ir.fusion.sketch import Sketch, is_floating
-from sketchfuse.ir.fusion.tiling import Range
 from sketchfuse.ir.graph import Node, Value
 from sketchfuse.ir.index import Index
 from sketchfuse.ir.types import TensorType
@@ -23,7 +22,10 @@ from ..tile.operations import Axis, Element, Formula, Grid, Map, Place, Reduce, 
 from .accesses import Views
 from .map import one_map
 from .nest import TURNED_BLOCK, Sweep, Vectors, domain_nest, output_stores, sweep
+from .product import split_part
 from .scalars import dense_element
+
+MOST_SPLITS = 4096
 
 
 @dataclass(frozen=True)
@@ -45,12 +47,18 @@ def rows_and_length(sketch: Sketch) -> tuple[int, int]:
     return rows, index.likely(operand.type.elements) // rows
 
 
+def most_splits(sketch: Sketch) -> int:
+    _, length = rows_and_length(sketch)
+    return min(length, MOST_SPLITS)
+
+
 def partial_types(sketch: Sketch, splits: int) -> tuple[TensorType, ...]:
     """What launches pass on: the parts of each reduction, and then what the last pass needs to know of each row."""
     if splits == 1:
         return ()
     parts = (TensorType(root.output.dtype.arithmetic, (splits, *root.output.shape)) for root in sketch.roots)
-    return (*parts, *(TensorType(value.dtype.arithmetic, value.shape) for value in _last_pass(sketch)[1]))
+    _, given = _last_pass(sketch)
+    return (*parts, *(TensorType(value.dtype.arithmetic, value.shape) for value in given))
 
 
 def reduce_grids(
@@ -71,12 +79,10 @@ def reduce_grids(
         others = (value for value in sketch.outputs if value not in last.outputs and value not in given)
         sketch, views = sketch.part((*others, *given)), {**views, **apart.views}
         loops = sweep(domain_nest(sketch, views), vectors)
-    is_split = partials and needs_split(loops)
     row = _Row(sketch, loops, copies=apart.copies if apart else {})
-    return (
-        *(_split_grids(row, partials) if is_split else [_whole_rows(row, most_kept_bytes)]),
-        *([apart.grid] if apart else []),
-    )
+    is_split = partials and needs_split(loops)
+    grids = _split_grids(row, partials) if is_split else [_whole_rows(row, most_kept_bytes)]
+    return (*grids, apart.grid) if apart else tuple(grids)
 
 
 def _whole_rows(row: _Row, most_kept_bytes: int) -> Grid:
@@ -94,7 +100,10 @@ def _split_grids(whole: _Row, partials: Sequence[Value]) -> Iterator[Grid]:
         body: list[Statement] = [
             row.combine(earlier, partial) for earlier, partial in zip(passes[:number], partials, strict=False)
         ]
-        body += [row.reduce_part(passes[number], partials[number], split)] if passes[number:] else row.store(along_rows)
+        if number < len(passes):
+            body.append(row.reduce_part(passes[number], partials[number], split))
+        else:
+            body += row.store(along_rows)
         yield Grid((*loops.counters, split), tuple(body))
     if len(along_rows) < len(sketch.outputs):
         yield Grid(loops.counters, tuple(map(whole.combine, passes, partials)))
@@ -155,9 +164,8 @@ class _Row:
         takes_work = not all(map(is_floating, reduce.formula.sketch.nodes))
         if is_needed and takes_work and volume(axes) * operand.dtype.arithmetic.size <= most_kept_bytes:
             lanes = self.loops.lanes and self.loops.lanes.variable
-            self.loads[operand] = dense_element(
-                operand, sorted(axes, key=lambda axis: axis.variable == lanes), Place.SCRATCH
-            )
+            lanes_innermost = sorted(axes, key=lambda axis: axis.variable == lanes)
+            self.loads[operand] = dense_element(operand, lanes_innermost, Place.SCRATCH)
             reduce = replace(reduce, keeps=(self.loads[operand],))
         return replace(reduce, epilogue=self._settle(row_pass, reduce.result))
 
@@ -168,9 +176,7 @@ class _Row:
 
     def combine(self, row_pass: RowPass, partial: Value) -> Reduce:
         result, parts = row_pass.root.output, Axis.whole("part", partial.shape[0])
-        formula = Formula(
-            Sketch((), ()), Placement({partial: (parts.position, *self.row_placed.at[result])}, frozenset())
-        )
+        formula = Formula.reading({partial: (parts.position, *self.row_placed.at[result])})
         tile = in_registers(result.name, result.dtype, self.loops.axes)
         lanes = replace(self.loops.lanes, folded=1) if self.loops.lanes and self.loops.axes else None
         epilogue = self._settle(row_pass, tile)
@@ -213,11 +219,11 @@ class _Row:
         # A kept operand is one element for each point of the row. Read any other way, it is computed again.
         given = [value for value in self.loads if value in placed.forwards or self._is_in_step(value, results, placed)]
         part = self.sketch.part(results, given)
-        return Formula(
-            part, placed, loads=tuple(self.loads[value] for value in given if value in (*part.inputs, *results))
-        )
+        loads = tuple(self.loads[value] for value in given if value in (*part.inputs, *results))
+        return Formula(part, placed, loads=loads)
 
     def _is_in_step(self, kept: Value, results: Sequence[Value], placed: Placement) -> bool:
+        """Whether the results read the kept value only at the element of the row that is in hand."""
         anywhere = placement.variables(placement.anchor(self.sketch).shape)
         general = placement.place(self.sketch, anywhere)
         wanted = [(value, general.at.get(value, anywhere)) for value in results]
@@ -230,9 +236,8 @@ def _passes(sketch: Sketch) -> list[RowPass]:
     for number, root in enumerate(sketch.roots):
         waiting = sketch.downstream(later.output for later in sketch.roots[number + 1 :])
         ready, rows = sketch.downstream([root.output]) - waiting, root.output.type.elements
-        passes.append(
-            RowPass(root, tuple(value for value in sketch.producers if value in ready and value.type.elements == rows))
-        )
+        settles = tuple(value for value in sketch.producers if value in ready and value.type.elements == rows)
+        passes.append(RowPass(root, settles))
     return passes
 
 
@@ -248,6 +253,5 @@ def _split(loops: Sweep, split: Index, splits: int) -> tuple[Axis, ...]:
     if not loops.over:
         raise AssertionError("a row of one element is not split")
     chosen = max(loops.over, key=pieces)
-    length = index.ceiling_divide(chosen.variable.extent, splits * unit(chosen)) * unit(chosen)
-    part = Axis(chosen.variable, Range(split * length, (split + 1) * length, index.largest(length)))
+    part = split_part(chosen, split, splits, unit(chosen))
     return tuple(part if axis is chosen else axis for axis in loops.over)

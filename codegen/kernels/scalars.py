@@ -6,7 +6,6 @@ import numpy as np
 
 from sketchfuse.ir import index
 from sketchfuse.ir.builder import Builder
-from sketchfuse.ir.fusion.placement import Placement
 from sketchfuse.ir.fusion.sketch import Sketch
 from sketchfuse.ir.graph import Node, Value
 from sketchfuse.ir.operator import Operator
@@ -38,8 +37,8 @@ class Scalars:
         return tuple(self._builder.nodes)
 
     def map(self, axes: tuple[Axis, ...], stores: Sequence[Element]) -> Map:
-        placed = Placement({store.value: () for store in stores}, frozenset())
-        return Map(axes, Formula(Sketch(self.nodes, ()), placed, loads=tuple(self.loads)), tuple(stores))
+        formula = Formula.of(Sketch(self.nodes, ()), {store.value: () for store in stores}, self.loads)
+        return Map(axes, formula, tuple(stores))
 
 
 def dense_element(value: Value, axes: Sequence[Axis], place: Place) -> Element:

@@ -6,15 +6,22 @@ from dataclasses import replace
 from sketchfuse.ir import index, ops
 from sketchfuse.ir.builder import Builder
 from sketchfuse.ir.fusion import placement
+from sketchfuse.ir.fusion.placement import Form
 from sketchfuse.ir.fusion.sketch import Sketch
-from sketchfuse.ir.fusion.stencil import Stencil
+from sketchfuse.ir.fusion.stencil import Stencil, is_stencil
 from sketchfuse.ir.fusion.tiling import blocks
 from sketchfuse.ir.graph import Value
 from sketchfuse.ir.index import Index, Variable
 
+from ..schedule import Job
 from ..tile.operations import Axis, Formula, Grid, Window, in_registers
 from .accesses import Access, Views, accesses_of, reads
 from .map import epilogue
+
+
+def is_one_stencil(job: Job) -> bool:
+    """Whether the `window` template of either target is meant for it."""
+    return job.form in (Form.WINDOW, Form.PRODUCT) and is_stencil(job.sketch.roots[0]) and job.leaves_tile_open
 
 
 def pack_taps(builder: Builder, stencil: Stencil) -> tuple[Value, ...]:
@@ -48,10 +55,8 @@ def window_grid(window: Window, sizes: Mapping[Variable, int]) -> Grid:
             axes.append(Axis(variable, block))
         counters.append(counter if variable in sizes else axis.position)
     result = in_registers(window.result.name, window.result.dtype, tuple(axes))
-    formula = replace(
-        window.epilogue.formula, loads=tuple(replace(load, tile=result) for load in window.epilogue.formula.loads)
-    )
-    after = replace(window.epilogue, axes=tuple(axes), formula=formula)
+    loads = tuple(replace(load, tile=result) for load in window.epilogue.formula.loads)
+    after = replace(window.epilogue, axes=tuple(axes), formula=replace(window.epilogue.formula, loads=loads))
     return Grid(tuple(counters), (replace(window, axes=tuple(axes), result=result, epilogue=after),))
 
 

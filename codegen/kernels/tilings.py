@@ -1,11 +1,12 @@
 """What every target must know to choose and to price the tile of a pipeline."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from sketchfuse.ir import index, ops
 from sketchfuse.ir.fusion.masks import mask_of
+from sketchfuse.ir.fusion.placement import Form
 from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.fusion.regions import Phase, Region, Regions
 from sketchfuse.ir.fusion.tiling import Tiling, count_of
@@ -15,10 +16,13 @@ from sketchfuse.ir.index import Variable
 from sketchfuse.ir.types import TensorType
 
 from ..schedule import Job, within
+from ..tile.operations import variables_in
 from .matrices import Matrix, fixed_axes, is_product
 
 RULE = "regions"
 MOST_SPLITS = 256
+MOST_SIZE = 1 << 31
+"""Of a tile along one axis, and of a chunk."""
 GUARD_OPERATIONS = 3
 """Those that turn a NaN weight into 0. A stream guards its finished sum instead."""
 
@@ -44,18 +48,30 @@ class Roles:
             for axis, extent in enumerate(self.extents)
         )
 
+    def box_of_rows(self, count: int) -> dict[int, int]:
+        """Sizes that take at most so many neighbouring rows, by filling the innermost axes first."""
+        box = {}
+        for axis in reversed(self.rows):
+            box[axis] = min(self.extents[axis], count)
+            count //= box[axis]
+        return box
+
+
+def is_pipeline(job: Job) -> bool:
+    """Whether the `pipeline` template of either target is meant for it."""
+    return job.form is Form.COMPOUND and job.may_pack and job.leaves_tile_open and isinstance(job.regions, Regions)
+
 
 def roles_of(regions: Regions) -> Roles:
     single, columns, whole = set(regions.single), set[Variable](), set[Variable]()
-    everything = {leaf for axis in regions.axes for leaf in index.leaves(axis) if isinstance(leaf, Variable)}
+    everything = {leaf for axis in regions.axes for leaf in variables_in(axis)}
     for region in regions.regions:
         root = region.stage.root
         if root and is_product(region):
             product = Product.of(root)
             single.update(*(regions.sources(region.at[axis]) for axis in fixed_axes(root)))
-            (whole if product.sliding and product.groups != 1 else columns).update(
-                regions.sources(region.at[product.column_axis])
-            )
+            is_grouped = product.sliding and product.groups != 1
+            (whole if is_grouped else columns).update(regions.sources(region.at[product.column_axis]))
         # Cutting an axis that a stage does not move with repeats that stage, which only a reduction can afford.
         if region.stage.stored or (root and not isinstance(root.operator, ops.Reduce)):
             whole |= everything - _sources(regions, region)
@@ -65,10 +81,8 @@ def roles_of(regions: Regions) -> Roles:
 
     extents = tuple(map(index.largest, regions.regions[-1].stage.domain))
     free = everything - single - whole
-    rows, images = (
-        free - columns,
-        [region.at for region in regions.regions if is_sliding(region) and len(region.at) > 2],
-    )
+    rows = free - columns
+    images = [region.at for region in regions.regions if is_sliding(region) and len(region.at) > 2]
     sides = [number for at in images for side in at[2:] for number in numbers(rows & regions.sources(side))]
     channels = numbers(rows & set().union(*(regions.sources(at[1]) for at in images)))
     return Roles(
@@ -82,10 +96,13 @@ def is_sliding(region: Region) -> bool:
 
 def tiled_stages(regions: Regions) -> list[Region]:
     """Those with a product or a window, in the order of their operations."""
-    found = [
-        region for region in regions.regions if region.stage.root and not isinstance(region.root.operator, ops.Reduce)
-    ]
-    return sorted(found, key=lambda region: Phase.INSIDE if region.phase is Phase.CARRIED else region.phase)
+    rooted = (region for region in regions.regions if region.stage.root)
+    return in_program_order(region for region in rooted if not isinstance(region.root.operator, ops.Reduce))
+
+
+def in_program_order(regions: Iterable[Region]) -> list[Region]:
+    """Those before the loop over chunks, those in it, and those after it."""
+    return sorted(regions, key=lambda region: Phase.INSIDE if region.phase is Phase.CARRIED else region.phase)
 
 
 def tiling_of(job: Job, sizes: Sequence[int], chunk: int, splits: int = 1) -> Tiling | Verdict:
@@ -95,16 +112,12 @@ def tiling_of(job: Job, sizes: Sequence[int], chunk: int, splits: int = 1) -> Ti
         return regions
     if len(sizes) != len(regions.axes):
         return Verdict(RULE, f"tile needs a size for each of the output's {len(regions.axes)} axes")
-    if not (
-        verdict := within(
-            RULE, chunk=(chunk or 1, 1 << 31), **{f"tile{axis}": (size, 1 << 31) for axis, size in enumerate(sizes)}
-        )
-    ):
+    sides = {f"tile{axis}": (size, MOST_SIZE) for axis, size in enumerate(sizes)}
+    if not (verdict := within(RULE, chunk=(chunk or 1, MOST_SIZE), **sides)):
         return verdict
-    most_splits = index.ceiling_divide(index.largest(regions.stream.extent), chunk) if regions.stream else 1
-    if not (verdict := within(RULE, splits=(splits, min(most_splits, MOST_SPLITS)))):
-        return verdict
-    return Tiling(regions, sizes, chunk, splits)
+    chunks = index.ceiling_divide(index.largest(regions.stream.extent), chunk) if regions.stream else 1
+    verdict = within(RULE, splits=(splits, min(chunks, MOST_SPLITS)))
+    return Tiling(regions, sizes, chunk, splits) if verdict else verdict
 
 
 def split_counts(job: Job, tiling: Tiling, wanted: int) -> list[int]:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from sketchfuse.ir import index, ops
 from sketchfuse.ir.builder import Builder
 from sketchfuse.ir.fusion import placement
-from sketchfuse.ir.fusion.placement import Placement
 from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.fusion.sketch import Sketch
 from sketchfuse.ir.fusion.tiling import Range, blocks
@@ -43,10 +42,8 @@ class Blocks:
 def pack_points(builder: Builder, root: Node, sizes: Blocks) -> Value:
     """`[groups, column blocks, points, panels, channels, columns]`."""
     product = Product.of(root)
-    transforms, count = (
-        Transforms(sizes.outputs, product.window[0]),
-        index.ceiling_divide(product.columns, sizes.columns),
-    )
+    transforms = Transforms(sizes.outputs, product.window[0])
+    count = index.ceiling_divide(product.columns, sizes.columns)
     padded = pad_axis(builder, as_matrices(builder, root), 1, 0, count * sizes.columns)
     split = ops.Reshape((product.groups, count, sizes.panels, sizes.panel, product.taps, product.channels))
     ordered = builder.add(ops.Transpose((0, 1, 4, 2, 5, 3)), builder.add(split, padded))
@@ -65,10 +62,8 @@ def in_one_grid(sketch: Sketch, sizes: Blocks, packed: Value) -> Grid:
     """The transformed tensors never leave scratch."""
     product = Product.of(sketch.roots[0])
     steps = _Steps(sketch, sizes, packed, index.variable("group", product.groups))
-    inputs, products = (
-        Value(name, type)
-        for name, type in zip(("inputs", "products"), point_types(product, sizes.outputs), strict=True)
-    )
+    input_type, product_type = point_types(product, sizes.outputs)
+    inputs, products = Value("inputs", input_type), Value("products", product_type)
     channels = Axis.whole("channel", product.channels)
     input_tile, product_tile = _scratch(inputs, steps.tiles, channels), _scratch(products, steps.tiles, steps.columns)
     body = (
@@ -83,12 +78,12 @@ def in_three_grids(sketch: Sketch, sizes: Blocks, packed: Value, inputs: Value, 
     """The transformed tensors, of `point_types`, are stored. A point of a transform takes one tile of one channel."""
     steps = _Steps(sketch, sizes, packed, 0)
     number, tiles = _single("tile", inputs.shape[1])
-    (channel, channels), (column, columns) = _single("channel", inputs.shape[2]), _single("column", products.shape[2])
+    channel, channels = _single("channel", inputs.shape[2])
+    column, columns = _single("column", products.shape[2])
+    multiplying = steps.multiply(inputs, None, Tile.stored(products))
     return (
         Grid((number, channel), (steps.transform_input(tiles, channels, Tile.stored(inputs)),)),
-        Grid(
-            (steps.point, steps.tile_block, steps.column_block), (steps.multiply(inputs, None, Tile.stored(products)),)
-        ),
+        Grid((steps.point, steps.tile_block, steps.column_block), (multiplying,)),
         Grid((number, column), (steps.transform_output(tiles, columns, Tile.stored(products)),)),
     )
 
@@ -102,10 +97,8 @@ class _Steps:
         self.point = index.variable("point", points)
         self.tile_block, tiles = blocks("tile_block", count, sizes.tiles)
         self.column_block, columns = blocks("column_block", product.columns, sizes.columns)
-        self.tiles, self.columns = (
-            Axis(Variable("tile", count), tiles),
-            Axis(Variable("column", product.columns), columns),
-        )
+        self.tiles = Axis(Variable("tile", count), tiles)
+        self.columns = Axis(Variable("column", product.columns), columns)
 
     def transform_input(self, tiles: Axis, channels: Axis, points: Tile) -> tile.Transform:
         operand = self.root.inputs[0]
@@ -115,7 +108,7 @@ class _Steps:
     def multiply(self, inputs: Value, held: Tile | None, products: Tile) -> tile.Dot:
         axes, depth = (self.tiles, self.columns), Axis.whole("depth", self.product.channels)
         total, result = Value("product", TensorType(DType.F32, ())), in_registers("product", DType.F32, axes)
-        formula = Formula(Sketch((), ()), Placement({total: ()}, frozenset()), loads=(Element(total, result, ()),))
+        formula = Formula.reading({total: ()}, [Element(total, result, ())])
         keep = tile.Map(axes, formula, (Element(total, products, (self.point, *(axis.position for axis in axes))),))
         left = tile.Read(inputs, (self.point, self.tiles.position, depth.position))
         leading, first = (self.group, self.column_block, self.point), self.column_block * self.sizes.panels
@@ -131,7 +124,7 @@ class _Steps:
         extents = (tiles.range.most, self.sizes.outputs, self.sizes.outputs, columns.range.most)
         result = Tile(self.root.output.name, DType.F32, extents, Place.REGISTERS)
         after = epilogue(self.sketch, self.root.output, result, axes, placed)
-        nothing = Formula(Sketch((), ()))
+        nothing = Formula.reading({})
         return tile.Transform(
             product, self.sizes.outputs, self.group, tiles, columns, points, nothing, None, result, after
         )

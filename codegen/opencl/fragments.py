@@ -27,8 +27,9 @@ from sketchfuse.ir.types import DType
 
 from ..kernels import tilings
 from ..kernels.accesses import reads, writes
+from ..kernels.holding import Style
 from ..kernels.panels import is_packed
-from ..kernels.pipeline import Packed, Style, pipeline_grids
+from ..kernels.pipeline import Packed, pipeline_grids
 from ..schedule import Job, Tensors, within
 from ..tile import operations as tile
 from ..tile.operations import Axis, Formula, Place, TileProgram

@@ -21,9 +21,10 @@ from sketchfuse.ir.index import ceiling_divide
 from sketchfuse.ir.types import TensorType
 
 from ..kernels.accesses import Views, accesses_of, vectorised
+from ..kernels.holding import bookkeeping_bytes
 from ..kernels.matrices import Matrix, is_product
 from ..kernels.panels import is_packed, pack_panels
-from ..kernels.pipeline import Packed, bookkeeping_bytes, pipeline_grids
+from ..kernels.pipeline import Packed, pipeline_grids
 from ..kernels.stencil import pack_taps
 from ..kernels.tilings import (
     RULE,

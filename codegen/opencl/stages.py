@@ -17,9 +17,9 @@ from sketchfuse.ir.index import ceiling_divide
 
 from .. import cost
 from ..kernels.carrying import Carry
+from ..kernels.holding import Style, held_tile, memory_order
 from ..kernels.matrices import is_product
 from ..kernels.panels import is_packed
-from ..kernels.pipeline import Style, held_tile, memory_order
 from ..kernels.tilings import elementwise_operations, rows_and_columns, sizes_of, tiled_stages
 from ..schedule import Job
 from ..target.device import DeviceProfile

@@ -6,13 +6,10 @@ from typing import Self
 
 from sketchfuse.ir.fusion.regions import Regions
 from sketchfuse.ir.fusion.tiling import Tiling
-from sketchfuse.ir.fusion.verdict import Verdict
-from sketchfuse.ir.types import TensorType
 
-from ..kernels.thin import has_thin_products, summed, thin_tiles
+from ..kernels.thin import ThinSchedule, summed, thin_tiles
 from ..kernels.tilings import split_counts
-from ..schedule import Job, Tensors, TileSchedule
-from ..tile.operations import TileProgram
+from ..schedule import Job
 from .limits import profile, usual_group_size
 from .pipeline import Pipeline
 
@@ -21,19 +18,14 @@ GROUPS_FOR_A_UNIT = 4
 
 
 @dataclass(frozen=True)
-class Thin(TileSchedule):
-    """A pipeline in which each matmul is a reduction. Its output has one more axis, of extent 1, before the last."""
-
-    name = "thin"
-    tile: tuple[int, ...]
-    chunk: int
+class Thin(ThinSchedule):
     items: int
     splits: int = 1
 
     @classmethod
     def suits(cls, job: Job) -> bool:
         # It would be a launch of its own, in the middle of a stretch.
-        return not profile(job).is_in_stretch and has_thin_products(job)
+        return not profile(job).is_in_stretch and super().suits(job)
 
     @classmethod
     def candidates(cls, job: Job) -> Iterable[Self]:
@@ -44,18 +36,5 @@ class Thin(TileSchedule):
                     for splits in split_counts(job, Tiling(regions, sizes, chunk), groups):
                         yield cls(sizes, chunk, usual_group_size(job), splits)
 
-    @property
     def _pipeline(self) -> Pipeline:
         return Pipeline(self.tile, self.chunk, self.items, (), (), (), splits=self.splits)
-
-    def supports(self, job: Job) -> Verdict:
-        return self._pipeline.supports(summed(job))
-
-    def estimate(self, job: Job) -> float:
-        return self._pipeline.estimate(summed(job))
-
-    def temporaries(self, job: Job) -> tuple[TensorType, ...]:
-        return self._pipeline.temporaries(summed(job))
-
-    def program(self, job: Job, tensors: Tensors) -> TileProgram:
-        return self._pipeline.program(summed(job), tensors)

@@ -8,7 +8,8 @@ from sketchfuse.ir.fusion.blocks import BlockFormat
 from sketchfuse.ir.index import ceiling_divide
 from sketchfuse.ir.types import DType
 
-WORD_BITS = 32
+WORD_BYTES = 4
+WORD_BITS = 8 * WORD_BYTES
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,11 @@ class MicroKernel:
         """Whether a pair of large weights would overflow the instruction. Panels then start with a byte for each step,
         which is 1 if the step has such a pair. That step is taken twice, with half of its weights each time."""
         return self.instruction is not None and self.instruction.widening is not None
+
+    @property
+    def rounds_left(self) -> bool:
+        """Whether blocks are multiplied as integers, for which the left operand is rounded to codes too."""
+        return self.inner is not None and self.inner.instruction is not None
 
     def header_steps(self, steps: int, columns: int) -> int:
         """The room at the start of a packed panel, before its `steps`."""

@@ -8,7 +8,7 @@ to the target, which records its choices in `lanes` and `config`.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import TypeAlias
@@ -121,6 +121,16 @@ class Formula:
     """These are read wherever the index maps lead."""
     loads: tuple[Element, ...] = ()
 
+    @staticmethod
+    def of(sketch: Sketch, results: Mapping[Value, Subscripts], loads: Iterable[Element] = ()) -> Formula:
+        """Each result is computed backwards from its own subscripts."""
+        return Formula(sketch, Placement(results, frozenset()), loads=tuple(loads))
+
+    @staticmethod
+    def reading(results: Mapping[Value, Subscripts], loads: Iterable[Element] = ()) -> Formula:
+        """One with no components, whose results are elements of tensors or of tiles."""
+        return Formula.of(Sketch((), ()), results, loads)
+
     @property
     def tiles(self) -> list[Tile]:
         return [*self.held.values(), *(load.tile for load in self.loads)]
@@ -135,6 +145,11 @@ class Map:
     formula: Formula
     stores: tuple[Element, ...]
     lanes: Lanes | None = None
+
+    @property
+    def results(self) -> list[tuple[Value, Subscripts]]:
+        """The values that it stores, each with the subscripts at which it is computed."""
+        return [(store.value, self.formula.placement.at[store.value]) for store in self.stores]
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,6 +167,11 @@ class Reduce:
     """Stores of the operand, for later operations."""
     lanes: Lanes | None = None
     config: object = None
+
+    @property
+    def has_lanes_along_rows(self) -> bool:
+        """Whether a vector holds terms of one row, and not one term of each of several rows."""
+        return lane_axis(self.over, self.lanes) is not None
 
 
 @dataclass(frozen=True, eq=False)
@@ -292,9 +312,15 @@ class For:
     body: tuple[Statement, ...]
     carried: tuple[Carried, ...] = ()
 
+    @property
+    def variable(self) -> Variable | None:
+        return next(iter(variables_in(self.counter)), None)
+
 
 Operation: TypeAlias = Map | Reduce | Scan | Dot | Window | Transform | Shift | Skip | Part
 Statement: TypeAlias = Operation | For
+Root: TypeAlias = Reduce | Scan | Dot | Window | Transform
+"""The operations that have a result of their own, which an epilogue takes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -310,7 +336,7 @@ class Grid:
 
     @property
     def variables(self) -> list[Variable]:
-        return [leaf for counter in self.counters for leaf in index.leaves(counter) if isinstance(leaf, Variable)]
+        return [leaf for counter in self.counters for leaf in variables_in(counter)]
 
     @property
     def points(self) -> index.Dimension:
@@ -318,6 +344,15 @@ class Grid:
 
 
 TileProgram: TypeAlias = tuple[Grid, ...]
+
+
+def variables_in(subscript: Index) -> frozenset[Variable]:
+    return frozenset(leaf for leaf in index.leaves(subscript) if isinstance(leaf, Variable))
+
+
+def lane_axis(axes: Iterable[Axis], lanes: Lanes | None) -> Axis | None:
+    """The axis along which the lanes lie, if it is one of these."""
+    return next((axis for axis in axes if lanes and axis.variable == lanes.variable), None)
 
 
 def in_registers(name: str, dtype: DType, axes: tuple[Axis, ...]) -> Tile:
@@ -348,9 +383,7 @@ def configured(grid: Grid, configure: Callable[[Operation], Operation], config: 
 def epilogues(operation: Operation) -> tuple[Map, ...]:
     if isinstance(operation, Dot):
         return operation.epilogues
-    return (
-        () if isinstance(operation, Map | Shift | Skip | Part) or operation.epilogue is None else (operation.epilogue,)
-    )
+    return (operation.epilogue,) if isinstance(operation, Root) and operation.epilogue else ()
 
 
 def tiles_read(operation: Operation) -> list[Tile]:
@@ -377,5 +410,10 @@ def tiles_written(operation: Operation) -> list[Tile]:
     return [store.tile for store in (*kept, *(store for part in epilogues(operation) for store in part.stores))]
 
 
-def volume(axes: tuple[Axis, ...]) -> int:
+def tiles_written_in(body: tuple[Statement, ...]) -> list[Tile]:
+    """Each once, in the order of their first writes."""
+    return list(dict.fromkeys(target for operation in operations(body) for target in tiles_written(operation)))
+
+
+def volume(axes: Iterable[Axis]) -> int:
     return math.prod(axis.range.most for axis in axes)

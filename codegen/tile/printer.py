@@ -1,7 +1,7 @@
 """Tile programs as text, for people. Nothing reads it back."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import MISSING, fields, is_dataclass
+from dataclasses import fields, is_dataclass
 
 from sketchfuse.ir import index
 from sketchfuse.ir.fusion.tiling import count_of
@@ -23,8 +23,7 @@ def program_text(program: TileProgram) -> str:
 def _grid(grid: tile.Grid) -> Iterator[str]:
     counters = ", ".join(f"{variable} < {_index(variable.extent)}" for variable in grid.variables)
     yield f"grid {counters}".rstrip() + f":{_notes(grid.config)}"
-    statements = list(tile.operations(grid.body))
-    tiles = dict.fromkeys(target for operation in statements for target in tile.tiles_written(operation))
+    tiles = tile.tiles_written_in(grid.body)
     yield from _indented(_declaration(target) for target in tiles if target.place is not Place.STORED)
     yield from _indented(_body(grid.body))
 
@@ -40,7 +39,7 @@ def _body(body: tuple[tile.Statement, ...]) -> Iterator[str]:
             case tile.For(counter, inner, carried):
                 values = ", ".join(f"{name_text(value.tile.name)} = {value.initial:g}" for value in carried)
                 turns = f"{counter} < {_index(count_of(counter))}" if counter != 0 else "one turn"
-                yield f"for {turns}{f', carrying {values}' if values else ''}:"
+                yield f"for {turns}, carrying {values}:" if values else f"for {turns}:"
                 yield from _indented(_body(inner))
             case tile.Shift(target, distance, count):
                 yield f"shift {name_text(target.name)}: {_index(count)} elements, back by {distance}"
@@ -57,7 +56,7 @@ def _body(body: tuple[tile.Statement, ...]) -> Iterator[str]:
                 yield from _root(statement)
 
 
-def _root(operation: tile.Reduce | tile.Scan | tile.Dot | tile.Window | tile.Transform) -> Iterator[str]:
+def _root(operation: tile.Root) -> Iterator[str]:
     formula = operation.formula
     after: Iterable[str] = ()
     match operation:
@@ -70,8 +69,10 @@ def _root(operation: tile.Reduce | tile.Scan | tile.Dot | tile.Window | tile.Tra
         case tile.Dot(right=right):
             head = f"dot {_axes((*operation.rows, operation.columns))} over {_axes([operation.depth])}"
             notes = _notes(operation.config)
-            is_packed = isinstance(right, tile.Panels)
-            second = f"panels of {right.width} columns" if is_packed else _read(right.value, right.at)  # type: ignore[union-attr]
+            if isinstance(right, tile.Panels):
+                second = f"panels of {right.width} columns"
+            else:
+                second = _read(right.value, right.at)
             taken = f"{_read(operation.left.value, operation.left.at)} times {second}"
         case tile.Window(stencil=stencil):
             head = f"window {_axes(operation.axes)} over {'x'.join(map(str, stencil.sliding.size))} taps"
@@ -83,7 +84,8 @@ def _root(operation: tile.Reduce | tile.Scan | tile.Dot | tile.Window | tile.Tra
             head, notes = f"transform {side} {_axes((operation.tiles, operation.channels))}", ""
             taken = name_text((operand or points).name)
             after = [f"stage {name_text(points.name)}"] if operand else []
-    yield f"{f'{_typed(operation.result)} = ' if operation.result else ''}{head}:{notes}"
+    assigned = f"{_typed(operation.result)} = " if operation.result else ""
+    yield f"{assigned}{head}:{notes}"
     yield from _indented((*_formula(formula), f"take {taken}", *after))
     for epilogue in tile.epilogues(operation):
         yield "then:"
@@ -97,7 +99,8 @@ def _map(operation: tile.Map, result: Tile | None = None) -> Iterator[str]:
 
 def _formula(formula: Formula, result: Tile | None = None) -> Iterator[str]:
     for load in formula.loads:
-        if (load.tile, load.value.name) != (result, load.tile.name):
+        is_implied = load.tile is result and load.value.name == load.tile.name
+        if not is_implied:
             yield f"{name_text(load.value.name)} = load {name_text(load.tile.name)}{_subscripts(load.at)}"
     for node in formula.sketch.nodes:
         yield f"{name_text(node.output.name)} = {call_text(node.operator, *map(_operand, node.inputs))}"
@@ -154,7 +157,9 @@ def _index(subscript: Index) -> str:
         scale = [str(abs(factor))] if abs(factor) != 1 or not monomial else []
         atoms = [atom_text(atom, factor == 1 and len(monomial) == 1) for atom in monomial]
         text += f"{' - ' if factor < 0 else ' + '}{' * '.join([*scale, *atoms])}"
-    return text.removeprefix(" + ").replace(" - ", "-", text.startswith(" - ")) or "0"
+    if text.startswith(" - "):
+        return "-" + text.removeprefix(" - ")
+    return text.removeprefix(" + ") or "0"
 
 
 def _notes(*choices: object) -> str:
@@ -167,11 +172,7 @@ def _notes(*choices: object) -> str:
             notes += [f"{choice.folded} to a row"] if choice.folded > 1 else []
         elif is_dataclass(choice):
             settings = ((field, getattr(choice, field.name)) for field in fields(choice))
-            notes += [
-                f"{field.name}={value}"
-                for field, value in settings
-                if field.default in (MISSING,) or value != field.default
-            ]
+            notes += [f"{field.name}={value}" for field, value in settings if value != field.default]
         elif choice is not None:
             notes.append(str(choice))
     return f"  # {', '.join(notes)}" if notes else ""

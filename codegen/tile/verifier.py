@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 
-from sketchfuse.ir import index
 from sketchfuse.ir.errors import CompilerBug
 from sketchfuse.ir.fusion.sketch import Sketch
 from sketchfuse.ir.graph import Value
@@ -34,7 +33,7 @@ class _Checker:
         for statement in body:
             if isinstance(statement, tile.For):
                 self.written.update(carried.tile for carried in statement.carried)
-                self.check_body(statement.body, scope | _variables(statement.counter))
+                self.check_body(statement.body, scope | tile.variables_in(statement.counter))
             elif isinstance(statement, tile.Shift):
                 _require(statement.tile.place is Place.SCRATCH, f"{statement.tile.name} is shifted outside scratch")
                 _require_bound([statement.count], scope)
@@ -48,9 +47,7 @@ class _Checker:
             else:
                 self._check_root(statement, scope)
 
-    def _check_root(
-        self, operation: tile.Reduce | tile.Scan | tile.Dot | tile.Window | tile.Transform, scope: Scope
-    ) -> None:
+    def _check_root(self, operation: tile.Root, scope: Scope) -> None:
         match operation:
             case tile.Reduce() | tile.Scan():
                 inner = _extend(scope, (*operation.axes, *operation.over))
@@ -142,11 +139,7 @@ def _require_lanes(lanes: tile.Lanes | None, own: Scope) -> None:
 
 def _require_bound(subscripts: Iterable[Index], scope: Scope) -> None:
     for subscript in subscripts:
-        _require(_variables(subscript) <= scope, f"{subscript} uses a variable that nothing binds")
-
-
-def _variables(subscript: Index) -> Scope:
-    return frozenset(leaf for leaf in index.leaves(subscript) if isinstance(leaf, Variable))
+        _require(tile.variables_in(subscript) <= scope, f"{subscript} uses a variable that nothing binds")
 
 
 def _require(condition: object, problem: str) -> None:

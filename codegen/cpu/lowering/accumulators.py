@@ -1,6 +1,7 @@
 """The register tile at the heart of every product: rows of broadcast scalars times vectors of columns."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from sketchfuse.ir.index import Dimension, Index, ceiling_divide
 
@@ -63,9 +64,12 @@ class Accumulators:
         if kernel.instruction:
             self.add(vectors, word)
             return
+
+        def scalar(part: int, row: int) -> Expr:
+            return words.part_of_words(code, word(row), kernel, part)
+
         for part in range(kernel.depth):
-            widened = [words.part_of_words(code, vector, kernel, part) for vector in vectors]
-            self.add(widened, lambda row, part=part: words.part_of_words(code, word(row), kernel, part))  # type: ignore[misc]
+            self.add([words.part_of_words(code, vector, kernel, part) for vector in vectors], partial(scalar, part))
 
     def add(self, vectors: Sequence[Expr], scalar: Callable[[int], Expr]) -> None:
         """The products of each row's scalar with each vector, by the kernel's instruction if it has one."""

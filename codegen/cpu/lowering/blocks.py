@@ -1,4 +1,4 @@
-"""A product whose panels hold codes in blocks, as `kernels/panels.py` packs them.
+"""A product whose panels hold codes in blocks, as `kernels/block_panels.py` packs them.
 
 In floats, each word of codes is decoded to the weights that it stands for. In integers, the left operand is rounded to
 codes in the same blocks, and each block's exact sums are multiplied by the two scales.
@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from sketchfuse.ir.index import Index
 from sketchfuse.ir.types import DType
 
-from ...tile.microkernel import WORD_BITS, MicroKernel
+from ...tile.microkernel import WORD_BITS, WORD_BYTES, MicroKernel
 from ...tir.code import Expr
 from ...tir.cpu import words
 from ...tir.memory import StridedArray
@@ -24,6 +24,7 @@ TWO_TO_THE_23 = 0x4B000000
 """The bits of that float32, in whose mantissa a code counts in ones."""
 
 AHEAD_BYTES = 2048
+"""How far ahead of its reads a single pass over a panel prefetches."""
 
 FLOATS = MicroKernel.plain(DType.F32)
 
@@ -41,14 +42,12 @@ class BlockProduct:
         """Stage the left operand as signed codes, with each block's scale and the sum of its codes."""
         left, code, size = self.left, self.code, self.format.size
         width = min(self.function.target.lanes(), size)
-        self.codes, self.scales, self.sums = (
-            self.function.scratch("rounded", dtype, (most, length)).moved((start, 0))
-            for dtype, length in (
-                (self.inner.operand, left.room),
-                (DType.F32, left.room // size),
-                (DType.I32, left.room // size),
-            )
-        )
+
+        def staged(dtype: DType, length: Index) -> StridedArray:
+            return self.function.scratch("rounded", dtype, (most, length)).moved((start, 0))
+
+        self.codes = staged(self.inner.operand, left.room)
+        self.scales, self.sums = staged(DType.F32, left.room // size), staged(DType.I32, left.room // size)
         with (
             code.when(is_stale(left.task, left.dot, left.dot.left, left.point)),
             span(code, "row", start, count, left.dot.rows[0].variable.extent) as row,
@@ -60,7 +59,9 @@ class BlockProduct:
             for place, vector in zip(places, rounded, strict=True):
                 self.codes.store((row, place), vector.expr)
             self.scales.store((row, block), scale.expr)
-            self.sums.store((row, block), (total * -(1 if self.format.zero is None else self.format.zero)).expr)
+            # Where each column has a zero point of its own, the sum is multiplied by that later.
+            zero = 1 if self.format.zero is None else self.format.zero
+            self.sums.store((row, block), (total * -zero).expr)
 
     def decoded(self, panel: StridedArray, breadth: int) -> StridedArray:
         """The panel as floats in scratch, for several row tiles to share."""
@@ -100,10 +101,8 @@ class BlockProduct:
 
         def decode(step: Index, fields: Sequence[Vector]) -> None:
             counts = ((field | TWO_TO_THE_23).view("float32") for field in fields)
-            use(
-                step,
-                [((count - offset) * scale).expr for count, offset, scale in zip(counts, offsets, scales, strict=True)],
-            )
+            parts = zip(counts, offsets, scales, strict=True)
+            use(step, [((count - offset) * scale).expr for count, offset, scale in parts])
 
         self._each_step(panel, block, breadth, decode)
 
@@ -141,14 +140,11 @@ class BlockProduct:
         with self.code.loop("word", count) as word:
             if self.left.dot.rows[0].range.most <= self.left.config.rows:
                 # One pass over the weights does so much to each line that the processor's own prefetcher falls behind.
-                for offset in range(0, 4 * self.columns, LINE_BYTES):
-                    self.function.prefetch(
-                        panel, panel.address((block, 4 * word * self.columns + offset)) + AHEAD_BYTES
-                    )
-            loaded = [
-                words.load_as(panel, panel.address((block, 4 * (word * self.columns + start))), "uint32", 4, self.width)
-                for start in range(0, breadth, self.width)
-            ]
+                for offset in range(0, WORD_BYTES * self.columns, LINE_BYTES):
+                    address = panel.address((block, WORD_BYTES * word * self.columns + offset))
+                    self.function.prefetch(panel, address + AHEAD_BYTES)
+            starts = (WORD_BYTES * (word * self.columns + column) for column in range(0, breadth, self.width))
+            loaded = [words.load_as(panel, panel.address((block, start)), "uint32", 4, self.width) for start in starts]
             for part in range(self.per_word // depth):
                 fields = [((vector >> part * bits) & mask).view("int32") for vector in loaded]
                 use(block * self.format.size + word * self.per_word + part * depth, fields)

@@ -56,8 +56,9 @@ class ByteWindow:
         function, code, first = self.function, self.code, outputs[0]
         start = function.registers("start", DType.I32, lanes=code.width(first[1]))
         start[0] = self._integer(0)
-        for lines in self._words(first) if self.fill or self.kernel.left_shift else ():
-            self._add_unseen(start, lines, first[1])
+        if self.fill or self.kernel.left_shift:
+            for lines in self._words(first):
+                self._add_unseen(start, lines, first[1])
         totals = [function.registers("total", DType.I32, lanes=max(map(code.width, at))) for at in outputs]
         for total in totals:
             total[0] = start[0]
@@ -69,6 +70,7 @@ class ByteWindow:
         return totals
 
     def _words(self, output: Subscripts) -> Iterator[list[_Line]]:
+        """The lines that share each word. For a tall window this opens a loop, and yields once within it."""
         count, depth = math.prod(self.stencil.sliding.size[axis] for axis in self.across), self.kernel.depth
         if count <= MOST_UNROLLED_WORDS * depth:
             for first in range(0, count, depth):
@@ -126,8 +128,8 @@ class ByteWindow:
                 if kernel.instruction:
                     total[0] = self.function.multiply_words(kernel, word, weights, total[0])
                 else:
-                    factors = (convert(factor, "int32") for factor in (word, weights))
-                    total[0] = self.elements.multiply_add(DType.I32, next(factors), next(factors), total[0])
+                    left, right = convert(word, "int32"), convert(weights, "int32")
+                    total[0] = self.elements.multiply_add(DType.I32, left, right, total[0])
 
     def _element(self, at: Subscripts, is_inside: bool) -> Expr:
         elements, operand = self.elements, self.stencil.operand

@@ -1,6 +1,7 @@
 """Brings a right operand that is not packed to where a register tile can read it as a panel."""
 
 from dataclasses import replace
+from functools import partial
 
 from sketchfuse.ir import index
 from sketchfuse.ir.index import Index
@@ -17,28 +18,34 @@ from .staging import LeftOperand, is_stale
 
 def computed_panel(left: LeftOperand, right: Read, panel: Index) -> StridedArray:
     """As `[steps, columns]`, from the first step of the operation's depth."""
+    return _in_place(left, right, panel) if left.config.right_in_place else _copied(left, right, panel)
+
+
+def _subscripts(left: LeftOperand, right: Read, step: Index, column: Index) -> Subscripts:
+    here = left.point.at(left.dot.depth.variable, left.first_channel + step)
+    return here.at(left.dot.columns.variable, column).subscripts(right.at)
+
+
+def _in_place(left: LeftOperand, right: Read, panel: Index) -> StridedArray:
+    probe = index.variable("probe", left.dot.depth.range.most)
+    located = left.elements.locate(right.value, _subscripts(left, right, probe, panel * left.config.columns))
+    assert located is not None
+    array, address = located
+    stride = index.stride(address, probe)
+    assert stride is not None
+    return replace(array, strides=(stride, 1), offset=address - stride * probe)
+
+
+def _copied(left: LeftOperand, right: Read, panel: Index) -> StridedArray:
     dot, code, kernel, size = left.dot, left.code, left.kernel, left.config.columns
     length, depth = index.product(left.window) * left.channels, kernel.depth
-    width = min(left.task.function.target.lanes(dot.result.dtype), size)
-
-    def at(step: Index, column: Index) -> Subscripts:
-        here = left.point.at(dot.depth.variable, left.first_channel + step)
-        return here.at(dot.columns.variable, column).subscripts(right.at)
-
-    if left.config.right_in_place:
-        probe = index.variable("probe", dot.depth.range.most)
-        located = left.elements.locate(right.value, at(probe, panel * size))
-        assert located is not None
-        array, address = located
-        stride = index.stride(address, probe)
-        assert stride is not None
-        return replace(array, strides=(stride, 1), offset=address - stride * probe)
+    width, at = min(left.task.function.target.lanes(dot.result.dtype), size), partial(_subscripts, left, right)
     most = index.ceiling_divide(dot.depth.range.most, depth)
     staged = left.task.function.scratch("panel", kernel.right, (most, size * depth))
     zero = left.elements.constant(0, kernel.right)
 
     def copy_step(step: Index, first: Index, count: Index, parts: Index) -> None:
-        """Of which only the first `parts` lie within the depth."""
+        """`count` columns from `first`, at one step of the micro-kernel. Only `parts` of its depth exist."""
 
         def read(part: int, column: Index) -> Expr:
             element = left.elements.read(right.value, at(step * depth + index.minimum(part, parts - 1), column))

@@ -26,10 +26,12 @@ from .staging import LeftOperand
 from .task import Task
 
 EVEN_BYTES = 0x00FF00FF
+"""Of a word. With the others masked away, no pair of weights saturates an instruction."""
 LIGHT_EPILOGUE = 12
 """Up to this many operations per element, the epilogue is unrolled and runs straight from the registers."""
 
 LONGEST_UNROLLED_RUN = 24
+"""In steps of the micro-kernel."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Multiplier:
             self.left = LeftOperand(self.task, self.dot, self.point, self.config)
             self.locate = self.left.prepare(self.first_row, self.row_count, self.rows.range.most)
             self.blocks = BlockProduct(self.left, self.locate) if self.config.micro_kernel.blocks else None
-            if self.blocks and self.blocks.inner.instruction:
+            if self.blocks and self.config.micro_kernel.rounds_left:
                 self.blocks.round_rows(self.first_row, self.row_count, self.rows.range.most)
 
             def by_panels(panel: Index, breadth: int) -> None:
@@ -112,7 +114,7 @@ class Multiplier:
     def _tiles_of(self, panel: Index, breadth: int) -> Callable[[RowTile], None]:
         """Makes a panel ready, and gives what takes a row tile through it."""
         right, blocks, kernel = self._panel(panel), self.blocks, self.config.micro_kernel
-        if blocks and not blocks.inner.instruction and self.rows.range.most > self.config.rows:
+        if blocks and not kernel.rounds_left and self.rows.range.most > self.config.rows:
             right, kernel, blocks = blocks.decoded(right, breadth), blocks.inner, None
 
         def tile(rows: RowTile) -> None:
@@ -154,29 +156,16 @@ class Multiplier:
         # The inner loop takes in the window's last axis too, if its taps are contiguous or it is short.
         run = index.product(shape[-2:])
         probe = index.variable("probe", run)
-        is_short = (
-            isinstance(run, int)
-            and run <= LONGEST_UNROLLED_RUN // (1 + 2 * kernel.saturates)
-            and index.product(shape[:-1]) != 1
-        )
+        # A step that may saturate is written three times: whole, and in two halves.
+        longest = LONGEST_UNROLLED_RUN // (3 if kernel.saturates else 1)
+        is_short = isinstance(run, int) and run <= longest and index.product(shape[:-1]) != 1
         if not is_short and index.stride(left(0, probe)[1], probe) is None:
             run = shape[-1]
-        with self.code.loop("tap", index.product(shape[:-1] if run == shape[-1] else shape[:-2])) as outer:
+        with code.loop("tap", index.product(shape[:-1] if run == shape[-1] else shape[:-2])) as outer:
 
             def step(position: Index) -> None:
                 number = outer * run + position
-                take = partial(totals.step, lambda row: left(row, number), (right, right.address((number, 0))))
-                if not kernel.saturates:
-                    take()
-                    return
-
-                def in_halves() -> None:
-                    take(EVEN_BYTES)
-                    take(EVEN_BYTES << 8)
-
-                first = self.left.first_channel // kernel.depth
-                is_large = right.load(-first - self._header_steps(), first + number)
-                code.branch(Vector.of(code, is_large).equals(0).expr, take, in_halves)
+                self._step(totals, lambda row: left(row, number), right, number)
 
             def fetch(position: Index) -> None:
                 self._prefetch(right, rows.number, index.largest(index.product(shape)), outer * run + position)
@@ -184,6 +173,21 @@ class Multiplier:
             unroll = index.largest(run) if is_short else self.config.unroll
             totals.accumulate(run, unroll, step, fetch if self.config.prefetch else None)
         return totals
+
+    def _step(self, totals: Accumulators, left: Callable[[int], Location], right: StridedArray, number: Index) -> None:
+        """One step of the micro-kernel, which is taken in halves if the panel's header says that it would saturate."""
+        take = partial(totals.step, left, (right, right.address((number, 0))))
+        if not totals.kernel.saturates:
+            take()
+            return
+
+        def in_halves() -> None:
+            take(EVEN_BYTES)
+            take(EVEN_BYTES << 8)
+
+        first = self.left.first_channel // totals.kernel.depth
+        is_large = right.load(-first - self._header_steps(), first + number)
+        self.code.branch(Vector.of(self.code, is_large).equals(0).expr, take, in_halves)
 
     def _prefetch(self, panel: StridedArray, row_tile: Index, steps: int, position: Index) -> None:
         """While the row tiles work on one panel, each fetches its part of the one after it in memory."""
@@ -205,7 +209,8 @@ class Multiplier:
         is_light = operations_in(epilogue.formula.sketch) <= LIGHT_EPILOGUE
         # Several registers of results are narrowed to bytes together.
         narrows = all(store.value.dtype in BYTES for store in epilogue.stores)
-        width = (narrows and packs.best_lanes(self.task.function.target, breadth)) or min(self.width, breadth)
+        plain = min(self.width, breadth)
+        width = (narrows and packs.best_lanes(self.task.function.target, breadth)) or plain
 
         def finish(first: Index, count: Index) -> None:
             with code.loop("row", rows.real, unroll=is_light, below=self.config.rows) as row:
@@ -217,7 +222,7 @@ class Multiplier:
 
                 done = count // width * width if isinstance(count, int) else 0
                 vectors(code, done, width, store, unroll=True)
-                vectors(code, count - done, min(self.width, breadth), lambda column: store(done + column), unroll=True)
+                vectors(code, count - done, plain, lambda column: store(done + column), unroll=True)
 
         if self.config.overruns:
             finish(panel * size, breadth)

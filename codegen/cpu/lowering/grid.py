@@ -10,6 +10,7 @@ from ...tir.lowering import Point
 from ..configs import Tasks
 from ..loops import share_loop, shares_of, vectors
 from .dot import Multiplier
+from .reduce import reduce_rows
 from .task import Task
 from .transform import transform
 from .turning import turned_map
@@ -24,7 +25,7 @@ def lower_grid(grid: tile.Grid, function: CpuFunction) -> None:
         point = Point(dict(zip(counters, places, strict=True)))
         if grid.follows:
             point = point.at(grid.follows, function.follows_previous(places[-1]))
-        _lower(Task(function, counters, not grid.has_idle_operations), grid.body, point)
+        _lower(Task(function, counters, may_reuse=not grid.has_idle_operations), grid.body, point)
         return
     shares = shares_of(grid.points, grid.config.count)
     (share,) = function.task(shares)
@@ -50,7 +51,7 @@ def _lower(task: Task, body: tuple[tile.Statement, ...], point: Point) -> None:
             case tile.Map():
                 task.map(statement, point)
             case tile.Reduce():
-                task.reduce(statement, point)
+                reduce_rows(task, statement, point)
             case tile.Scan() as scan:
                 task.cover(scan.axes, scan.lanes, point, lambda here, width: task.scan(scan, here, width))
             case tile.Dot():
@@ -66,13 +67,8 @@ def _lower(task: Task, body: tuple[tile.Statement, ...], point: Point) -> None:
 def _loop(task: Task, loop: tile.For, point: Point) -> None:
     for carried in loop.carried:
         _fill(task, carried)
-    counters = [leaf for leaf in index.leaves(loop.counter) if isinstance(leaf, Variable)]
-    task.loop_counters += counters
-    if any(isinstance(statement, tile.Skip) for statement in loop.body):
-        task.start_counting_turns()
-    with task.code.loop("turn", count_of(loop.counter)) as turn:
-        _lower(task, loop.body, point.at(counters[0], turn) if counters else point)
-    del task.loop_counters[len(task.loop_counters) - len(counters) :]
+    with task.within_loop(loop), task.code.loop("turn", count_of(loop.counter)) as turn:
+        _lower(task, loop.body, point.at(loop.variable, turn) if loop.variable else point)
 
 
 def _fill(task: Task, carried: tile.Carried) -> None:

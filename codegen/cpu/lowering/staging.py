@@ -71,11 +71,8 @@ class LeftOperand:
 
     def _at(self, row: Index, tap: Subscripts, channel: Index) -> Subscripts:
         depth = index.ravel(tap, self.window) * self.dot.channels + self.first_channel + channel
-        return (
-            self.point.at(self.dot.rows[0].variable, row)
-            .at(self.dot.depth.variable, depth)
-            .subscripts(self.dot.left.at)
-        )
+        here = self.point.at(self.dot.rows[0].variable, row).at(self.dot.depth.variable, depth)
+        return here.subscripts(self.dot.left.at)
 
     def _locate(self, row: Index, tap: Subscripts, channel: Index) -> Location:
         located = self.elements.locate(self.value, self._at(row, tap, channel))
@@ -117,8 +114,7 @@ class LeftOperand:
         lines = ((start + count - 1) // line - first) * sliding.stride[0] + sliding.span[0]
         sides = zip(sliding.before, self.value.shape[2:], sliding.after, strict=True)
         padded = [before + extent + after for before, extent, after in sides]
-        spanned = index.minimum(index.ceiling_divide(most - 1, line), space[0] - 1)
-        most_lines = spanned * sliding.stride[0] + sliding.span[0]
+        most_lines = _most_lines(product, most)
         shape = (self.room, most_lines, *padded[1:])
         # The fewer pixels a line has in this run, the more lines the rows span.
         elements = self.room * index.largest(_most_pixels(product, most, padded))
@@ -150,6 +146,7 @@ class LeftOperand:
         return code.shuffle([code.bind(run)], picks)
 
     def _fill_line(self, product: Product, band: StridedArray, origin: tuple[Index, Index], line: Index) -> None:
+        """One line of the padded input. `origin` is the image, and the first channel of the group."""
         code, sliding, extents = self.code, product.sliding, self.value.shape[2:]
         assert sliding is not None
 
@@ -164,12 +161,12 @@ class LeftOperand:
             band.flat().store((start + lanes(count * self.room),), vector)
 
         def fill_piece(places: Subscripts, offset: Index, length: Index, is_inside: bool) -> None:
-            if self.config.left is Staging.PLANES and len(places) == len(extents) - 1:
+            """Some neighbours along the next axis, which are all in the image or all in the padding."""
+            is_last_axis = len(places) == len(extents) - 1
+            if is_last_axis and self.config.left is Staging.PLANES:
                 with code.loop("channel", self.channels) as channel:
-                    vectors(
-                        code, length, self.width, lambda place: store(channel, (*places, offset + place), is_inside)
-                    )
-            elif self.config.left in (Staging.PIXELS, Staging.PIXELS_OF_PLANES) and len(places) == len(extents) - 1:
+                    vectors(code, length, self.width, lambda at: store(channel, (*places, offset + at), is_inside))
+            elif is_last_axis and self.config.left in (Staging.PIXELS, Staging.PIXELS_OF_PLANES):
                 width = SHUFFLED_PIXELS if self.config.left is Staging.PIXELS else self.task.function.target.lanes()
                 vectors(code, length, width, lambda place: fill_pixels(places, offset + place, is_inside))
             else:
@@ -180,7 +177,7 @@ class LeftOperand:
             axis = len(places)
             if axis == len(extents):
                 vectors(code, self.channels, self.width, lambda channel: store(channel, places, is_inside))
-                self._fill_up(lambda channel: store(channel, places, False))
+                self._fill_up(lambda channel: store(channel, places, is_inside=False))
                 return
             before, extent, after = sliding.before[axis], extents[axis], sliding.after[axis]
             pieces = [(-before, before, False), (0, extent, True), (extent, after, False)]
@@ -190,9 +187,17 @@ class LeftOperand:
 
         code.branch(
             code.at_most((0, line), (line + 1, extents[0])),
-            lambda: fill((code.in_range(line, extents[0], "line"),), True),
-            lambda: fill((line,), False),
+            lambda: fill((code.in_range(line, extents[0], "line"),), is_inside=True),
+            lambda: fill((line,), is_inside=False),
         )
+
+
+def _most_lines(product: Product, rows: int) -> Index:
+    """Of the padded input, for so many consecutive rows of the product, wherever they start."""
+    sliding, space = product.sliding, product.shape[2:]
+    assert sliding is not None
+    spanned = index.minimum(index.ceiling_divide(rows - 1, index.product(space[1:])), space[0] - 1)
+    return spanned * sliding.stride[0] + sliding.span[0]
 
 
 def _most_pixels(product: Product, rows: int, padded: list[Index]) -> Index:
@@ -201,8 +206,7 @@ def _most_pixels(product: Product, rows: int, padded: list[Index]) -> Index:
     assert sliding is not None
     line, padded_line = index.product(space[1:]), index.product(padded[1:])
     if isinstance(line, int):
-        spanned = index.minimum(index.ceiling_divide(rows - 1, line), space[0] - 1)
-        return (spanned * sliding.stride[0] + sliding.span[0]) * padded_line
+        return _most_lines(product, rows) * padded_line
     # Along each axis, a padded line has at most this many pixels for each pixel of the result.
     spread = index.product(stride + span for stride, span in zip(sliding.stride[1:], sliding.span[1:], strict=True))
     bound = rows * spread * sliding.stride[0] + (sliding.stride[0] + sliding.span[0]) * index.largest(padded_line)

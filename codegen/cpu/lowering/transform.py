@@ -77,9 +77,8 @@ class _Tile:
                     half[row * size + column] = value
             with code.loop("row", index.minimum(outputs, rows.extent - top), below=outputs) as down:
                 line = [code.bind(half[down * size + across]) for across in range(size)]
-                here = (
-                    self.point.at(images, image).at(channels, channel).at(rows, code.in_range(top + down, rows.extent))
-                )
+                y = code.in_range(top + down, rows.extent)
+                here = self.point.at(images, image).at(channels, channel).at(rows, y)
                 for across, value in enumerate(transform_output(code, self.transforms, line)):
                     with code.when(code.at_most((left + across + 1, columns.extent))):
                         self.task.compute(epilogue, here.at(columns, left + across).with_result(result, value))

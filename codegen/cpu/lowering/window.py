@@ -5,8 +5,9 @@ are written out with only the taps that fall inside. No padded copy is made.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Protocol
 
 from sketchfuse.ir import index, ops
 from sketchfuse.ir.index import Index
@@ -25,8 +26,10 @@ from .task import Task
 LONGEST_UNROLLED_WINDOW = 11
 MOST_BORDER_TILES = 3
 
-Tile = Callable[[Index, int, bool], None]
-"""Given its first output, their count, and whether all that they read is inside."""
+
+class EmitTile(Protocol):
+    def __call__(self, start: Index, count: int, is_inside: bool) -> None:
+        """Given its first output, their count, and whether all that they read is inside."""
 
 
 class Slider:
@@ -38,7 +41,7 @@ class Slider:
     def slide(self, point: Point) -> None:
         window, run = self.window, self.run
         if run is None:
-            self.task.cover(window.axes, window.lanes, point, lambda here, _: self._tile([here], False))
+            self.task.cover(window.axes, window.lanes, point, lambda here, _: self._tile([here], is_inside=False))
             return
         along = window.lanes
         inner = [axis for axis in window.axes if along and axis.variable == along.variable and axis is not run]
@@ -57,7 +60,7 @@ class Slider:
 
         self.task.cover([axis for axis in window.axes if axis is not run and axis not in inner], None, point, line)
 
-    def _cover_run(self, run: Axis, point: Point, tile: Tile) -> None:
+    def _cover_run(self, run: Axis, point: Point, tile: EmitTile) -> None:
         assert self.run_axis is not None
         code, sliding, axis, length = self.code, self.stencil.sliding, self.run_axis, self.window.pixels
         extent, limit = run.variable.extent, self.stencil.operand.shape[axis]
@@ -71,26 +74,23 @@ class Slider:
         trailing = code.in_range(index.clamp((last - start) // length, leading, full), full + 1)
 
         def tiles(begin: Index, end: Index, is_inside: bool) -> None:
-            if (
-                isinstance(begin, int)
-                and isinstance(end, int)
-                and end - begin <= (0 if is_inside else MOST_BORDER_TILES)
-            ):
+            most_written_out = 0 if is_inside else MOST_BORDER_TILES
+            if isinstance(begin, int) and isinstance(end, int) and end - begin <= most_written_out:
                 for border in range(begin, end):
                     tile(start + border * length, length, is_inside)
             elif index.largest(full) > 0 and begin != end:
                 with code.loop("tile", end - begin, below=full) as number:
                     tile(code.in_range(start + (begin + number) * length, extent - length + 1), length, is_inside)
 
-        tiles(0, leading, False)
-        tiles(leading, trailing, True)
-        tiles(trailing, full, False)
+        tiles(0, leading, is_inside=False)
+        tiles(leading, trailing, is_inside=True)
+        tiles(trailing, full, is_inside=False)
         if isinstance(rest := count % length, int):
             if rest:
-                tile(start + full * length, rest, False)
+                tile(start + full * length, rest, is_inside=False)
         else:
             with span(code, "single", start + full * length, rest, extent) as position:
-                tile(position, 1, False)
+                tile(position, 1, is_inside=False)
 
     def _tile(self, points: list[Point], is_inside: bool) -> None:
         """The points differ only along the run."""
@@ -106,7 +106,7 @@ class Slider:
 
     def _totals(self, elements: Elements, outputs: list[Subscripts], is_inside: bool) -> list[Registers]:
         code, function, stencil, axis = self.code, self.task.function, self.stencil, self.run_axis
-        operator, dtype = stencil.root.operator, self.window.result.dtype
+        operator, operand, dtype = stencil.root.operator, stencil.operand, self.window.result.dtype
         totals = [function.registers("total", dtype, lanes=max(map(code.width, at), default=1)) for at in outputs]
         fill = elements.constant(operator.identity(dtype) if isinstance(operator, ops.Window) else 0, dtype)
         for total in totals:
@@ -123,19 +123,16 @@ class Slider:
                         position = stencil.position(axis, output[axis], step)
                         users[replace_at(source, axis, position)].append((number, replace_at(taps, axis, step)))
             for at, using in users.items():
-                if not is_inside and elements.inside(stencil.operand, at) is False:
+                if not is_inside and elements.inside(operand, at) is False:
                     continue
-                element = (
-                    elements.read(stencil.operand, at) if is_inside else elements.read_padded(stencil.operand, at, fill)
-                )
+                element = elements.read(operand, at) if is_inside else elements.read_padded(operand, at, fill)
                 for number, tap in using:
                     total = totals[number]
                     if isinstance(operator, ops.Window):
                         total[0] = elements.apply(operator.combiner, dtype, total[0], element)
                     else:
-                        total[0] = elements.multiply_add(
-                            dtype, element, self._weight(*tap[2:], outputs[number][1]), total[0]
-                        )
+                        weight = self._weight(*tap[2:], outputs[number][1])
+                        total[0] = elements.multiply_add(dtype, element, weight, total[0])
             for pairwise in sums:
                 pairwise.advance(len(along))
         for pairwise in sums:
