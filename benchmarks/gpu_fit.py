@@ -19,8 +19,9 @@ import click
 import numpy as np
 
 from sketchfuse.codegen.build import build_variant
-from sketchfuse.codegen.opencl import Fragments, Mma, fragments, mma
+from sketchfuse.codegen.opencl import Fragments, Mma, mma
 from sketchfuse.codegen.opencl.limits import profile
+from sketchfuse.codegen.opencl.mma_tiles import best_configs
 from sketchfuse.codegen.opencl.mma_timing import COSTS, Costs
 from sketchfuse.codegen.package import write_package
 from sketchfuse.codegen.program import Program
@@ -121,9 +122,26 @@ class Layer:
         """All that the template would weigh, the cheapest first."""
         job = self.job
         if Mma.suits(job):
-            return [Mma.of(*config) for config in mma.best_configs(profile(job), mma.task_of(job))]
-        usual = (Fragments(*settings) for settings in fragments.usual_settings(job))
-        return sorted((config for config in usual if config.supports(job)), key=lambda config: config.estimate(job))
+            return [Mma.of(*config) for config in best_configs(profile(job), mma.problem_of(job))]
+        usual = (config for config in Fragments.usual_configs(job) if config.supports(job))
+        return sorted(usual, key=lambda config: config.estimate(job))
+
+
+@dataclass(frozen=True)
+class Timed:
+    layer: Layer
+    configs: tuple
+    microseconds: np.ndarray
+
+    def errors(self, costs):
+        """The logarithm of each config's estimate over its time."""
+        estimates = np.array([1e6 * config.seconds(self.layer.job, costs) for config in self.configs])
+        return np.log(estimates / self.microseconds)
+
+    def loss(self, costs):
+        """The time of the config that these costs choose, over the best time."""
+        chosen = np.argmin(np.log(self.microseconds) + self.errors(costs))
+        return self.microseconds[chosen] / self.microseconds.min()
 
 
 def _parsed(config):
@@ -162,36 +180,31 @@ def fit(times):
     """Prints the costs that best explain the times, and how well they choose on layers that they were not fitted to."""
     from scipy.optimize import least_squares
 
-    layers = []
-    for number, measured in (item for path in times for item in json.loads(path.read_text()).items()):
-        layer = Layer(int(number))
-        timed = [(_parsed(text), time) for text, time in measured.items()]
-        layers += [(layer, timed, layer.job)] if timed else []
-
-    def errors(costs, part):
-        """For each layer, the logarithm of each config's estimate over its time."""
-        return [np.log([1e6 * config.seconds(job, costs) / time for config, time in timed]) for _, timed, job in part]
+    layers = [
+        Timed(Layer(int(number)), tuple(map(_parsed, measured)), np.array(list(measured.values())))
+        for path in times
+        for number, measured in json.loads(path.read_text()).items()
+        if measured
+    ]
+    fitted_to = [timed for timed in layers if timed.layer.number % HELD_OUT]
+    held_out = [timed for timed in layers if not timed.layer.number % HELD_OUT]
 
     def costs_at(logarithms):
         return Costs(*(np.array(COSTS) * np.exp(logarithms)).tolist())
 
-    fitted_to = [each for each in layers if each[0].number % HELD_OUT]
-
     def residuals(logarithms):
         """What matters most is the order of one layer's configs. Costs stay put unless the times say otherwise."""
-        found = errors(costs_at(logarithms), fitted_to)
+        costs = costs_at(logarithms)
+        found = [timed.errors(costs) for timed in fitted_to]
         return np.concatenate([*(own - 0.5 * own.mean() for own in found), 0.06 * logarithms])
 
     fitted = costs_at(least_squares(residuals, np.zeros(len(COSTS)), loss="soft_l1", f_scale=0.1, max_nfev=25).x)
     for name, value in fitted._asdict().items():
         click.echo(f"{name} = {value:.3g}")
-    for title, part in (("fitted", fitted_to), ("held out", [each for each in layers if each not in fitted_to])):
+    for title, part in (("fitted", fitted_to), ("held out", held_out)):
         for label, costs in (("present", COSTS), ("new", fitted)):
-            found, losses = errors(costs, part), []
-            for (_, timed, _), own in zip(part, found, strict=True):
-                microseconds = np.array([time for _, time in timed])
-                losses.append(microseconds[np.argmin(np.log(microseconds) + own)] / microseconds.min())
-            spread = np.abs(np.concatenate(found)).mean()
+            losses = [timed.loss(costs) for timed in part]
+            spread = np.abs(np.concatenate([timed.errors(costs) for timed in part])).mean()
             click.echo(
                 f"{len(part)} layers {title}, {label} costs: estimates are off by {spread:.0%}, "
                 f"and the config chosen takes {np.exp(np.log(losses).mean()):.3f} of the best time"

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 
 from sketchfuse.ir.index import ceiling_divide
 
-from .tensor_cores import BYTES, FRAGMENT, WARP, MatrixInstruction
+from ..tile.microkernel import WORD_BYTES
+from .tensor_cores import COLUMN_LANES, FRAGMENT, ROW_LANES, WARP, MatrixInstruction
 
 QUAD = 4
 """Local memory is read four elements at a time."""
-WORD_BYTES = 4
+FAN_IN = 8
+"""Partial results are combined this many at a time: a barrier costs more than a few reads of local memory."""
 
 
 @dataclass(frozen=True)
@@ -155,12 +157,12 @@ class WarpTiling:
     @property
     def m0(self) -> int:
         """The rows of one work-item."""
-        return self.warp_rows // 8
+        return self.warp_rows // ROW_LANES
 
     @property
     def n0(self) -> int:
         """Its columns."""
-        return self.warp_columns // 4
+        return self.warp_columns // COLUMN_LANES
 
     @property
     def vectors(self) -> int:
@@ -173,7 +175,7 @@ class WarpTiling:
     @property
     def allows_transposed(self) -> bool:
         """Whether the right operand may lie along its columns in local memory."""
-        return self.width == 2 and not self.wgmma and self.instruction is not BYTES
+        return self.width == 2 and not self.wgmma and self.instruction.can_transpose
 
     @property
     def line_elements(self) -> int:
@@ -203,6 +205,11 @@ class RowWarps:
     most_registers: int = 0
 
 
+def in_quads(elements: int) -> int:
+    """Rounded up to whole ones."""
+    return ceiling_divide(elements, QUAD) * QUAD
+
+
 def pitch_of(length: int) -> int:
     """An odd number of vectors from row to row puts neighbouring rows in different banks."""
-    return ((length + QUAD - 1) // QUAD | 1) * QUAD
+    return (ceiling_divide(length, QUAD) | 1) * QUAD

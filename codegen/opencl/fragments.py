@@ -6,10 +6,10 @@ results. Only the right operands pass through local memory.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import product as combinations
 from math import hypot
 from typing import Self
 
@@ -22,23 +22,21 @@ from sketchfuse.ir.fusion.tiling import Tiling, count_of
 from sketchfuse.ir.fusion.verdict import ACCEPTED, Verdict
 from sketchfuse.ir.graph import Value
 from sketchfuse.ir.index import ceiling_divide
-from sketchfuse.ir.ops.components.index_maps import Lookup, Subscripts
-from sketchfuse.ir.types import DType
 
 from ..kernels import tilings
-from ..kernels.accesses import reads, writes
 from ..kernels.holding import Style
 from ..kernels.panels import is_packed
-from ..kernels.pipeline import Packed, pipeline_grids
+from ..kernels.pipeline import Packed, packed_stages, pipeline_grids
 from ..schedule import Job, Tensors, within
 from ..tile import operations as tile
-from ..tile.operations import Axis, Formula, Place, TileProgram
+from ..tile.operations import Place, TileProgram
 from . import mma_timing, timing
 from .configs import RowWarps, WarpTiling
+from .lane_locality import check_lane_locality
 from .limits import DeviceSchedule, profile
-from .mma import MOST_BUFFERS, fits_halves, memory_seconds, pack_lines, side_of, twin_bytes
+from .mma import MOST_BUFFERS, fits_halves, memory_seconds, pack_lines, side_of
 from .mma_timing import COSTS, FLOAT_BYTES, Costs
-from .tensor_cores import F16, FRAGMENT, TF32, WARP, instruction_for
+from .tensor_cores import F16, FRAGMENT, TF32, WARP, WORDS_DEEP, instruction_for, twin_bytes
 from .timing import Needs, Work
 
 STYLE = Style(lambda length, _: length, carries_in_registers=True, place=Place.REGISTERS)
@@ -76,9 +74,26 @@ class Fragments(DeviceSchedule):
     @classmethod
     def candidates(cls, job: Job) -> Iterable[Self]:
         """If none fits, the first says why."""
-        usual = [cls(*settings) for settings in usual_settings(job)]
+        usual = cls.usual_configs(job)
         fitting = sorted((config for config in usual if config._fits(job)), key=lambda config: config.estimate(job))
         return fitting[:CONFIGS_KEPT] or usual[:1]
+
+    @classmethod
+    def usual_configs(cls, job: Job) -> list[Self]:
+        """The smallest first."""
+        device, regions = profile(job), job.streamed_regions
+        assert isinstance(regions, Regions) and regions.stream is not None
+        roles, length = tilings.roles_of(regions), index.largest(regions.stream.extent)
+        sizes = [device.stretch_items] if device.is_in_stretch else [128, 256]
+        chunks = [chunk for chunk in CHUNKS if chunk < 2 * length] or CHUNKS[:1]
+        # Where every group has the same size, half its warps may do without rows, so that more compute units have some.
+        heights = (FRAGMENT // 2, FRAGMENT) if device.is_in_stretch else (FRAGMENT, 2 * FRAGMENT)
+        configs = []
+        for items, warp_rows, chunk in itertools.product(sizes, heights, chunks):
+            warps, buffer_counts = items // WARP, (2, 4) if length > 2 * chunk else (2,)
+            box = roles.sizes(roles.box_of_rows(warps * warp_rows))
+            configs += [cls(box, chunk, warps, buffers) for buffers in buffer_counts]
+        return list(dict.fromkeys(configs))
 
     def check(self, job: Job) -> Verdict:
         verdict = within(
@@ -86,11 +101,13 @@ class Fragments(DeviceSchedule):
         )
         if verdict and (self.chunk % FRAGMENT or self.buffers < 2):
             return Verdict(self.name, f"chunk must be a multiple of {FRAGMENT}, and buffers at least 2")
-        return verdict and self._fits(job) and _stays_in_lanes(_layout_of(self, job).grid(None))
+        return verdict and self._fits(job) and check_lane_locality(_layout_of(self, job).grid(None))
 
     def _fits(self, job: Job) -> Verdict:
         tiling = tilings.tiling_of(job, self.tile, self.chunk)
-        if not (verdict := tiling if isinstance(tiling, Verdict) else tilings.check_tiling(tiling)):
+        if isinstance(tiling, Verdict):
+            return tiling
+        if not (verdict := tilings.check_tiling(tiling)):
             return verdict
         if (registers := _layout_of(self, job).registers) > MOST_REGISTERS:
             return Verdict(tilings.RULE, f"a work-item would need {registers} registers, and has {MOST_REGISTERS}")
@@ -102,7 +119,7 @@ class Fragments(DeviceSchedule):
         return WARP * self.warps
 
     def local_bytes(self, job: Job) -> int:
-        return _layout_of(self, job).needs.local_bytes + twin_bytes(job, self.work_items())
+        return _layout_of(self, job).needs.local_bytes + twin_bytes(profile(job), self.work_items())
 
     def estimate(self, job: Job) -> float:
         return self.seconds(job, COSTS)
@@ -137,6 +154,7 @@ class _Layout:
     """What follows from a config."""
 
     def __init__(self, config: Fragments, job: Job, widens: bool = False) -> None:
+        """`widens` puts TF32 in place of halves."""
         tiling = tilings.tiling_of(job, config.tile, config.chunk)
         assert isinstance(tiling, Tiling)
         self.job, self.tiling, self.buffers = job, tiling, config.buffers
@@ -159,7 +177,7 @@ class _Layout:
         self.first = next(iter(self.products.values()))
         # Each product has its sums, and those that read a fixed operand have all of that too.
         held = sum(
-            shape.warp_rows * (shape.columns + (0 if region.phase is Phase.CARRIED else 8 * shape.k0)) // WARP
+            shape.warp_rows * (shape.columns + (0 if region.phase is Phase.CARRIED else WORDS_DEEP * shape.k0)) // WARP
             for region, shape in self.products.items()
         )
         self.registers = held + OTHER_REGISTERS
@@ -169,7 +187,7 @@ class _Layout:
 
     def grid(self, packed: Sequence[Value] | None) -> tile.Grid:
         """Without `packed`, the weights as the model has them stand in for those."""
-        weighted = [region for region in self.products if is_packed(self.job, region.root)]
+        weighted = packed_stages(self.job, self.tiling.regions)
         tensors = [region.root.inputs[1] for region in weighted] if packed is None else packed
         panels = {
             region.root: Packed(tensor, self.products[region].columns)
@@ -180,16 +198,17 @@ class _Layout:
 
     def seconds(self, costs: Costs) -> float:
         job, first, turns = self.job, self.first, self.tiling.likely_chunks
-        instructions, products, local_cells, fetched_cells, is_copied, once = costs.per_step, 0, 0, 0, True, Work()
+        # Of one turn: a work-item's instructions, and the group's matrix instructions and cells.
+        instructions, products, local_cells, fetched_cells = costs.per_step, 0, 0, 0
+        is_copied, once = True, Work()
         warps = min(first.row_warps, ceiling_divide(self.rows, FRAGMENT))
         for region in self.tiling.regions.regions:
             sizes, shape = tilings.sizes_of(self.tiling, region), self.products.get(region)
             operations = tilings.elementwise_operations(self.tiling, region, sizes, keeps_left=True)
             elements = sizes.elements * (1 if shape else sizes.combined) * sizes.turns
-            unused = first.rows / self.rows
-            instructions += (
-                (costs.per_operation * operations + costs.per_held * elements) * unused / (turns * first.items)
-            )
+            work_of_tile = costs.per_operation * operations + costs.per_held * elements
+            # Warps also go through the rows that they have room for and the tile lacks.
+            instructions += work_of_tile * (first.rows / self.rows) / (turns * first.items)
             if stored := sum(value.dtype.size for value in region.stage.stored):
                 once += mma_timing.ending_work(first, sizes.elements, 0, stored, costs)
             if shape:
@@ -202,9 +221,8 @@ class _Layout:
                 products += 2 * loads * fragments * warps
                 local_cells, fetched_cells = local_cells + loads * warps * WARP + cells, fetched_cells + cells
                 is_copied &= side.is_copy
-        step = mma_timing.step_work(
-            replace(first, row_warps=warps), instructions, products, local_cells, fetched_cells, costs
-        )
+        active = replace(first, row_warps=warps)
+        step = mma_timing.step_work(active, instructions, products, local_cells, fetched_cells, costs)
         work = mma_timing.with_waits(step, turns, self.buffers, is_copied, costs) + once
         seconds = timing.kernel_seconds(profile(job), self.tiling.likely_tiles, self.needs, work)
         return hypot(seconds, costs.memory_share * memory_seconds(job))
@@ -213,94 +231,3 @@ class _Layout:
 @lru_cache(maxsize=128)
 def _layout_of(config: Fragments, job: Job) -> _Layout:
     return _Layout(config, job)
-
-
-def usual_settings(job: Job) -> Iterator[tuple[tuple[int, ...], int, int, int]]:
-    """The smallest first."""
-    device, regions = profile(job), job.streamed_regions
-    assert isinstance(regions, Regions) and regions.stream is not None
-    roles, length = tilings.roles_of(regions), index.largest(regions.stream.extent)
-    sizes = [device.stretch_items] if device.is_in_stretch else [128, 256]
-    chunks = [chunk for chunk in CHUNKS if chunk < 2 * length] or CHUNKS[:1]
-    # Where every group has the same size, half its warps may do without rows, so that more compute units have some.
-    heights = (FRAGMENT // 2, FRAGMENT) if device.is_in_stretch else (FRAGMENT, 2 * FRAGMENT)
-    settings: dict[tuple[tuple[int, ...], int, int, int], None] = {}
-    for items, warp_rows, chunk in combinations(sizes, heights, chunks):
-        budget, box = items // WARP * warp_rows, {}
-        for axis in reversed(roles.rows):
-            box[axis] = min(roles.extents[axis], budget)
-            budget //= box[axis]
-        for buffers in (2, 4) if length > 2 * chunk else (2,):
-            settings[roles.sizes(box), chunk, items // WARP, buffers] = None
-    return iter(settings)
-
-
-def rows_and_columns(axes: Sequence[Axis], rows: int) -> tuple[tuple[Axis, ...], Axis | None]:
-    """A map's axes, given how many rows a tile has. A map over the rows alone has no columns."""
-    if tile.volume(tuple(axes)) == rows:
-        return tuple(axes), None
-    columns = next((axis for axis in reversed(axes) if axis.range.most > 1), None)
-    return tuple(axis for axis in axes if axis is not columns), columns
-
-
-def _stays_in_lanes(grid: tile.Grid) -> Verdict:
-    """Whether each operation touches only those elements of tiles that lie at its own row and column."""
-    refusal = Verdict(tilings.RULE, "its stages do not all keep to the same rows, so tiles cannot stay in registers")
-    operations = list(tile.operations(grid.body))
-    rows = next(tile.volume(operation.rows) for operation in operations if isinstance(operation, tile.Dot))
-
-    def keeps_to(
-        formula: Formula,
-        wanted: Mapping[Value, Subscripts],
-        stores: Iterable[tile.Element],
-        row_axes: tuple[Axis, ...],
-        columns: Axis | None,
-    ) -> bool:
-        from_tiles = {*formula.held, *formula.sketch.downstream(formula.held)}
-        is_moved = any(
-            isinstance(node.operator, ops.Pad | Lookup) and node.inputs[0] in from_tiles
-            for node in formula.sketch.nodes
-        )
-        if is_moved or tile.volume(row_axes) != rows:
-            return False
-        if columns and not (columns.range.most > 1 and columns.is_aligned(FRAGMENT)):
-            return False
-        single: dict[index.Symbol | index.Variable, index.Index] = {
-            axis.variable: axis.range.start for axis in row_axes if axis.range.most == 1
-        }
-        row = index.ravel(
-            [axis.position - axis.range.start for axis in row_axes], [axis.range.most for axis in row_axes]
-        )
-        allowed = {(index.substitute(row, single), rows)}
-        if columns:
-            place = row * columns.range.most + columns.position - columns.range.start
-            allowed.add((index.substitute(place, single), rows * columns.range.most))
-        accesses = reads(formula, list(wanted.items()), {}) + writes(
-            [each for each in stores if not each.tile.tensor], {}
-        )
-        return all(
-            (index.substitute(access.address, single), access.size) in allowed for access in accesses if access.size
-        )
-
-    def map_keeps_to(operation: tile.Map, row_axes: tuple[Axis, ...], columns: Axis | None) -> bool:
-        wanted = {store.value: operation.formula.placement.at[store.value] for store in operation.stores}
-        return keeps_to(operation.formula, wanted, operation.stores, row_axes, columns)
-
-    for operation in operations:
-        match operation:
-            case tile.Map(axes=axes):
-                is_kept = map_keeps_to(operation, *rows_and_columns(axes, rows))
-            case tile.Reduce(axes=axes, over=(over,), formula=formula, operand=operand):
-                is_kept = operation.result.dtype == DType.F32 and map_keeps_to(operation.epilogue, axes, None)
-                is_kept = is_kept and keeps_to(formula, {operand: formula.placement.at[operand]}, (), axes, over)
-            case tile.Dot(rows=axes, formula=formula, left=left, right=right, epilogues=(epilogue,)):
-                sources = (
-                    (right.value, *formula.sketch.part([right.value]).inputs) if isinstance(right, tile.Read) else ()
-                )
-                is_kept = formula.held.keys().isdisjoint(sources) and map_keeps_to(epilogue, axes, operation.columns)
-                is_kept = is_kept and keeps_to(formula, {left.value: left.at}, (), axes, operation.depth)
-            case _:
-                is_kept = False
-        if not is_kept:
-            return refusal
-    return ACCEPTED

@@ -19,6 +19,7 @@ from ..tile.operations import Axis, Lanes
 from .tensor_cores import instruction_for
 
 OVERLAP = 0.75
+"""The share of a kernel's traffic that its arithmetic hides, or the other way round."""
 ITEMS_FILLING_A_UNIT = 1024
 POINTER_BYTES = 8
 INT_BYTES = 4
@@ -53,10 +54,16 @@ def _is_brief(job: Job) -> bool:
     tensors = (*sketch.inputs, *sketch.outputs)
     seconds = sum(cost.touched_bytes(job, value) * (1 if value.is_constant else 3) for value in tensors) / rates.memory
     for root in sketch.roots:
-        instruction = instruction_for(job, root) if root in products else None
-        speed = instruction.cell / 2 if instruction else 1 / 2 if root in products else 1 / 8
+        # As a multiple of the device's rate of plain operations.
+        if root not in products:
+            speed = 1 / 8
+        elif instruction := instruction_for(job, root):
+            speed = instruction.cell / 2
+        else:
+            speed = 1 / 2
         seconds += cost.root_operations(root) / (rates.operations * speed)
-    return seconds < LONGEST_BRIEF_SECONDS and not any(each.fast_relaxed_math for each in job.convolutions)
+    is_relaxed = any(convolution.fast_relaxed_math for convolution in job.convolutions)
+    return seconds < LONGEST_BRIEF_SECONDS and not is_relaxed
 
 
 def filling_items(device: DeviceProfile) -> int:
@@ -75,6 +82,11 @@ def dividing(width: int, extent: Dimension) -> int:
     return math.gcd(width, *(factor for _, factor in index.terms(extent)))
 
 
+def divides(width: int, extent: Dimension) -> bool:
+    """Whatever the extent's symbols are."""
+    return dividing(width, extent) == width
+
+
 def lanes_along(axis: Axis, most: int) -> Lanes:
     """The widest vectors that tile the axis and every block of it."""
     width = dividing(most, axis.variable.extent)
@@ -84,7 +96,12 @@ def lanes_along(axis: Axis, most: int) -> Lanes:
 
 
 def power_of_two(at_most: float) -> int:
+    """The largest within a limit, but at least 1."""
     return 1 << max(int(at_most), 1).bit_length() - 1
+
+
+def is_power_of_two(number: int) -> bool:
+    return number == power_of_two(number)
 
 
 def usual_group_size(job: Job) -> int:
@@ -140,7 +157,7 @@ class DeviceSchedule(TileSchedule):
             (self.work_items(), device.max_group_size, "work-items in a group"),
             (self.local_bytes(job), device.local_memory_bytes, "bytes of local memory"),
             (arguments, device.max_parameter_bytes, "bytes of arguments"),
-            (max(each.largest_bytes for each in stored), device.max_allocation_bytes, "bytes in one buffer"),
+            (max(tensor.largest_bytes for tensor in stored), device.max_allocation_bytes, "bytes in one buffer"),
         ):
             if needed > limit:
                 return Verdict("device-limit", f"it needs {needed} {unit}; the profile {device.name} allows {limit}")

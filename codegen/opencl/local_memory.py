@@ -12,7 +12,7 @@ from sketchfuse.ir.types import DType
 
 from ..tile import operations as tile
 from ..tile.operations import Place, Tile
-from .configs import QUAD, AnyTiling, RowSharing, Teams, WarpTiling
+from .configs import AnyTiling, RowSharing, Teams, WarpTiling, in_quads
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Demand:
     dtype: DType
     working: int = 0
     while_writing: int = 0
+    """The part of its working memory that it still needs while it writes its tiles."""
     tiles: tuple[Tile, ...] = ()
 
 
@@ -43,27 +44,23 @@ def lay_out(demands: Iterable[Demand]) -> Layout:
     sizes: Counter[DType] = Counter()
     for demand in demands:
         offsets[demand.owner] = tops[demand.dtype]
-        sizes[demand.dtype] = max(sizes[demand.dtype], tops[demand.dtype] + _in_quads(demand.working))
+        sizes[demand.dtype] = max(sizes[demand.dtype], tops[demand.dtype] + in_quads(demand.working))
         new = [target for target in demand.tiles if target not in offsets]
         if any(target.dtype == demand.dtype for target in new):
-            tops[demand.dtype] += _in_quads(demand.while_writing)
+            tops[demand.dtype] += in_quads(demand.while_writing)
         for target in new:
             offsets[target] = tops[target.dtype]
-            tops[target.dtype] += _in_quads(target.elements)
+            tops[target.dtype] += in_quads(target.elements)
         sizes |= tops
-    return Layout(offsets, +sizes)
+    return Layout(offsets, {dtype: size for dtype, size in sizes.items() if size})
 
 
 def demands_of(body: tuple[tile.Statement, ...], teams: Teams) -> Iterator[Demand]:
     for statement in body:
         if isinstance(statement, tile.For):
             # What outlives a turn must not lie where the next one works. A loop that carries nothing fills its tiles.
-            filled = (
-                target for operation in tile.operations(statement.body) for target in tile.tiles_written(operation)
-            )
-            yield Demand(
-                statement, DType.F32, tiles=_in_scratch([carried.tile for carried in statement.carried] or filled)
-            )
+            lasting = [carried.tile for carried in statement.carried] or tile.tiles_written_in(statement.body)
+            yield Demand(statement, DType.F32, tiles=_in_scratch(lasting))
             yield from demands_of(statement.body, teams)
             continue
         written = _in_scratch(tile.tiles_written(statement))
@@ -86,13 +83,8 @@ def members_of(reduce: tile.Reduce, teams: Teams) -> int:
 
 def lanes_across(reduce: tile.Reduce) -> int:
     """How many rows a vector holds."""
-    lanes = reduce.lanes
-    return lanes.width if lanes and any(axis.variable == lanes.variable for axis in reduce.axes) else 1
+    return reduce.lanes.width if reduce.lanes and not reduce.has_lanes_along_rows else 1
 
 
 def _in_scratch(tiles: Iterable[Tile]) -> tuple[Tile, ...]:
     return tuple(dict.fromkeys(target for target in tiles if target.place is Place.SCRATCH))
-
-
-def _in_quads(elements: int) -> int:
-    return (elements + QUAD - 1) // QUAD * QUAD

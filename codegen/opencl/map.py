@@ -49,9 +49,8 @@ class Pointwise(DeviceSchedule):
         return overhead_seconds(job)
 
     def program(self, job: Job, tensors: Tensors) -> TileProgram:
-        return (
-            replace(map_grid(job.sketch, tensors.views, whole_vectors(self.lanes)), config=Teams(1, self.group_size)),
-        )
+        grid = map_grid(job.sketch, tensors.views, whole_vectors(self.lanes))
+        return (replace(grid, config=Teams(1, self.group_size)),)
 
 
 @dataclass(frozen=True)
@@ -70,6 +69,5 @@ class Scan(Pointwise):
         return overhead_seconds(job) + index.likely(root.output.shape[root.operator.axis]) * SERIAL_STEP_SECONDS
 
     def program(self, job: Job, tensors: Tensors) -> TileProgram:
-        return (
-            replace(scan_grid(job.sketch, tensors.views, whole_vectors(self.lanes)), config=Teams(1, self.group_size)),
-        )
+        grid = scan_grid(job.sketch, tensors.views, whole_vectors(self.lanes))
+        return (replace(grid, config=Teams(1, self.group_size)),)

@@ -67,10 +67,10 @@ class Side(NamedTuple):
     operations: int = 0
 
 
-class Task(NamedTuple):
+class MmaProblem(NamedTuple):
     """All that the price of a config depends on."""
 
-    problem: Problem
+    sizes: Problem
     instruction: MatrixInstruction
     left: Side
     right: Side
@@ -123,43 +123,41 @@ def ending_work(tiling: WarpTiling, results: int, operations: float, stored_byte
 
 def product_needs(tiling: WarpTiling) -> Needs:
     sums, local_bytes = tiling.warp_rows * tiling.warp_columns // WARP, tiling.local_elements * FLOAT_BYTES
-    return Needs(tiling.items, min(sums + 64, 255), local_bytes)
+    return Needs(tiling.items, min(sums + 64, timing.MOST_ITEM_REGISTERS), local_bytes)
 
 
 def most_registers(device: DeviceProfile, needs: Needs) -> int:
     """Left to itself, the driver often takes a few more registers than two groups can have; 0 for no limit."""
     is_shared = timing.resident_groups(device, needs) * needs.items * SHARING_REGISTERS >= timing.REGISTERS
-    return (
-        SHARING_REGISTERS
-        if is_shared and not device.is_in_stretch and needs.registers > SHARING_REGISTERS * 3 / 4
-        else 0
-    )
+    is_near_limit = needs.registers > SHARING_REGISTERS * 3 / 4
+    return SHARING_REGISTERS if is_shared and is_near_limit and not device.is_in_stretch else 0
 
 
-def product_work(task: Task, tiling: WarpTiling, splits: int = 1, costs: Costs = COSTS) -> Work:
-    problem, deep = task.problem, tiling.k0 * tiling.slices
+def product_work(problem: MmaProblem, tiling: WarpTiling, splits: int = 1, costs: Costs = COSTS) -> Work:
+    sizes, deep = problem.sizes, tiling.k0 * tiling.slices
     fragments, pairs = tiling.warp_rows // FRAGMENT, tiling.warp_columns // FRAGMENT
-    steps = ceiling_divide(problem.depth, splits * tiling.depth)
+    steps = ceiling_divide(sizes.depth, splits * tiling.depth)
+    # In cells. An instruction is two deep.
     lefts, rights = 2 * deep * tiling.rows, 2 * deep * tiling.columns
     loads = tiling.k0 * (fragments + (fragments * pairs / WARP_GROUP if tiling.wgmma else pairs))
-    instructions = costs.per_step + tiling.k0 * (
-        2 * fragments if tiling.wgmma else fragments + pairs + 2 * fragments * pairs
-    )
-    instructions += fetching(task.left, lefts, tiling, problem.taps, costs) + fetching(
-        task.right, rights, tiling, 1, costs
-    )
-    filled = problem.depth / (steps * splits * tiling.depth)
-    fetched = (2 * deep * min(tiling.rows, problem.rows) + rights) * filled
+    per_depth = 2 * fragments if tiling.wgmma else fragments + pairs + 2 * fragments * pairs
+    fetches = fetching(problem.left, lefts, tiling, sizes.taps, costs)
+    fetches += fetching(problem.right, rights, tiling, 1, costs)
+    instructions = costs.per_step + tiling.k0 * per_depth + fetches
+    filled = sizes.depth / (steps * splits * tiling.depth)
+    fetched = (2 * deep * min(tiling.rows, sizes.rows) + rights) * filled
     products = deep * tiling.rows * tiling.columns / (FRAGMENT * 8)
     step = step_work(tiling, instructions, products, loads * tiling.items + lefts + rights, fetched, costs)
-    work = with_waits(step, steps, tiling.buffers, task.left.is_copy and task.right.is_copy, costs)
-    ending = (task.result_operations, task.result_bytes) if splits == 1 else (0, 2 * FLOAT_BYTES)
+    work = with_waits(step, steps, tiling.buffers, problem.left.is_copy and problem.right.is_copy, costs)
+    ending = (problem.result_operations, problem.result_bytes) if splits == 1 else (0, 2 * FLOAT_BYTES)
     return work + ending_work(tiling, tiling.rows * tiling.columns, *ending, costs)
 
 
-def product_seconds(device: DeviceProfile, task: Task, tiling: WarpTiling, splits: int, costs: Costs = COSTS) -> float:
-    problem, work = task.problem, product_work(task, tiling, splits, costs)
-    groups = problem.blocks(tiling.rows, tiling.columns) * splits
+def product_seconds(
+    device: DeviceProfile, problem: MmaProblem, tiling: WarpTiling, splits: int, costs: Costs = COSTS
+) -> float:
+    sizes, work = problem.sizes, product_work(problem, tiling, splits, costs)
+    groups = sizes.blocks(tiling.rows, tiling.columns) * splits
     seconds = timing.kernel_seconds(device, groups, product_needs(tiling), work)
-    adding = costs.second_launch * len(problem.columns) if splits > 1 else 0
-    return hypot(seconds, costs.memory_share * task.memory_seconds) + adding
+    adding = costs.second_launch * len(sizes.columns) if splits > 1 else 0
+    return hypot(seconds, costs.memory_share * problem.memory_seconds) + adding

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import product as combinations
 from typing import ClassVar, Self
 
 from sketchfuse.ir import index
 from sketchfuse.ir.builder import Builder
 from sketchfuse.ir.fusion.masks import mask_of
-from sketchfuse.ir.fusion.placement import Form
 from sketchfuse.ir.fusion.regions import Phase, Region, Regions
 from sketchfuse.ir.fusion.stencil import Stencil
 from sketchfuse.ir.fusion.tiling import Tiling
@@ -24,13 +23,14 @@ from ..kernels.accesses import Views, accesses_of, vectorised
 from ..kernels.holding import bookkeeping_bytes
 from ..kernels.matrices import Matrix, is_product
 from ..kernels.panels import is_packed, pack_panels
-from ..kernels.pipeline import Packed, pipeline_grids
+from ..kernels.pipeline import Packed, packed_stages, pipeline_grids
 from ..kernels.stencil import pack_taps
 from ..kernels.tilings import (
     RULE,
     Roles,
     check_skipping,
     check_tiling,
+    is_pipeline,
     partial_types,
     roles_of,
     split_counts,
@@ -38,18 +38,20 @@ from ..kernels.tilings import (
     tiling_of,
 )
 from ..schedule import Job, Tensors
-from ..tile.operations import Dot, Map, Operation, Place, Reduce, TileProgram, Window, configured, volume
+from ..tile.operations import Dot, Map, Operation, Place, Reduce, TileProgram, Window, configured, lane_axis, volume
 from .configs import QUAD, AnyTiling, GroupTiling, RowSharing, Teams, WarpTiling
-from .limits import DeviceSchedule, lanes_along, power_of_two, profile
+from .limits import DeviceSchedule, is_power_of_two, lanes_along, power_of_two, profile
 from .mma import fits_halves, pack_lines
 from .product import with_tiling
-from .stages import STYLE, Stages, members_for
+from .stages import STYLE, Division, Stages, members_for
 from .stencil import arranged
 from .tensor_cores import TF32, WARP, WORDS_DEEP, instruction_for
 
 CONFIGS_KEPT = 4
 MOST_SUMS = 128
 BLOCKS = (8, 16, 32, 64, 128)
+PATCH_SIDES = (3, 4, 7, 8, 14)
+"""The sizes that are tried: for rows, columns and chunks; and at most, for a side of an image."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ class Pipeline(DeviceSchedule):
 
     @classmethod
     def suits(cls, job: Job) -> bool:
-        return job.form is Form.COMPOUND and job.may_pack and job.leaves_tile_open and isinstance(job.regions, Regions)
+        return is_pipeline(job)
 
     @classmethod
     def candidates(cls, job: Job) -> Iterable[Self]:
@@ -82,27 +84,33 @@ class Pipeline(DeviceSchedule):
             stages = Stages(job, Tiling(regions, sizes, chunk), cls.on_tensor_cores)
             for items in _group_sizes(job):
                 if (tilings := stages.best_tilings(items)) is not None:
-                    settings = list(map(_settings, tilings.values()))
-                    columns, slices, k0 = (tuple(own[at] for own in settings) for at in range(3))
-                    priced.append((stages.seconds(items, tilings), cls(sizes, chunk, items, columns, slices, k0)))
+                    config = cls._of(sizes, chunk, items, [Division.of(tiling) for tiling in tilings.values()])
+                    priced.append((stages.seconds(items, tilings), config))
             # If none fits, the smallest says why.
             if not refused and not cls.on_tensor_cores:
-                count = len(stages.products)
-                refused.append(cls(sizes, chunk, QUAD * QUAD, (QUAD,) * count, (1,) * count, (QUAD,) * count))
+                refused.append(cls._of(sizes, chunk, QUAD * QUAD, [Division(QUAD, 1, QUAD)] * len(stages.products)))
         ranked = (config for _, config in sorted(priced, key=lambda pair: pair[0]) if config.supports(job))
-        kept = [config for config, _ in zip(ranked, range(CONFIGS_KEPT), strict=False)]
+        kept = itertools.islice(ranked, CONFIGS_KEPT)
         return [variant for config in kept for variant in config._variants(job)] or refused
 
+    @classmethod
+    def _of(cls, tile: tuple[int, ...], chunk: int, items: int, divisions: Sequence[Division]) -> Self:
+        column_items = tuple(division.column_items for division in divisions)
+        slices, k0 = tuple(division.slices for division in divisions), tuple(division.k0 for division in divisions)
+        return cls(tile, chunk, items, column_items, slices, k0)
+
     def _variants(self, job: Job) -> list[Self]:
-        tiling = self._stages(job)[0].tiling
+        """With the skipping and the splits that are worth pricing."""
+        tiling = self._tiling(job)
         # Looking at the mask takes barriers, which only a mask that differs from row to row is likely to repay.
         mask = mask_of(tiling.regions) if tiling.chunk != 0 and "masks" not in job.disabled else None
         skips = mask is not None and any(tiling.range_of(row).most > 1 for row in mask.rows)
         config = skipping if skips and (skipping := replace(self, skips=True)).supports(job) else self
         return [replace(config, splits=count) for count in split_counts(job, tiling, profile(job).compute_units)]
 
-    def _stages(self, job: Job) -> tuple[Stages, dict[Region, AnyTiling]]:
-        return _stages_of(self, job)
+    def _tiling(self, job: Job) -> Tiling:
+        stages, _ = _stages_of(self, job)
+        return stages.tiling
 
     def check(self, job: Job) -> Verdict:
         tiling = tiling_of(job, self.tile, self.chunk, self.splits)
@@ -111,14 +119,16 @@ class Pipeline(DeviceSchedule):
         count = sum(map(is_product, tiling.regions.regions))
         if not len(self.column_items) == len(self.slices) == len(self.k0) == count:
             return Verdict(self.name, f"column_items, slices and k0 need one entry for each of the {count} products")
-        if any(number != power_of_two(number) for number in (self.items, *self.column_items, *self.slices)):
+        if not all(map(is_power_of_two, (self.items, *self.column_items, *self.slices))):
             return Verdict(self.name, "items, column_items and slices must be powers of two")
         if any(across * slices > self.items for across, slices in zip(self.column_items, self.slices, strict=True)):
             return Verdict(self.name, "column_items times slices must be at most items")
         if self.chunk % QUAD or any(k0 % QUAD or not QUAD <= k0 <= 64 for k0 in self.k0):
             return Verdict(self.name, f"chunk and k0 must be multiples of {QUAD}, and k0 from {QUAD} to 64")
-        verdict = check_tiling(tiling) and check_skipping(tiling, self.skips)
-        for region, shape in self._stages(job)[1].items() if verdict else ():
+        if not (verdict := check_tiling(tiling) and check_skipping(tiling, self.skips)):
+            return verdict
+        _, tilings = _stages_of(self, job)
+        for region, shape in tilings.items():
             verdict = verdict and self._check_product(job, tiling, region, shape)
         return verdict
 
@@ -128,28 +138,27 @@ class Pipeline(DeviceSchedule):
             return Verdict(RULE, f"a tile of {name!r} must start at a multiple of {unit} columns")
         if region.phase is Phase.CARRIED and shape.slices > 1:
             return Verdict(self.name, f"the sums of {name!r} stay in registers, so it takes one slice")
-        if shape.m0 * shape.n0 > MOST_SUMS:
-            return Verdict(
-                RULE, f"a work-item would hold {shape.m0 * shape.n0} sums of {name!r}, and has room for {MOST_SUMS}"
-            )
+        if (sums := shape.m0 * shape.n0) > MOST_SUMS:
+            return Verdict(RULE, f"a work-item would hold {sums} sums of {name!r}, and has room for {MOST_SUMS}")
         return ACCEPTED
 
     def work_items(self) -> int:
         return self.items
 
     def local_bytes(self, job: Job) -> int:
-        stages, tilings = self._stages(job)
+        stages, tilings = _stages_of(self, job)
         return stages.local_bytes(self.items, tilings) + bookkeeping_bytes(stages.tiling, self.items, self.skips)
 
     def estimate(self, job: Job) -> float:
-        stages, tilings = self._stages(job)
-        return stages.seconds(self.items, tilings) + (self.splits > 1) * profile(job).rates.launch_seconds
+        stages, tilings = _stages_of(self, job)
+        combining = profile(job).rates.launch_seconds if self.splits > 1 else 0
+        return stages.seconds(self.items, tilings) + combining
 
     def temporaries(self, job: Job) -> tuple[TensorType, ...]:
-        return partial_types(self._stages(job)[0].tiling)
+        return partial_types(self._tiling(job))
 
     def pack(self, job: Job, builder: Builder) -> tuple[Value, ...]:
-        stages, tilings = self._stages(job)
+        stages, tilings = _stages_of(self, job)
         packed: list[Value] = []
         for region in tiled_stages(stages.tiling.regions):
             if region not in tilings:
@@ -161,16 +170,12 @@ class Pipeline(DeviceSchedule):
         return tuple(packed)
 
     def program(self, job: Job, tensors: Tensors) -> TileProgram:
-        (stages, tilings), views = self._stages(job), tensors.views
-        weighted = [
-            region
-            for region in tiled_stages(stages.tiling.regions)
-            if region.root.inputs[1:] and is_packed(job, region.root)
-        ]
+        (stages, tilings), views = _stages_of(self, job), tensors.views
         packed = {
             region.root: Packed(tensor, tilings[region].columns if region in tilings else 0)
-            for region, tensor in zip(weighted, tensors.packed, strict=True)
+            for region, tensor in zip(packed_stages(job, stages.tiling.regions), tensors.packed, strict=True)
         }
+        # Products come in the order of their stages.
         pending = iter(tilings.values())
         has_halves = self.on_tensor_cores and fits_halves([region.root for region in tilings], tensors)
 
@@ -192,7 +197,7 @@ class Pipeline(DeviceSchedule):
         operation = vectorised(operation, views, QUAD)
         # A reduction's lanes lie along its rows, so that what its members exchange is as the price assumed.
         axes = operation.over if isinstance(operation, Reduce) else operation.axes
-        along = next((axis for axis in axes if operation.lanes and axis.variable == operation.lanes.variable), None)
+        along = lane_axis(axes, operation.lanes)
         operation = replace(operation, lanes=lanes_along(along, QUAD) if along else None)
         if isinstance(operation, Map):
             return operation
@@ -230,13 +235,6 @@ class MmaPipeline(Pipeline):
         return super().check(job)
 
 
-def _settings(tiling: AnyTiling) -> tuple[int, int, int]:
-    """A product's `column_items`, `slices` and `k0`."""
-    if isinstance(tiling, GroupTiling):
-        return tiling.column_items, tiling.slices, tiling.k0
-    return tiling.column_warps, 1, tiling.k0 * WORDS_DEEP
-
-
 def _group_sizes(job: Job) -> Iterable[int]:
     device = profile(job)
     usual = dict.fromkeys(min(count, power_of_two(device.max_group_size)) for count in (64, 128, 256))
@@ -248,8 +246,9 @@ def _stages_of(config: Pipeline, job: Job) -> tuple[Stages, dict[Region, AnyTili
     tiling = tiling_of(job, config.tile, config.chunk, config.splits)
     assert isinstance(tiling, Tiling)
     stages = Stages(job, tiling, config.on_tensor_cores)
-    settings = zip(stages.products.items(), config.column_items, config.slices, config.k0, strict=True)
-    return stages, {region: shape.tiling(config.items, *own) for (region, shape), *own in settings}
+    divisions = map(Division, config.column_items, config.slices, config.k0)
+    products = zip(stages.products.items(), divisions, strict=True)
+    return stages, {region: shape.tiling(config.items, division) for (region, shape), division in products}
 
 
 def _usual_tiles(job: Job) -> Iterator[tuple[Regions, tuple[int, ...], int]]:
@@ -257,12 +256,10 @@ def _usual_tiles(job: Job) -> Iterator[tuple[Regions, tuple[int, ...], int]]:
     for regions in (job.streamed_regions, job.regions):
         if isinstance(regions, Regions):
             roles = roles_of(regions)
-            columns = [
-                dict.fromkeys(roles.columns, size)
-                for size in _blocks(max((roles.extents[axis] for axis in roles.columns), default=1))
-            ]
+            widest = max((roles.extents[axis] for axis in roles.columns), default=1)
+            columns = [dict.fromkeys(roles.columns, size) for size in _blocks(widest)]
             chunks = _blocks(index.largest(regions.stream.extent)) if regions.stream else [0]
-            for rows, across, chunk in combinations(_row_boxes(roles), columns, chunks):
+            for rows, across, chunk in itertools.product(_row_boxes(roles), columns, chunks):
                 yield regions, roles.sizes({**rows, **across}), chunk
 
 
@@ -271,25 +268,21 @@ def _blocks(extent: int) -> list[int]:
 
 
 def _row_boxes(roles: Roles) -> list[Mapping[int, int]]:
-    spatial = roles.sides
-    if len(spatial) >= 2:
-        # Nearly square, and nearly dividing the image.
-        sides = (
-            {
-                ceiling_divide(roles.extents[axis], ceiling_divide(roles.extents[axis], most))
-                for most in (3, 4, 7, 8, 14)
-            }
-            for axis in spatial[-2:]
-        )
-        patches = sorted(combinations(*sides))
-        square = [patch for patch in patches if patch[0] <= patch[1] <= 2 * patch[0] + 1] or patches
-        others = {axis: QUAD * QUAD if axis in roles.channels else 1 for axis in roles.rows}
-        return [{**others, **dict(zip(spatial[-2:], patch, strict=True))} for patch in square]
-    boxes = []
-    for budget in (1, 4, *BLOCKS):
-        box = {}
-        for axis in reversed(roles.rows):
-            box[axis] = min(roles.extents[axis], budget)
-            budget //= box[axis]
-        boxes.append(box)
-    return [dict(box) for box in dict.fromkeys(tuple(box.items()) for box in boxes)]
+    if len(roles.sides) >= 2:
+        return _patches(roles)
+    boxes = [roles.box_of_rows(count) for count in (1, 4, *BLOCKS)]
+    return [box for number, box in enumerate(boxes) if box not in boxes[:number]]
+
+
+def _patches(roles: Roles) -> list[Mapping[int, int]]:
+    """Of an image's last two sides: nearly square, and nearly dividing it."""
+    down, across = roles.sides[-2:]
+
+    def lengths(axis: int) -> set[int]:
+        extent = roles.extents[axis]
+        return {ceiling_divide(extent, ceiling_divide(extent, most)) for most in PATCH_SIDES}
+
+    patches = sorted(itertools.product(lengths(down), lengths(across)))
+    square = [(height, width) for height, width in patches if height <= width <= 2 * height + 1] or patches
+    others = {axis: QUAD * QUAD if axis in roles.channels else 1 for axis in roles.rows}
+    return [{**others, down: height, across: width} for height, width in square]

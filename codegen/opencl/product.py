@@ -15,14 +15,23 @@ from sketchfuse.ir.graph import Value
 from sketchfuse.ir.index import ceiling_divide
 from sketchfuse.ir.types import DType, TensorType
 
-from ..kernels.accesses import Views, addresses, reads
+from ..kernels.accesses import Views, main_address
 from ..kernels.panels import is_packed, pack_panels, panel_counts
-from ..kernels.product import Blocking, partial_types, product_grid, split_depth
+from ..kernels.product import Blocking, only_dot, partial_types, product_grid, split_depth
 from ..schedule import Job, Tensors, within
-from ..tile.operations import Dot, Grid, Operation, Read, TileProgram, configured
+from ..tile.microkernel import WORD_BYTES
+from ..tile.operations import Dot, Grid, Read, TileProgram
 from . import timing
-from .configs import QUAD, WORD_BYTES, GroupTiling, Teams
-from .limits import DeviceSchedule, dividing, power_of_two, profile, usual_group_size, vector_width, with_overhead
+from .configs import QUAD, AnyTiling, GroupTiling, Teams, in_quads
+from .limits import (
+    DeviceSchedule,
+    dividing,
+    is_power_of_two,
+    profile,
+    usual_group_size,
+    vector_width,
+    with_overhead,
+)
 from .tensor_cores import instruction_for
 from .tiles import SPLITS, best_direct, best_staged, direct_width
 from .timing import Problem
@@ -51,7 +60,7 @@ class ProductSchedule(DeviceSchedule):
 
     def check(self, job: Job) -> Verdict:
         items = {name: (getattr(self, name), 1024) for name in ("row_items", "column_items", "slices")}
-        if self.slices != power_of_two(self.slices):
+        if not is_power_of_two(self.slices):
             return Verdict(self.name, f"slices must be a power of two, not {self.slices}")
         return within(self.name, m0=(self.m0, 32), k0=(self.k0, 64), **items) and vector_width(self.name, "n0", self.n0)
 
@@ -59,11 +68,7 @@ class ProductSchedule(DeviceSchedule):
         return self.row_items * self.column_items * self.slices
 
     def local_bytes(self, job: Job) -> int:
-        return (
-            ceiling_divide(self.tiling(job).local_elements, QUAD)
-            * QUAD
-            * job.sketch.roots[0].output.dtype.arithmetic.size
-        )
+        return in_quads(self.tiling(job).local_elements) * job.sketch.roots[0].output.dtype.arithmetic.size
 
     def pack(self, job: Job, builder: Builder) -> tuple[Value, ...]:
         roots = job.sketch.roots
@@ -78,17 +83,14 @@ class ProductSchedule(DeviceSchedule):
     def _with_overhead(self, job: Job, root_seconds: float, left_readers: int) -> float:
         """`left_readers` is how many times each element of the left matrix is fetched."""
         root, problem = job.sketch.roots[0], Problem.of(job)
-        rereads = (
-            left_readers * problem.groups * problem.rows * problem.depth / index.likely(root.inputs[0].type.elements)
-        )
+        fetched = left_readers * problem.groups * problem.rows * problem.depth
+        rereads = fetched / index.likely(root.inputs[0].type.elements)
         if not is_packed(job, root):
             rereads = max(rereads, ceiling_divide(problem.rows, self.m0 * self.row_items))
         return with_overhead(job, root_seconds, rereads)
 
     def _grid(self, job: Job, tensors: Tensors, tiling: GroupTiling) -> Grid:
-        blocking = Blocking(partial(blocks, size=tiling.rows), partial(blocks, size=tiling.columns), tiling.columns)
-        grid = product_grid(job.sketch, job.stages, blocking, next(iter(tensors.packed), None))
-        return configured(grid, partial(with_tiling, tiling=tiling, views=tensors.views), Teams(tiling.items))
+        return with_item_tiling(blocked_product(job, tensors, tiling), tiling, tensors.views)
 
 
 @dataclass(frozen=True)
@@ -101,17 +103,9 @@ class Direct(ProductSchedule):
     def candidates(cls, job: Job) -> Iterable[Self]:
         problem = _problem(job)
         is_half = _offers_halves(job) and not job.descriptor and problem.depth >= 4 * SHORTEST_HALF_STEP
-        return [
-            cls(
-                best.m0,
-                best.n0,
-                SHORTEST_HALF_STEP if is_half else best.k0,
-                best.row_items,
-                best.column_items,
-                best.slices,
-            )
-            for best in best_direct(profile(job), problem, job.descriptor, job.uses_image)
-        ]
+        found = best_direct(profile(job), problem, job.descriptor, job.uses_image)
+        configs = [cls(best.m0, best.n0, best.k0, best.row_items, best.column_items, best.slices) for best in found]
+        return [replace(config, k0=SHORTEST_HALF_STEP) for config in configs] if is_half else configs
 
     def tiling(self, job: Job) -> GroupTiling:
         width = direct_width(profile(job), self.n0, job.uses_image)
@@ -153,10 +147,9 @@ class Direct(ProductSchedule):
     def program(self, job: Job, tensors: Tensors) -> TileProgram:
         # Halves are multiplied only if both operands are stored as halves, so that both are known to be in range.
         operand = job.sketch.roots[0].inputs[0]
-        stored = (
-            [tensors.views[value].dtype for value in (operand, *tensors.packed)] if operand in job.sketch.inputs else []
-        )
-        halves = _offers_halves(job) and self.k0 >= SHORTEST_HALF_STEP and stored == [DType.F16] * 2
+        is_stored = operand in job.sketch.inputs and tensors.weights is not None
+        are_halves = is_stored and all(tensors.views[value].dtype == DType.F16 for value in (operand, *tensors.packed))
+        halves = _offers_halves(job) and self.k0 >= SHORTEST_HALF_STEP and are_halves
         return (self._grid(job, tensors, replace(self.tiling(job), halves=halves, words=takes_words(job))),)
 
 
@@ -167,9 +160,8 @@ class Staged(ProductSchedule):
     buffers: int
 
     def tiling(self, job: Job) -> GroupTiling:
-        return GroupTiling(
-            self.m0, self.n0, self.k0, self.row_items, self.column_items, self.slices, QUAD, True, True, self.buffers
-        )
+        shape = self.m0, self.n0, self.k0, self.row_items, self.column_items, self.slices
+        return GroupTiling(*shape, stages_left=True, stages_right=True, buffers=self.buffers)
 
     def check(self, job: Job) -> Verdict:
         if self.n0 % QUAD or self.k0 % QUAD:
@@ -208,20 +200,34 @@ class Tiled(Staged):
 
     def program(self, job: Job, tensors: Tensors) -> TileProgram:
         tiling = replace(self.tiling(job), words=takes_words(job))
-        grid = self._grid(job, tensors, tiling)
-        if self.splits == 1:
-            return (grid,)
-        step = tiling.step_elements
-        first, *adding = split_depth(grid, job.stages, tensors.temporaries, step, partial(dividing, QUAD))
-        return first, *(replace(later, config=Teams(1, usual_group_size(job))) for later in adding)
+        return with_splits(job, tensors, self._grid(job, tensors, tiling), tiling)
 
 
-def with_tiling(dot: Operation, tiling: GroupTiling, views: Views) -> Operation:
+def blocked_product(job: Job, tensors: Tensors, tiling: AnyTiling) -> Grid:
+    """A point takes one work-group's block."""
+    blocking = Blocking(partial(blocks, size=tiling.rows), partial(blocks, size=tiling.columns), tiling.columns)
+    return product_grid(job.sketch, job.stages, blocking, tensors.weights)
+
+
+def with_splits(job: Job, tensors: Tensors, grid: Grid, tiling: AnyTiling) -> TileProgram:
+    """Shares the depth among as many work-groups as the temporaries have room for, if there are any."""
+    if not tensors.temporaries:
+        return (grid,)
+    first, *adding = split_depth(grid, job.stages, tensors.temporaries, tiling.step_elements, partial(dividing, QUAD))
+    return first, *(replace(later, config=Teams(1, usual_group_size(job))) for later in adding)
+
+
+def with_item_tiling(grid: Grid, tiling: GroupTiling, views: Views) -> Grid:
+    """For a grid that is one `dot`."""
+    return replace(grid, body=(with_tiling(only_dot(grid), tiling, views),), config=Teams(tiling.items))
+
+
+def with_tiling(dot: Dot, tiling: GroupTiling, views: Views) -> Dot:
     """The operation under a tiling, to which this adds the direction in which the right operand is fetched."""
-    assert isinstance(dot, Dot)
     if isinstance(dot.right, Read) and tiling.stages_right and dot.depth.variable.extent % QUAD == 0:
-        touched = addresses(reads(dot.formula, [(dot.right.value, dot.right.at)], views))
-        tiling = replace(tiling, right_along_depth=bool(touched) and index.stride(touched[0], dot.depth.position) == 1)
+        address = main_address(dot.formula, dot.right, views)
+        along_depth = address is not None and index.stride(address, dot.depth.position) == 1
+        tiling = replace(tiling, right_along_depth=along_depth)
     return replace(dot, config=tiling)
 
 

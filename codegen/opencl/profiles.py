@@ -82,6 +82,7 @@ def profile_of(device: Mapping[str, Any]) -> DeviceProfile:
         like = HOPPER if 10 * major == HOPPER.compute_capability else NVIDIA
     elif twins:
         raise UserError("'twins' stand in for tensor cores, so 'nvidia_capability_major' must be 8 or more")
+    # Hopper's driver reports 48 KiB of local memory, but gives a kernel what the hardware has.
     is_understated = like is HOPPER and not twins
     if like is INTEL:
         units = max(units // _INTEL_UNITS_SHARING_LOCAL_MEMORY, 1)

@@ -9,14 +9,15 @@ from sketchfuse.ir.fusion.verdict import Verdict
 from sketchfuse.ir.types import TensorType
 
 from .. import cost
-from ..kernels.reduce import partial_types, reduce_grids, rows_and_length
+from ..kernels.reduce import most_splits, partial_types, reduce_grids, rows_and_length
 from ..schedule import Job, Tensors, within
-from ..tile.operations import Grid, TileProgram, operations
-from .configs import Teams
+from ..tile.operations import Grid, Map, Reduce, TileProgram, operations
+from .configs import QUAD, Teams
 from .limits import (
     DeviceSchedule,
     dividing,
     filling_items,
+    is_power_of_two,
     overhead_seconds,
     power_of_two,
     profile,
@@ -30,6 +31,7 @@ from .timing import SERIAL_STEP_SECONDS
 SHORTEST_SPLIT_SHARE = 64
 """Of a row, for each work-item."""
 VECTORS_KEPT = 4
+"""Of a row, in the registers of each work-item."""
 
 
 @dataclass(frozen=True)
@@ -67,10 +69,10 @@ class Rows(DeviceSchedule):
         return found if device.is_cpu else found + split
 
     def check(self, job: Job) -> Verdict:
-        if self.team != power_of_two(self.team):
+        if not is_power_of_two(self.team):
             return Verdict(self.name, "team must be a power of two")
-        most_splits = min(rows_and_length(job.sketch)[1], 4096)
-        sizes = within(self.name, team=(self.team, 4096), teams=(self.teams, 4096), splits=(self.splits, most_splits))
+        sizes = within(self.name, team=(self.team, 4096), teams=(self.teams, 4096))
+        sizes = sizes and within(self.name, splits=(self.splits, most_splits(job.sketch)))
         return sizes and vector_width(self.name, "lanes", self.lanes)
 
     def work_items(self) -> int:
@@ -78,7 +80,9 @@ class Rows(DeviceSchedule):
 
     def local_bytes(self, job: Job) -> int:
         types = {root.output.dtype.arithmetic for root in job.sketch.roots}
-        return sum(dtype.size * (self.work_items() * self.lanes + 3) for dtype in types) if self.team > 1 else 0
+        # At most a vector for each work-item, rounded up to quads.
+        elements = self.work_items() * self.lanes + QUAD - 1
+        return sum(dtype.size * elements for dtype in types) if self.team > 1 else 0
 
     def estimate(self, job: Job) -> float:
         rates, roots, (_, length) = profile(job).rates, job.sketch.roots, rows_and_length(job.sketch)
@@ -102,4 +106,6 @@ def _splits(wanted: float, team: int, length: int) -> list[int]:
 
 
 def _has_lanes_across(grid: Grid) -> bool:
-    return any(getattr(operation, "axes", ()) for operation in list(operations(grid.body))[:1])
+    """A point has axes of its own only where it takes a vector of rows."""
+    first = next(operations(grid.body), None)
+    return isinstance(first, Map | Reduce) and bool(first.axes)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import product as combinations
+from typing import NamedTuple
 
 from sketchfuse.ir import index, ops
 from sketchfuse.ir.fusion.product import Product
@@ -20,23 +21,20 @@ from ..kernels.carrying import Carry
 from ..kernels.holding import Style, held_tile, memory_order
 from ..kernels.matrices import is_product
 from ..kernels.panels import is_packed
-from ..kernels.tilings import elementwise_operations, rows_and_columns, sizes_of, tiled_stages
+from ..kernels.tilings import elementwise_operations, in_program_order, rows_and_columns, sizes_of, tiled_stages
 from ..schedule import Job
 from ..target.device import DeviceProfile
 from . import mma_timing, timing
-from .configs import QUAD, AnyTiling, GroupTiling, WarpTiling, pitch_of
+from .configs import FAN_IN, QUAD, AnyTiling, GroupTiling, WarpTiling, in_quads, pitch_of
 from .limits import OVERLAP, dividing, power_of_two, profile
 from .local_memory import Demand, lay_out
-from .mma import side_of, twin_bytes
-from .mma_timing import Task
-from .tensor_cores import FRAGMENT, WARP, WORDS_DEEP, instruction_for
+from .mma import side_of
+from .mma_timing import MmaProblem
+from .tensor_cores import FRAGMENT, WARP, WORDS_DEEP, instruction_for, twin_bytes
 from .tiles import MOST_FETCHED
 from .timing import Needs, Problem, Work
 
-STYLE = Style(
-    lambda length, by_rows: pitch_of(length) if by_rows else ceiling_divide(length, QUAD) * QUAD,
-    carries_in_registers=True,
-)
+STYLE = Style(lambda length, by_rows: pitch_of(length) if by_rows else in_quads(length), carries_in_registers=True)
 
 PER_LOCAL_ELEMENT = 2.0
 PER_ROW = 30.0
@@ -47,6 +45,20 @@ MOST_ROWS_PER_ITEM = 8
 def members_for(items: int, rows: int, length: int) -> int:
     """How many work-items share one of a tile's rows."""
     return power_of_two(min(items / rows, length / QUAD))
+
+
+class Division(NamedTuple):
+    """What a config says of one product. On tensor cores, `column_items` counts warps, and `k0` words of depth."""
+
+    column_items: int
+    slices: int
+    k0: int
+
+    @staticmethod
+    def of(tiling: AnyTiling) -> Division:
+        if isinstance(tiling, GroupTiling):
+            return Division(tiling.column_items, tiling.slices, tiling.k0)
+        return Division(tiling.column_warps, 1, tiling.k0 * WORDS_DEEP)
 
 
 @dataclass(frozen=True)
@@ -62,28 +74,28 @@ class ProductShape:
     is_carried: bool
     is_cut: bool
     """Whether other tiles or chunks take other columns."""
-    task: Task | None = None
+    mma: MmaProblem | None = None
     """If it is for tensor cores."""
 
     def work(self, tiling: AnyTiling) -> Work:
         if isinstance(tiling, GroupTiling):
             return timing.dot_work(self.problem, tiling)
-        assert self.task is not None
-        return mma_timing.product_work(self.task, tiling)
+        assert self.mma is not None
+        return mma_timing.product_work(self.mma, tiling)
 
     def registers(self, tiling: AnyTiling) -> float:
         if isinstance(tiling, GroupTiling):
             return timing.dot_registers(self.problem, tiling)
         return mma_timing.product_needs(tiling).registers
 
-    def tiling(self, items: int, column_items: int, slices: int, k0: int) -> AnyTiling:
-        """On tensor cores, `column_items` counts warps, and `k0` words of depth."""
-        if self.task:
+    def tiling(self, items: int, division: Division) -> AnyTiling:
+        column_items, slices, k0 = division
+        if self.mma:
             row_warps = items // (WARP * column_items)
             sides = ((self.rows, row_warps), (self.columns, column_items))
             rows, columns = (FRAGMENT * ceiling_divide(length, FRAGMENT * warps) for length, warps in sides)
             return WarpTiling(
-                self.task.instruction, rows, columns, k0 // WORDS_DEEP, row_warps, column_items, width=QUAD
+                self.mma.instruction, rows, columns, k0 // WORDS_DEEP, row_warps, column_items, width=QUAD
             )
         row_items = items // (column_items * slices)
         m0, n0 = ceiling_divide(self.rows, row_items), QUAD * ceiling_divide(self.columns, QUAD * column_items)
@@ -95,9 +107,8 @@ class ProductShape:
             row_items,
             column_items,
             slices,
-            QUAD,
-            stages_left,
-            stages_left or not self.is_packed,
+            stages_left=stages_left,
+            stages_right=stages_left or not self.is_packed,
             left_overruns=self.left_in_place,
         )
 
@@ -106,9 +117,7 @@ class Stages:
     def __init__(self, job: Job, tiling: Tiling, on_tensor_cores: bool = False) -> None:
         self.on_tensor_cores = on_tensor_cores
         self.job, self.tiling, self.device = job, tiling, profile(job)
-        self.regions = sorted(
-            tiling.regions.regions, key=lambda region: Phase.INSIDE if region.phase is Phase.CARRIED else region.phase
-        )
+        self.regions = in_program_order(tiling.regions.regions)
         self.sizes = {region: sizes_of(tiling, region) for region in self.regions}
         self.products = {region: self._shape(region) for region in tiled_stages(tiling.regions) if is_product(region)}
         self.held = {
@@ -137,14 +146,14 @@ class Stages:
         return tilings if self.local_bytes(items, tilings) <= limit else None
 
     def local_bytes(self, items: int, tilings: Mapping[Region, AnyTiling]) -> int:
-        return lay_out(self._demands(items, tilings)).bytes + twin_bytes(self.job, items)
+        return lay_out(self._demands(items, tilings)).bytes + twin_bytes(self.device, items)
 
     def seconds(self, items: int, tilings: Mapping[Region, AnyTiling]) -> float:
         work = sum((self._work(region, items, tilings.get(region)) for region in self.regions), Work())
         carried = sum(shape.m0 * shape.n0 for region, shape in tilings.items() if region.phase is Phase.CARRIED)
         registers = max(
             (self.products[region].registers(shape) for region, shape in tilings.items()),
-            default=40,
+            default=timing.OTHER_REGISTERS,
         )
         needs = Needs(items, registers + carried, self.local_bytes(items, tilings))
         computing = timing.staged_seconds(self.device, self.tiling.likely_tiles, needs, work)
@@ -154,33 +163,32 @@ class Stages:
     def _work(self, region: Region, items: int, tiling: AnyTiling | None) -> Work:
         sizes, stage = self.sizes[region], region.stage
         operations = elementwise_operations(self.tiling, region, sizes, keeps_left=False)
-        once = timing.instructions(items, operations / items) + timing.stores(
-            sizes.elements * sum(value.dtype.size for value in stage.stored)
-        )
-        each = timing.waits(barriers=bool(stage.held) or region.phase is Phase.CARRIED)
+        stored_bytes = sizes.elements * sum(value.dtype.size for value in stage.stored)
+        once = timing.instructions(items, operations / items) + timing.stores(stored_bytes)
+        return once + self._work_of_turn(region, items, tiling) * sizes.turns
+
+    def _work_of_turn(self, region: Region, items: int, tiling: AnyTiling | None) -> Work:
+        """Of the root and of local memory, without the elementwise operations."""
+        sizes, stage = self.sizes[region], region.stage
+        keeps_results = bool(stage.held) or region.phase is Phase.CARRIED
+        barrier = timing.waits(barriers=keeps_results)
         reads_memory = any(value not in self.job.sketch.producers for value in stage.sketch.inputs)
         if tiling:
-            each += self.products[region].work(tiling)
-            each += timing.instructions(
-                items, (tiling.m0 * tiling.n0 / tiling.slices if stage.held or region.phase is Phase.CARRIED else 0)
-            )
-        elif stage.root is None:
-            turns = ceiling_divide(sizes.elements, QUAD * items)
-            each += timing.instructions(items, QUAD * PER_LOCAL_ELEMENT * turns) + timing.waits(
-                reads_memory * turns / 2
-            )
-        elif isinstance(stage.root.operator, ops.Reduce):
+            kept = tiling.m0 * tiling.n0 / tiling.slices if keeps_results else 0
+            return barrier + self.products[region].work(tiling) + timing.instructions(items, kept)
+        if stage.root is None:
+            quads = ceiling_divide(sizes.elements, QUAD * items)
+            waits = timing.waits(loads=quads / 2 if reads_memory else 0)
+            return barrier + timing.instructions(items, QUAD * PER_LOCAL_ELEMENT * quads) + waits
+        if isinstance(stage.root.operator, ops.Reduce):
             members = members_for(items, sizes.elements, sizes.combined)
-            turns, steps = (
-                ceiling_divide(sizes.elements * members, items),
-                ceiling_divide(sizes.combined, QUAD * members),
-            )
-            each += timing.instructions(items, turns * (QUAD * PER_LOCAL_ELEMENT * steps + PER_ROW))
-            each += timing.waits(reads_memory * turns * steps / 2, turns * math.ceil(math.log(members, 8)))
-        else:
-            vectors = sizes.elements / dividing(QUAD, sizes.box[1] if len(sizes.box) > 1 else 1)
-            each += timing.instructions(items, timing.PER_STENCIL_TAP * sizes.combined * max(vectors / items, 0.5))
-        return once + each * sizes.turns
+            rows = ceiling_divide(sizes.elements * members, items)
+            quads = ceiling_divide(sizes.combined, QUAD * members)
+            rounds = math.ceil(math.log(members, FAN_IN))
+            waits = timing.waits(loads=rows * quads / 2 if reads_memory else 0, barriers=rows * rounds)
+            return barrier + timing.instructions(items, rows * (QUAD * PER_LOCAL_ELEMENT * quads + PER_ROW)) + waits
+        vectors = sizes.elements / dividing(QUAD, sizes.box[1] if len(sizes.box) > 1 else 1)
+        return barrier + timing.instructions(items, timing.PER_STENCIL_TAP * sizes.combined * max(vectors / items, 0.5))
 
     def _demands(self, items: int, tilings: Mapping[Region, AnyTiling]) -> Iterator[Demand]:
         """As `demands_of` finds them in the program, or more."""
@@ -196,12 +204,11 @@ class Stages:
         for region in self.regions:
             root = region.stage.root
             dtype = (root.output if root else region.stage.sketch.outputs[0]).dtype.arithmetic
-            if region in tilings and isinstance(region.root.operator, ops.Convolve) and region.root.operator.groups > 1:
-                yield Demand(None, dtype, tiles=self.held[region])
-            if region in tilings:
-                yield Demand(
-                    region, dtype, tilings[region].local_elements, tilings[region].partial_elements, self.held[region]
-                )
+            if tiling := tilings.get(region):
+                if isinstance(region.root.operator, ops.Convolve) and region.root.operator.groups > 1:
+                    # Its tiles outlive each turn of the loop over groups.
+                    yield Demand(None, dtype, tiles=self.held[region])
+                yield Demand(region, dtype, tiling.local_elements, tiling.partial_elements, self.held[region])
             else:
                 exchanged = items if root and isinstance(root.operator, ops.Reduce) else 0
                 yield Demand(region, dtype, exchanged, exchanged, self.held[region])
@@ -211,33 +218,36 @@ class Stages:
         rows, columns = rows_and_columns(region, [own.most for own in box])
         groups = index.largest(product.groups) if product.sliding else 1
         problem = Problem(
-            1,
-            rows,
-            (columns,),
-            sizes.combined * groups,
-            product.taps,
-            dividing(QUAD, product.channels),
-            product.dtype.arithmetic.size,
+            groups=1,
+            rows=rows,
+            columns=(columns,),
+            depth=sizes.combined * groups,
+            taps=product.taps,
+            piece=dividing(QUAD, product.channels),
+            element_bytes=product.dtype.arithmetic.size,
         )
-        packed, is_carried = is_packed(self.job, region.root), region.phase is Phase.CARRIED
-        task = None
-        if self.on_tensor_cores and (instruction := instruction_for(self.job, region.root)):
-            left, right = (side_of(self.job, region.stage.sketch, region.root, side, instruction) for side in (0, 1))
-            sources = region.stage.sketch.part(region.root.inputs[:1]).inputs or region.root.inputs[:1]
-            is_stored = self.job.sketch.producers.keys().isdisjoint(sources)
-            # The stage's other work is priced apart.
-            sides = (side._replace(operations=0) for side in (left._replace(is_copy=left.is_copy and is_stored), right))
-            task = Task(problem, instruction, next(sides), next(sides), 0, 0, 0)
         return ProductShape(
             rows,
             max(columns // groups, 1),
             problem,
-            self._is_left_in_place(region),
-            packed,
-            is_carried,
-            not box[product.column_axis].is_fixed,
-            task,
+            left_in_place=self._is_left_in_place(region),
+            is_packed=is_packed(self.job, region.root),
+            is_carried=region.phase is Phase.CARRIED,
+            is_cut=not box[product.column_axis].is_fixed,
+            mma=self._mma_problem(region, problem) if self.on_tensor_cores else None,
         )
+
+    def _mma_problem(self, region: Region, sizes: Problem) -> MmaProblem | None:
+        """Without the stage's prologues, epilogue and traffic, which are priced apart."""
+        root, sketch = region.root, region.stage.sketch
+        instruction = instruction_for(self.job, root)
+        if instruction is None:
+            return None
+        left, right = (side_of(self.job, sketch, root, side, instruction)._replace(operations=0) for side in (0, 1))
+        sources = sketch.part(root.inputs[:1]).inputs or root.inputs[:1]
+        is_stored = self.job.sketch.producers.keys().isdisjoint(sources)
+        left = left._replace(is_copy=left.is_copy and is_stored)
+        return MmaProblem(sizes, instruction, left, right, result_operations=0, result_bytes=0, memory_seconds=0)
 
     def _is_left_in_place(self, region: Region) -> bool:
         """Whether the left operand is a held tile that can be read four steps of depth at a time."""
@@ -248,12 +258,12 @@ class Stages:
         holder = next((other for other in self.regions if source in other.stage.held), None)
         if holder is None or not all(map(is_floating, nodes)):
             return False
-        is_innermost = memory_order(self.tiling.regions.regions, holder, False)[-1] == (
-            1 if product.sliding else operand.rank - 1
-        )
-        return product.channels % QUAD == 0 or (
-            not nodes and is_innermost and product.taps == 1 and (not product.sliding or product.groups == 1)
-        )
+        if product.channels % QUAD == 0:
+            return True
+        # Otherwise the last quad overruns the depth, which must then end in the padding of the tile's rows.
+        depth_axis = 1 if product.sliding else operand.rank - 1
+        is_innermost = memory_order(self.tiling.regions.regions, holder)[-1] == depth_axis
+        return not nodes and is_innermost and product.taps == 1 and (not product.sliding or product.groups == 1)
 
 
 @lru_cache(maxsize=1 << 14)
@@ -262,7 +272,7 @@ def _best_tiling(
 ) -> AnyTiling | None:
     """`held` counts the bytes of all tiles, and `before` those that are live when this product starts."""
     problem, found = shape.problem, []
-    for tiling in _warp_tilings(shape, items) if shape.task else _item_tilings(shape, items):
+    for tiling in _warp_tilings(shape, items) if shape.mma else _item_tilings(shape, items):
         needed = max(
             before + tiling.local_elements * problem.element_bytes,
             held + tiling.partial_elements * problem.element_bytes,
@@ -278,18 +288,15 @@ def _best_tiling(
 
 
 def _item_tilings(shape: ProductShape, items: int) -> Iterator[AnyTiling]:
-    across = [
-        count
-        for count in (1, 2, 4, 8, 16, 32, 64, 128)
-        if shape.columns / 4 <= QUAD * count < 2 * shape.columns or count == 1
-    ]
-    for column_items, slices, k0 in combinations(
-        across, (1,) if shape.is_carried else (1, 2, 4, 8, 16), (4, 8, 16, 32)
-    ):
+    # A work-item has from one to four quads of columns, and most work-items have some.
+    counts = (2, 4, 8, 16, 32, 64, 128)
+    across = [1, *(count for count in counts if shape.columns / 4 <= QUAD * count < 2 * shape.columns)]
+    slicings = (1,) if shape.is_carried else (1, 2, 4, 8, 16)
+    for column_items, slices, k0 in itertools.product(across, slicings, (4, 8, 16, 32)):
         depth = k0 * slices
         if column_items * slices > items or (depth >= 2 * shape.problem.depth and depth > QUAD):
             continue
-        tiling = shape.tiling(items, column_items, slices, k0)
+        tiling = shape.tiling(items, Division(column_items, slices, k0))
         assert isinstance(tiling, GroupTiling)
         fetched = (tiling.rows * tiling.stages_left + tiling.columns * tiling.stages_right) * depth
         if tiling.m0 <= MOST_ROWS_PER_ITEM and fetched <= MOST_FETCHED * items:
@@ -297,10 +304,9 @@ def _item_tilings(shape: ProductShape, items: int) -> Iterator[AnyTiling]:
 
 
 def _warp_tilings(shape: ProductShape, items: int) -> Iterator[AnyTiling]:
-    for column_warps, deep in combinations((1, 2, 4, 8), (1, 2, 4)):
+    for column_warps, deep in itertools.product((1, 2, 4, 8), (1, 2, 4)):
         if WARP * column_warps <= items:
-            tiling = shape.tiling(items, column_warps, 1, deep * WORDS_DEEP)
-            if (
-                deep == 1 or tiling.depth < 2 * shape.problem.depth
-            ) and tiling.rows * tiling.depth <= MOST_FETCHED * items:
+            tiling = shape.tiling(items, Division(column_warps, 1, deep * WORDS_DEEP))
+            is_too_deep = deep > 1 and tiling.depth >= 2 * shape.problem.depth
+            if not is_too_deep and tiling.rows * tiling.depth <= MOST_FETCHED * items:
                 yield tiling

@@ -1,21 +1,20 @@
 """Configs and prices for pooling, LRN's window and depthwise convolution."""
 
+import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from itertools import product as combinations
 from typing import Self
 
 from sketchfuse.ir import index
 from sketchfuse.ir.builder import Builder
-from sketchfuse.ir.fusion.placement import Form
-from sketchfuse.ir.fusion.stencil import Stencil, is_stencil
+from sketchfuse.ir.fusion.stencil import Stencil
 from sketchfuse.ir.fusion.verdict import Verdict
 from sketchfuse.ir.graph import Value
 
 from .. import cost
 from ..kernels.accesses import Views, in_memory_order
-from ..kernels.stencil import pack_taps, slides_along, whole_window, window_accesses, window_grid
+from ..kernels.stencil import is_one_stencil, pack_taps, slides_along, whole_window, window_accesses, window_grid
 from ..schedule import Job, Tensors, within
 from ..tile.operations import TileProgram, Window
 from .configs import Teams
@@ -33,7 +32,7 @@ class SlidingWindow(DeviceSchedule):
 
     @classmethod
     def suits(cls, job: Job) -> bool:
-        return job.form in (Form.WINDOW, Form.PRODUCT) and is_stencil(job.sketch.roots[0]) and job.leaves_tile_open
+        return is_one_stencil(job)
 
     @classmethod
     def candidates(cls, job: Job) -> Iterable[Self]:
@@ -43,7 +42,9 @@ class SlidingWindow(DeviceSchedule):
         tiles = [(4, device.vector_lanes), (2, device.vector_lanes), (2, 1), (1, 1)]
         tiles.sort(key=lambda tile: tile != (1, 1) and tile[0] * tile[1] > share)
         if device.is_in_stretch:
-            tiles = sorted(combinations((1, 2, 3, 4), (1, 2, 4)), key=lambda tile: _latency(job, *tile))[: len(tiles)]
+            tiles = sorted(itertools.product((1, 2, 3, 4), (1, 2, 4)), key=lambda tile: _latency(job, *tile))[
+                : len(tiles)
+            ]
         return [cls(*tile, usual_group_size(job)) for tile in tiles]
 
     def check(self, job: Job) -> Verdict:
@@ -64,7 +65,7 @@ class SlidingWindow(DeviceSchedule):
         return pack_taps(builder, Stencil.of(job.sketch.roots[0]))
 
     def program(self, job: Job, tensors: Tensors) -> TileProgram:
-        window = whole_window(job.sketch, next(iter(tensors.packed), None))
+        window = whole_window(job.sketch, tensors.weights)
         window = arranged(window, tensors.views, self.lanes)
         runs = [axis for axis in window.axes[:-1] if slides_along(window, axis)]
         sizes = {window.lanes.variable: window.lanes.width} if window.lanes else {}
@@ -88,6 +89,7 @@ def _latency(job: Job, pixels: int, lanes: int) -> float:
 
 def arranged(window: Window, views: Views, lanes: int) -> Window:
     """With its axes as they lie in the largest tensor that it reads, and lanes along the innermost unless it slides."""
-    axes = in_memory_order(window.axes, window_accesses(window, views)[0])
+    reads, _ = window_accesses(window, views)
+    axes = in_memory_order(window.axes, reads)
     has_lanes = axes and not slides_along(window, axes[-1])
     return replace(window, axes=axes, lanes=lanes_along(axes[-1], lanes) if has_lanes else None)

@@ -20,6 +20,7 @@ from ..step import Step
 from ..target.device import DeviceProfile
 from ..view import Storage, View
 from .limits import INT_BYTES, POINTER_BYTES, SPARE_ARGUMENTS, STRETCH_LOCAL_BYTES, DeviceSchedule
+from .tensor_cores import CELL_BYTES
 
 _CONSTANTS = (Space.WEIGHT, Space.PREPARED)
 """The runtime keeps these in one buffer."""
@@ -53,27 +54,26 @@ def join_stretches(
     symbols: Sequence[Symbol],
 ) -> tuple[list[Kernel], list[OpenClSource]]:
     """The kernels with their launches redirected, and the sources that they then need."""
-    names = {name: overlaps for stretch in stretches for name, overlaps in _overlaps(stretch, views, arena)}
-    launches = [launch for kernel in kernels if kernel.name in names for launch in _launches(kernel)]
+    overlapping = {name: overlaps for stretch in stretches for name, overlaps in _overlaps(stretch, views, arena)}
+    launches = [launch for kernel in kernels if kernel.name in overlapping for launch in _launches(kernel)]
     if not launches:
         return list(kernels), list(sources)
     by_function = {source.functions[0]: source for source in sources}
     parts = {launch.function: launch for launch in launches}
-    buffers = {
-        (each.space, each.number) for launch in launches for each in launch.arguments if each.space not in _CONSTANTS
-    }
+    arguments = (argument for launch in launches for argument in launch.arguments)
+    buffers = {(argument.space, argument.number) for argument in arguments if argument.space not in _CONSTANTS}
     source = _source([(by_function[name], launch) for name, launch in parts.items()], 1 + len(buffers), symbols)
     numbers = {name: number for number, name in enumerate(parts, 1)}
 
     def redirected(kernel: Kernel) -> Kernel:
         first, *later = (
-            replace(each, function=source.functions[0], part=numbers[each.function]) for each in _launches(kernel)
+            replace(launch, function=source.functions[0], part=numbers[launch.function]) for launch in _launches(kernel)
         )
-        return replace(kernel, launches=(replace(first, overlaps=names[kernel.name]), *later))
+        return replace(kernel, launches=(replace(first, overlaps=overlapping[kernel.name]), *later))
 
-    joined = [redirected(kernel) if kernel.name in names else kernel for kernel in kernels]
+    joined = [redirected(kernel) if kernel.name in overlapping else kernel for kernel in kernels]
     used = {launch.function for kernel in joined for launch in kernel.launches}
-    return joined, [source, *(each for each in sources if each.functions[0] in used)]
+    return joined, [source, *(other for other in sources if other.functions[0] in used)]
 
 
 def _overlaps(
@@ -121,11 +121,11 @@ def _source(
         enter = "" if "sf_enter" in source.as_part else "sf_enter(&gate); "
         call = f"{launch.function}_part({arguments}); {settle}"
         cases.append(f"    case {number}: {enter}SF_EACH_GROUP({groups}) {{ {call} }} break;")
-    first_launch = parts[0][1]
+    _, first_launch = parts[0]
     text = Template((Path(__file__).parent / "stretch.cl").read_text("utf-8")).safe_substitute(
         parts="".join(source.as_part for source, _ in parts),
         items=first_launch.group_size[0],
-        cells=1 + max(launch.local_bytes for _, launch in parts) // 16,
+        cells=1 + max(launch.local_bytes for _, launch in parts) // CELL_BYTES,
         buffer_count=buffers,
         parameters=", ".join(
             (*(f"int {size}" for size in sizes.values()), *(f"__global uchar *buffer{at}" for at in range(buffers)))

@@ -15,6 +15,8 @@ CELL_BYTES = 16
 """Operands move between memories in cells of this size."""
 FRAGMENT = 16
 """A warp's rows and columns come in multiples of this: one instruction's rows, and two instructions' columns."""
+ROW_LANES, COLUMN_LANES = 8, 4
+"""How a warp's lanes lie over the results of one instruction."""
 WORDS_DEEP = 8
 """Of one instruction, in words of 4 bytes."""
 WARP_GROUP = 4
@@ -32,6 +34,7 @@ class MatrixInstruction:
     name: str
     operand: DType
     """The left one, as it lies in memory."""
+    right: DType
 
     @property
     def cell(self) -> int:
@@ -42,14 +45,23 @@ class MatrixInstruction:
     def depth(self) -> int:
         return 2 * self.cell
 
+    @property
+    def has_wgmma(self) -> bool:
+        """Whether we also have it as a `wgmma`."""
+        return self.operand.is_float
+
+    @property
+    def can_transpose(self) -> bool:
+        """Whether its right operand can be read from cells that run along the columns."""
+        return self.operand.is_float
+
     def __str__(self) -> str:
         return self.name
 
 
-F16 = MatrixInstruction("f16", DType.F16)
-TF32 = MatrixInstruction("tf32", DType.F32)
-BYTES = MatrixInstruction("bytes", DType.U8)
-"""Its right operand is signed."""
+F16 = MatrixInstruction("f16", DType.F16, DType.F16)
+TF32 = MatrixInstruction("tf32", DType.F32, DType.F32)
+BYTES = MatrixInstruction("bytes", DType.U8, DType.I8)
 
 
 def instruction_for(job: Job, root: Node) -> MatrixInstruction | None:
@@ -65,3 +77,8 @@ def instruction_for(job: Job, root: Node) -> MatrixInstruction | None:
     # TF32 holds every bfloat16. A single row waits only for its weights, so rounding it would gain nothing.
     may_round = dtype == DType.F32 and device.allows_tf32 and Product.of(root).rows != 1
     return TF32 if dtype == DType.BF16 or may_round else None
+
+
+def twin_bytes(device: DeviceProfile, items: int) -> int:
+    """Twins pass registers from lane to lane through local memory."""
+    return 32 * items if device.twins else 0

@@ -1,8 +1,9 @@
 """Searches for the best ways to divide one product among work-items."""
 
+import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
-from itertools import product as combinations
 
 from ..target.device import DeviceProfile
 from . import timing
@@ -33,7 +34,7 @@ def best_direct(
 @lru_cache(maxsize=1024)
 def best_staged(device: DeviceProfile, problem: Problem, most_splits: int) -> list[tuple[GroupTiling, int]]:
     """Each with the number of work-groups that share the depth."""
-    found = (config for config in _staged(device, problem) if config[1] <= most_splits)
+    found = ((tiling, splits) for tiling, splits in _staged(device, problem) if splits <= most_splits)
     return sorted(found, key=lambda config: timing.tiled_seconds(device, problem, *config))[:CONFIGS_KEPT]
 
 
@@ -43,12 +44,12 @@ def _direct(
     heights = [m0 for m0 in ((1, 2, 3, 4, 5, 6) if device.is_cpu else (1, 2, 4, 8)) if m0 <= problem.rows]
     breadths = [n0 for n0 in (1, 2, 4, 8, 16) if n0 < 2 * max(problem.columns) and n0 <= 2 * device.vector_lanes]
     breadths = [n0 for n0 in breadths if n0 >= QUAD] or ([QUAD] if image else breadths[-1:])
-    tiles = [(m0, n0, USUAL_STEP) for m0, n0 in combinations(heights, breadths) if m0 * n0 <= device.accumulators]
+    tiles = [(m0, n0, USUAL_STEP) for m0, n0 in itertools.product(heights, breadths) if m0 * n0 <= device.accumulators]
     slicings = (1, 2, 4, 8, 16, 32, 64, 128) if device.fast_local_memory else (1,)
     # A CPU runs a group's items one after another, so a wide panel only spreads each one's weights over more lines.
     shapes = ((1, 2, 4), (1,)) if device.is_cpu else ((1, 2, 4, 8, 16, 32), (1, 2, 4, 8, 16))
     for m0, n0, k0 in [descriptor] if descriptor else tiles:
-        for row_items, column_items, slices in combinations(*shapes, slicings):
+        for row_items, column_items, slices in itertools.product(*shapes, slicings):
             items = row_items * column_items * slices
             fills_stretch = device.is_in_stretch and items == device.stretch_items
             if (
@@ -64,12 +65,12 @@ def _direct(
 def _staged(device: DeviceProfile, problem: Problem) -> Iterator[tuple[GroupTiling, int]]:
     shapes = [(m0, n0) for m0, n0 in REGISTER_TILES if m0 * n0 <= device.accumulators]
     room = device.local_memory_bytes // problem.element_bytes
-    for (m0, n0), row_items, column_items in combinations(shapes, (2, 4, 8, 16, 32), (2, 4, 8, 16)):
+    for (m0, n0), row_items, column_items in itertools.product(shapes, (2, 4, 8, 16, 32), (2, 4, 8, 16)):
         rows, columns = m0 * row_items, n0 * column_items
         if rows >= 2 * problem.rows or columns >= 2 * max(problem.columns):
             continue
         blocks = problem.blocks(rows, columns)
-        for items, k0 in combinations((64, 128, 256, 512), (4, 8, 16, 32)):
+        for items, k0 in itertools.product((64, 128, 256, 512), (4, 8, 16, 32)):
             slices = items // (row_items * column_items)
             depth = k0 * slices
             if (
@@ -78,14 +79,13 @@ def _staged(device: DeviceProfile, problem: Problem) -> Iterator[tuple[GroupTili
                 or not 4 <= (rows + columns) * depth / items <= MOST_FETCHED
             ):
                 continue
+            shape = GroupTiling(m0, n0, k0, row_items, column_items, slices, stages_left=True, stages_right=True)
             copies = (2, 1) if depth < problem.depth else (1,)
-            tilings = (
-                GroupTiling(m0, n0, k0, row_items, column_items, slices, QUAD, True, True, buffers)
-                for buffers in copies
-            )
+            tilings = (replace(shape, buffers=buffers) for buffers in copies)
             tiling = next((tiling for tiling in tilings if tiling.local_elements <= room), None)
-            for splits in SPLITS if tiling else ():
+            if tiling is None:
+                continue
+            for splits in SPLITS:
                 if splits > 1 and (blocks * splits > 4 * device.compute_units or 2 * depth * splits > problem.depth):
                     break
-                assert tiling is not None
                 yield tiling, splits

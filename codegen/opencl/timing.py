@@ -26,6 +26,10 @@ SERIAL_STEP_SECONDS = 2e-8
 """What a step takes in a loop that too few work-items run to hide its latency."""
 SLOWEST_CYCLE_SECONDS = 1.2e-9
 REGISTERS = 65536
+MOST_ITEM_REGISTERS = 255
+"""Of a compute unit, and of one work-item."""
+OTHER_REGISTERS = 40
+"""What a work-item needs for addresses and counters."""
 MOST_RESIDENT_ITEMS = 2048
 MOST_RESIDENT_GROUPS = 32
 LOCAL_MEMORY_PER_LIMIT = 6
@@ -151,14 +155,13 @@ def dot_work(problem: Problem, tile: GroupTiling) -> Work:
 
 def dot_registers(problem: Problem, tile: GroupTiling) -> float:
     lefts, rights = _fetches(problem, tile)
-    return tile.m0 * tile.n0 + tile.width * (tile.m0 + rights) + (problem.piece + 2) * lefts + 40
+    return tile.m0 * tile.n0 + tile.width * (tile.m0 + rights) + (problem.piece + 2) * lefts + OTHER_REGISTERS
 
 
 def staged_seconds(device: DeviceProfile, groups: int, needs: Needs, work: Work) -> float:
     """For a kernel that works through local memory."""
-    seconds = kernel_seconds(
-        device, groups, needs, work + Work(ISSUE * ceiling_divide(needs.items, WARP) * PER_ITEM, START)
-    )
+    starting = Work(ISSUE * ceiling_divide(needs.items, WARP) * PER_ITEM, START)
+    seconds = kernel_seconds(device, groups, needs, work + starting)
     return seconds if device.fast_local_memory else SLOW_LOCAL_MEMORY * seconds
 
 
@@ -171,28 +174,39 @@ def tiled_seconds(device: DeviceProfile, problem: Problem, tile: GroupTiling, sp
 
 
 def direct_seconds(device: DeviceProfile, problem: Problem, tile: GroupTiling) -> float:
-    k0, groups, steps = tile.k0, problem.blocks(tile.rows, tile.columns), ceiling_divide(problem.depth, tile.depth)
-    lefts, rights = k0 * tile.m0 / problem.piece, k0 * tile.vectors
     if device.is_cpu:
-        # A multiply-add's latency needs eight sums in flight. Weights come from further away for the first row.
-        step = k0 * max(tile.m0 * tile.vectors, 8) + lefts * (4 if problem.taps > 1 else 1)
-        step += k0 * tile.m0 / 4 + rights * (0.25 + 0.5 / tile.row_items)
-        return groups * (tile.items * steps * step + 500) * device.vector_lanes / device.rates.operations
+        return _direct_seconds_on_cpu(device, problem, tile)
+    k0, groups, steps = tile.k0, problem.blocks(tile.rows, tile.columns), ceiling_divide(problem.depth, tile.depth)
+    lefts, rights = _direct_loads(problem, tile)
     warps, sums = ceiling_divide(tile.items, WARP), tile.m0 * tile.n0
-    instructions = sums * k0 + 2 * rights + lefts * (2 + PER_BORDER_TEST * (problem.taps > 1)) + PER_STEP
+    count = sums * k0 + 2 * rights + lefts * (2 + PER_BORDER_TEST * (problem.taps > 1)) + PER_STEP
     if not device.fast_local_memory:
-        instructions += PER_MOBILE_LOAD * (lefts + rights)
+        count += PER_MOBILE_LOAD * (lefts + rights)
     # A warp's load takes a turn for each cache line that it touches.
     slices = min(tile.slices, max(WARP // tile.column_items, 1))
     rows = min(tile.row_items, max(WARP // (tile.column_items * tile.slices), 1))
     lines = lefts * rows * ceiling_divide(slices, 8) + rights * slices
     fetched = (tile.rows + tile.columns) * k0 * tile.slices * problem.element_bytes
     memory = warps * (DIRECT_LOAD * (lefts + rights) + CACHE_LINE * lines)
-    busy = steps * hypot(ISSUE * warps * instructions, memory, FETCHED_BYTE * fetched)
+    busy = steps * hypot(ISSUE * warps * count, memory, FETCHED_BYTE * fetched)
     busy += ISSUE * warps * (_ending(tile) + PER_ITEM) + STORED_BYTE * tile.rows * tile.columns * problem.element_bytes
-    latency = steps * (DIRECT_WAIT * k0 / problem.piece + DEPENDENT_ISSUE * instructions) + START
-    needs = Needs(tile.items, 2 * sums + 40, tile.partial_elements * problem.element_bytes)
+    latency = steps * (DIRECT_WAIT * k0 / problem.piece + DEPENDENT_ISSUE * count) + START
+    needs = Needs(tile.items, 2 * sums + OTHER_REGISTERS, tile.partial_elements * problem.element_bytes)
     return kernel_seconds(device, groups, needs, Work(busy, latency))
+
+
+def _direct_seconds_on_cpu(device: DeviceProfile, problem: Problem, tile: GroupTiling) -> float:
+    groups, steps = problem.blocks(tile.rows, tile.columns), ceiling_divide(problem.depth, tile.depth)
+    lefts, rights = _direct_loads(problem, tile)
+    # A multiply-add's latency needs eight sums in flight. Weights come from further away for the first row.
+    step = tile.k0 * max(tile.m0 * tile.vectors, 8) + lefts * (4 if problem.taps > 1 else 1)
+    step += tile.k0 * tile.m0 / 4 + rights * (0.25 + 0.5 / tile.row_items)
+    return groups * (tile.items * steps * step + 500) * device.vector_lanes / device.rates.operations
+
+
+def _direct_loads(problem: Problem, tile: GroupTiling) -> tuple[float, int]:
+    """How many a work-item makes at each step, of the left and of the right operand."""
+    return tile.k0 * tile.m0 / problem.piece, tile.k0 * tile.vectors
 
 
 def kernel_seconds(device: DeviceProfile, groups: int, needs: Needs, work: Work) -> float:
@@ -213,7 +227,7 @@ def resident_groups(device: DeviceProfile, needs: Needs) -> int:
         return 1
     items, local_bytes = max(needs.items, WARP), LOCAL_MEMORY_PER_LIMIT * device.local_memory_bytes
     resident = min(
-        int(REGISTERS // (min(needs.registers, 255) * items)),
+        int(REGISTERS // (min(needs.registers, MOST_ITEM_REGISTERS) * items)),
         MOST_RESIDENT_ITEMS // items,
         MOST_RESIDENT_GROUPS,
         min(local_bytes, MOST_LOCAL_BYTES) // needs.local_bytes if needs.local_bytes else MOST_RESIDENT_GROUPS,

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Self
 
 from sketchfuse.ir import index
@@ -15,12 +14,12 @@ from sketchfuse.ir.types import DType, TensorType
 
 from ..kernels.winograd import Blocks, in_three_grids, pack_points, point_types
 from ..schedule import Job, Tensors
-from ..tile.operations import TileProgram, configured
+from ..tile.operations import TileProgram
 from ..tile.transforms import Transforms
 from . import timing
 from .configs import QUAD, Teams
 from .limits import dividing, overhead_seconds, profile, usual_group_size
-from .product import Staged, with_tiling
+from .product import Staged, with_item_tiling
 from .tiles import best_staged
 from .timing import Problem
 
@@ -85,8 +84,8 @@ class Winograd(Staged):
 
     def program(self, job: Job, tensors: Tensors) -> TileProgram:
         inputs, products, results = in_three_grids(job.sketch, self._sizes, *tensors.packed, *tensors.temporaries)
-        alone, tiling = Teams(1, usual_group_size(job)), self.tiling(job)
-        products = configured(products, partial(with_tiling, tiling=tiling, views=tensors.views), Teams(tiling.items))
+        alone = Teams(1, usual_group_size(job))
+        products = with_item_tiling(products, self.tiling(job), tensors.views)
         return replace(inputs, config=alone), products, replace(results, config=alone)
 
 

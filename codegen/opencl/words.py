@@ -11,14 +11,14 @@ from sketchfuse.ir.types import DType
 
 from ..kernels.panels import is_packed
 from ..schedule import Job
-from .configs import WORD_BYTES
-from .limits import dividing, profile
+from ..tile.microkernel import WORD_BYTES
+from .limits import divides, profile
 
 
 def takes_words(job: Job) -> bool:
     """Of a lone product, or of siblings."""
     root = job.sketch.roots[0]
-    is_whole = dividing(WORD_BYTES, Product.of(root).channels) == WORD_BYTES
+    is_whole = divides(WORD_BYTES, Product.of(root).channels)
     return profile(job).integer_dot and isinstance(root.operator, BYTE_PRODUCTS) and is_packed(job, root) and is_whole
 
 

@@ -1,6 +1,5 @@
 """One work-group's block of a `dot`: where its operands are, and where its results go."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,15 +8,16 @@ from typing import Generic, TypeVar
 from sketchfuse.ir import index
 from sketchfuse.ir.index import Index
 
-from ...tile.operations import Axis, Dot, Map, Panels, Read, Tile
+from ...tile.microkernel import WORD_BYTES
+from ...tile.operations import Axis, Dot, Map, Panels, Read, Tile, volume
 from ...tir.code import Expr
 from ...tir.lowering import Cell, Point
 from ...tir.opencl import words
 from ...tir.opencl.function import OpenClFunction
 from ...tir.scalar.vector import Vector
 from ...tir.vectors import lanes
-from ..configs import QUAD, WORD_BYTES, GroupTiling, WarpTiling
-from ..limits import dividing
+from ..configs import QUAD, GroupTiling, WarpTiling
+from ..limits import divides, dividing
 from .sharing import guarded
 from .team import Team
 
@@ -34,11 +34,8 @@ class Block(ABC, Generic[Config]):
         self.config: Config = config
         self.dtype, self.elements = dot.result.dtype, team.elements(dot.formula, point)
         self.zero = self.elements.constant(0, self.dtype)
-        self.rows, self.columns, self.depth = (
-            [point.axis(axis) for axis in dot.rows],
-            point.axis(dot.columns),
-            point.axis(dot.depth),
-        )
+        self.rows = [point.axis(axis) for axis in dot.rows]
+        self.columns, self.depth = point.axis(dot.columns), point.axis(dot.depth)
         self.depth_count = self.depth.range.stop - self.depth.range.start
 
     @abstractmethod
@@ -72,11 +69,7 @@ class Block(ABC, Generic[Config]):
 
     def left_at(self, row: Index, piece: Index, width: int) -> tuple[Read, Expr | bool]:
         """Where those elements are, and whether the first exists. Rows past the end repeat the last."""
-        code, here, left = self.code, self.point, self.dot.left
-        positions = row_positions(self.function, self.rows, index.minimum(row, row_count(self.rows) - 1))
-        for axis, position in zip(self.rows, positions, strict=True):
-            extent = axis.variable.extent
-            here = here.at(axis.variable, code.in_range(index.clamp(position, 0, extent - 1), extent, "row"))
+        code, left, here = self.code, self.dot.left, at_nearest_row(self.function, self.point, self.rows, row)
         at = here.at(self.depth.variable, self.depth.range.start + piece * width + lanes(width)).subscripts(left.at)
         borders = zip(at[2:], left.value.shape[2:], strict=True) if self.dot.convolution else ()
         tests = [pair for subscript, extent in borders for pair in ((0, subscript), (subscript + 1, extent))]
@@ -92,7 +85,7 @@ class Block(ABC, Generic[Config]):
         columns = self.point.axis(epilogue.axes[-1])
         extent, number = columns.variable.extent, columns.range.start // width + vector
         positions = row_positions(self.function, self.rows, row)
-        tests = [(row + 1, row_count(self.rows)), (0, number), (vector * width + 1, columns.range.most)]
+        tests = [(row + 1, volume(self.rows)), (0, number), (vector * width + 1, columns.range.most)]
         with code.when(code.at_most(*tests, *within_rows(self.rows, positions))):
             for axis, position in zip(self.rows, positions, strict=True):
                 here = here.at(axis.variable, code.in_range(position, axis.variable.extent))
@@ -106,11 +99,8 @@ class Block(ABC, Generic[Config]):
                 for lane in range(rest if isinstance(rest, int) else width - 1):
                     with guarded(code, whole * width + lane, extent) as column:
                         single = here.with_cells({target: self._lane_of(cell, lane) for target, cell in cells.items()})
-                        self._compute(
-                            epilogue,
-                            single.at(columns.variable, column),
-                            None if result is None else code.shuffle([result], [lane]),
-                        )
+                        element = None if result is None else code.shuffle([result], [lane])
+                        self._compute(epilogue, single.at(columns.variable, column), element)
 
     def _lane_of(self, cell: Cell, lane: int) -> Cell:
         registers, slot = cell
@@ -122,17 +112,15 @@ class Block(ABC, Generic[Config]):
     def within_depth(self, piece: Index, width: int) -> Tests:
         """Tests that a piece starts within the block's depth."""
         first, pieces = self.depth.range.start // width, index.ceiling_divide(self.depth.variable.extent, width)
-        own: Tests = (
-            []
-            if self.depth.is_whole or self.depth_count % self.config.step_elements == 0
-            else [(piece + 1, self.depth_count // width)]
-        )
-        return [(first + piece + 1, pieces), *own]
+        tests: Tests = [(first + piece + 1, pieces)]
+        if not self.depth.is_whole and self.depth_count % self.config.step_elements != 0:
+            tests.append((piece + 1, self.depth_count // width))
+        return tests
 
     def columns_of(self, vector: Index, width: int) -> Index:
         """Those past the end repeat the last."""
         extent = self.columns.variable.extent
-        if dividing(width, extent) != width:
+        if not divides(width, extent):
             return self.clamped_column(vector * width + lanes(width))
         own = index.minimum(vector, index.ceiling_divide(self.columns.range.most, width) - 1)
         return index.minimum(self.columns.range.start // width + own, extent // width - 1) * width + lanes(width)
@@ -192,9 +180,8 @@ class ItemBlock(Block[GroupTiling]):
         panel = self.columns.range.start // right.width - self.point.index(right.first)
         if self.image:
             extent = self.depth.variable.extent
-            pixel = self.image.pixel(
-                panel * (right.width // QUAD) + vector, leading[0] * extent + index.minimum(depth, extent - 1)
-            )
+            x, y = panel * (right.width // QUAD) + vector, leading[0] * extent + index.minimum(depth, extent - 1)
+            pixel = self.image.pixel(x, y)
             return self.code.select(is_inside, pixel, self.zero)
         packed = self.function.tensor(right.tensor)
         return self.or_zeros(
@@ -230,10 +217,6 @@ def item_block(team: Team, dot: Dot, point: Point) -> ItemBlock:
     return (WordBlock if dot.config.words else ItemBlock)(team, dot, point)
 
 
-def row_count(rows: Sequence[Axis]) -> int:
-    return math.prod(axis.range.most for axis in rows)
-
-
 def row_positions(function: OpenClFunction, rows: Sequence[Axis], row: Index) -> list[Index]:
     """Along each side of a box of rows."""
     counts = [axis.range.most for axis in rows]
@@ -250,3 +233,12 @@ def within_rows(rows: Sequence[Axis], positions: Sequence[Index]) -> Tests:
             # Lines of an image whose width has a range take fewer rows than their bound.
             tests.append((position + 1, axis.range.stop))
     return tests
+
+
+def at_nearest_row(function: OpenClFunction, point: Point, rows: Sequence[Axis], row: Index) -> Point:
+    """A row beyond the box or the tensor stands for the nearest within them."""
+    positions = row_positions(function, rows, index.minimum(row, volume(rows) - 1))
+    for axis, position in zip(rows, positions, strict=True):
+        extent = axis.variable.extent
+        point = point.at(axis.variable, function.code.in_range(index.clamp(position, 0, extent - 1), extent, "row"))
+    return point

@@ -11,10 +11,10 @@ from ...tile.operations import Place, Tile, tiles_written
 from ...tir.code import Expr
 from ...tir.memory import Registers
 from ...tir.vectors import lanes
-from ..configs import QUAD, pitch_of
+from ..configs import FAN_IN, QUAD, pitch_of
 from ..limits import dividing
 from .block import ItemBlock
-from .sharing import FAN_IN, fold, guarded, remaining, rounds, shared_loop
+from .sharing import fold, guarded, remaining, rounds, shared_loop
 
 
 def multiply(block: ItemBlock, carried: Mapping[Tile, Registers]) -> None:
@@ -22,9 +22,9 @@ def multiply(block: ItemBlock, carried: Mapping[Tile, Registers]) -> None:
     steps = index.ceiling_divide(block.depth_count, config.step_elements)
     sums = _Sums(block, steps * config.k0)
     if config.stages_right:
-        is_settled = _add_staged(block, sums, steps)
+        ends_on_barrier = _add_staged(block, sums, steps)
         overlays_blocks = config.slices > 1 or any(target.place is Place.SCRATCH for target in tiles_written(dot))
-        if overlays_blocks and not is_settled:
+        if overlays_blocks and not ends_on_barrier:
             code.barrier()
     else:
         _add_direct(block, sums, steps)
@@ -57,10 +57,9 @@ class _Sums:
         """`left` gives `depth` lanes for a row of the block, and `right` a vector for one of those lanes."""
         block, code, config, totals = self.block, self.code, self.config, self._halves or self.totals
         converted = block.function.halves if self._halves else code.bind
-        lefts = self._gather("left", config.m0, depth, lambda row: left(block.own_row(row)))
+        lefts = self._gather("left", config.m0, depth, block.own_row, left)
         for lane in range(depth):
-            read = partial(right, lane)
-            rights = self._gather("right", config.vectors, config.width, lambda vector: read(block.own_vector(vector)))  # noqa: B023
+            rights = self._gather("right", config.vectors, config.width, block.own_vector, partial(right, lane))
             with (
                 code.loop("row", config.m0, unroll=True) as row,
                 code.loop("vector", config.vectors, unroll=True) as vector,
@@ -81,17 +80,20 @@ class _Sums:
         with self.block.own_results() as (_, _, slot):
             self.totals[slot] = self.totals[slot] + function.floats(halves[slot])
 
-    def _gather(self, name: str, count: int, width: int, read: Callable[[Index], Expr]) -> Registers:
+    def _gather(
+        self, name: str, count: int, width: int, own: Callable[[Index], Index], read: Callable[[Index], Expr]
+    ) -> Registers:
+        """Reads the work-item's `own` rows, or vectors, of the block."""
         registers = self.block.function.registers(name, self.block.dtype, count, width)
         with self.code.loop(name, count, unroll=True) as number:
-            registers[number] = read(number)
+            registers[number] = read(own(number))
         return registers
 
 
 def _add_direct(block: ItemBlock, sums: _Sums, steps: Dimension) -> None:
     code, config = block.code, block.config
-    width = QUAD if config.left_overruns else dividing(dividing(12, config.k0), block.channels)
-    width = width if width <= QUAD else dividing(QUAD, width)
+    # The left operand is read in pieces that lie within one step, and within one tap.
+    width = QUAD if config.left_overruns else _piece_width(dividing(config.k0, block.channels))
     with code.loop("step", steps) as step:
         with (
             sums.in_half_precision() if config.halves else nullcontext(),
@@ -104,6 +106,11 @@ def _add_direct(block: ItemBlock, sums: _Sums, steps: Dimension) -> None:
                 width,
             )
         sums.pairwise.advance(config.k0)
+
+
+def _piece_width(length: int) -> int:
+    """A factor of `length`: 4 or 2 if possible, and otherwise 3, as for the channels of a colour image."""
+    return next(width for width in (QUAD, 2, 3, 1) if length % width == 0)
 
 
 def _add_staged(block: ItemBlock, sums: _Sums, steps: Dimension) -> bool:
@@ -169,18 +176,16 @@ class _Staging:
 
     def put(self, copy: Index) -> None:
         with self._share(*self.right_shape) as (number, depth, column):
-            at = (
-                (depth * QUAD + lanes(QUAD), column)
-                if self.config.right_along_depth
-                else (depth, column * QUAD + lanes(QUAD))
-            )
-            self.right.store((copy, *at), self.rights[number])
+            if self.config.right_along_depth:
+                self.right.store((copy, depth * QUAD + lanes(QUAD), column), self.rights[number])
+            else:
+                self.right.store((copy, depth, column * QUAD + lanes(QUAD)), self.rights[number])
         if self.config.stages_left:
             with self._share(*self.left_shape) as (number, row, piece):
                 self.left.store((copy, row, piece * self.width + lanes(self.width)), self.lefts[number])
 
     def _turns(self, height: int, breadth: int) -> int:
-        return len(range(0, height * breadth, self.config.items))
+        return index.ceiling_divide(height * breadth, self.config.items)
 
     @contextmanager
     def _share(self, height: int, breadth: int) -> Iterator[tuple[Index, Index, Index]]:
@@ -203,9 +208,9 @@ def _add_slices(block: ItemBlock, totals: Registers, finish: Callable[[Index, In
     with block.own_results() as (row, vector, slot):
         partials.store([block.slice * count + row * per_row + vector], totals[slot])
     code.barrier()
-    for left in rounds(config.slices):
-        with shared_loop(code, left * count, item, config.items, unroll=True) as place:
-            parts = partials.carve(partials.address([place]), left * count * width)
+    for survivors in rounds(config.slices):
+        with shared_loop(code, survivors * count, item, config.items, unroll=True) as place:
+            parts = partials.carve(partials.address([place]), survivors * count * width)
             partials.store([place], fold(code, FAN_IN, parts.load, add))
         code.barrier()
     with shared_loop(code, count, item, config.items, unroll=True) as place:

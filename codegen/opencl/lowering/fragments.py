@@ -1,16 +1,14 @@
 """A pipeline whose tiles all stay in registers. Each warp takes some rows through every stage.
 
-Every tile is laid out as the results of a matrix instruction are. `opencl/fragments.py` has checked that each
+Every tile is laid out as the results of a matrix instruction are. `opencl/lane_locality.py` has checked that each
 operation touches only the elements of a tile that lie at its own row and column, which the same lane holds.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from sketchfuse.ir import index
 from sketchfuse.ir.fusion.tiling import count_of
-from sketchfuse.ir.index import Index, Variable
+from sketchfuse.ir.index import Index
 from sketchfuse.ir.types import DType
 
 from ...tile import operations as tile
@@ -20,11 +18,11 @@ from ...tir.lowering import Point
 from ...tir.memory import Registers, StridedArray
 from ...tir.opencl import nvidia
 from ..configs import QUAD, RowWarps, WarpTiling
-from ..fragments import rows_and_columns
+from ..lane_locality import row_and_column_axes
 from ..tensor_cores import FRAGMENT, TF32_ROUNDING
-from .block import row_count
 from .mma import add_pair, as_rows, right_fragments, zeroed_sums
-from .operands import Operand, ring
+from .operands import Operand
+from .ring import Ring, Source
 from .team import Team
 from .warps import Box, Lane, Slot, Slots, WarpBlock
 
@@ -55,11 +53,8 @@ class Fragments:
         self.dots = [operation for operation in tile.operations(grid.body) if isinstance(operation, tile.Dot)]
         assert isinstance(self.dots[0].config, WarpTiling)
         self.lane = Lane.of(team, self.dots[0].config)
-        self.tiles: dict[Tile, Registers] = {}
-        for operation in tile.operations(grid.body):
-            for target in tile.tiles_written(operation):
-                if target.place is Place.REGISTERS and target not in self.tiles:
-                    self.tiles[target] = self._registers(target)
+        written = tile.tiles_written_in(grid.body)
+        self.tiles = {target: self._registers(target) for target in written if target.place is Place.REGISTERS}
 
     def lower(self, body: tuple[tile.Statement, ...], point: Point) -> None:
         for statement in body:
@@ -77,7 +72,7 @@ class Fragments:
 
     def _without_operands(self, operation: tile.Statement, point: Point) -> None:
         if isinstance(operation, tile.Map):
-            box = Box(self.team, self.lane, point, *rows_and_columns(operation.axes, self.rows))
+            box = Box(self.team, self.lane, point, *row_and_column_axes(operation.axes, self.rows))
             box.compute(operation, box.slots(self.tiles))
         else:
             assert isinstance(operation, tile.Reduce)
@@ -89,52 +84,46 @@ class Fragments:
             registers = self.tiles[carried.tile]
             with code.loop("slot", registers.count, unroll=True) as slot:
                 registers[slot] = self.function.elements.constant(carried.initial, carried.tile.dtype)
-        counters = [leaf for leaf in index.leaves(loop.counter) if isinstance(leaf, Variable)]
 
         def at_turn(turn: Index) -> Point:
-            return point.at(counters[0], turn) if counters else point
+            return point.at(loop.variable, turn) if loop.variable else point
 
         def block_at(dot: tile.Dot, turn: Index) -> tuple[WarpBlock, Index]:
             return WarpBlock(self.team, dot, at_turn(turn)), 0
 
         rights: dict[tile.Dot, Operand] = {}
         for dot in self.dots:
-            offset = sum(operand.lines * operand.cells for operand in rights.values())
-            rights[dot] = Operand(WarpBlock(self.team, dot, point), False, offset)
-        written = {target for operation in tile.operations(loop.body) for target in tile.tiles_written(operation)}
-        fixed = [dot for dot in self.dots if dot.depth.is_whole and written.isdisjoint(dot.formula.tiles)]
-        lefts: dict[tile.Dot, Registers] = {}
-
-        def read_fixed() -> None:
-            lefts.update({dot: self._left(WarpBlock(self.team, dot, point)) for dot in fixed})
+            offset = sum(operand.size for operand in rights.values())
+            rights[dot] = Operand(WarpBlock(self.team, dot, point), is_left=False, offset=offset)
+        turns = count_of(loop.counter)
+        ring = Ring([Source(rights[dot], partial(block_at, dot)) for dot in self.dots], turns)
+        ring.fill()
+        # A left operand that is the same at every turn is read once, while the first chunks are on their way.
+        written = set(tile.tiles_written_in(loop.body))
+        fixed = (dot for dot in self.dots if dot.depth.is_whole and written.isdisjoint(dot.formula.tiles))
+        lefts = {dot: self._left(WarpBlock(self.team, dot, point)) for dot in fixed}
 
         def run(turn: Index, start: Index) -> None:
             with code.when(self._has_rows(point)):
-                run_body(turn, start)
+                for operation in loop.body:
+                    if isinstance(operation, tile.Dot):
+                        block = WarpBlock(self.team, operation, at_turn(turn))
+                        left = lefts[operation] if operation in lefts else self._left(block)
+                        self._multiply(block, left, rights[operation], start)
+                    else:
+                        self._without_operands(operation, at_turn(turn))
 
-        def run_body(turn: Index, start: Index) -> None:
-            for operation in loop.body:
-                if isinstance(operation, tile.Dot):
-                    block = WarpBlock(self.team, operation, at_turn(turn))
-                    left = lefts[operation] if operation in fixed else self._left(block)
-                    self._multiply(block, left, partial(right_fragments, rights[operation], self.lane, start))
-                else:
-                    self._without_operands(operation, at_turn(turn))
-
-        turns = count_of(loop.counter)
         # Apart from the others, a short last chunk leaves them free of tests.
-        is_short = any(
-            isinstance(extent := axis.variable.extent, int) and extent % axis.range.most
-            for dot in self.dots
-            for axis in (dot.columns, dot.depth)
-        )
-        operands = [(rights[dot], partial(block_at, dot)) for dot in self.dots]
-        ring(operands, turns, lambda *_: None, run, is_short and isinstance(turns, int) and turns > 1, read_fixed)
+        ring.run(run, peels_last=isinstance(turns, int) and turns > 1 and self._has_short_chunk())
+
+    def _has_short_chunk(self) -> bool:
+        axes = (axis for dot in self.dots for axis in (dot.columns, dot.depth))
+        return any(isinstance(axis.variable.extent, int) and axis.variable.extent % axis.range.most for axis in axes)
 
     def _has_rows(self, point: Point) -> Expr | bool:
         """A warp with none only helps to fetch. Twins need every warp to make the same calls."""
         first, (outer, *inner) = self.lane.first_row(0), map(point.axis, self.dots[0].rows)
-        position = outer.range.start + first // row_count(inner)
+        position = outer.range.start + first // tile.volume(inner)
         return self.function.profile.twins or self.code.at_most(
             (first + 1, self.rows), (position + 1, outer.variable.extent)
         )
@@ -144,12 +133,15 @@ class Fragments:
         code, dot, config = self.code, block.dot, block.config
         box, fragments = Box(self.team, self.lane, block.point, dot.rows, dot.depth), config.warp_rows // FRAGMENT
         values = self.function.registers("operand", DType.F32, config.m0 * box.vectors, config.width)
-        with code.loop("row", config.m0, unroll=True) as row, code.loop("vector", box.vectors, True) as vector:
+        with code.loop("row", config.m0, unroll=True) as row, code.loop("vector", box.vectors, unroll=True) as vector:
             here = box.at(box.slot(self.tiles, row, vector))
             element = self.team.elements(dot.formula, here).read(dot.left.value, here.subscripts(dot.left.at))
             values[row * box.vectors + vector] = code.select(box.is_inside(vector), element, block.zero)
         lefts = self.function.registers("left", DType.U32, fragments * config.k0, QUAD)
-        with code.loop("fragment", fragments, unroll=True) as fragment, code.loop("deep", config.k0, True) as deep:
+        with (
+            code.loop("fragment", fragments, unroll=True) as fragment,
+            code.loop("deep", config.k0, unroll=True) as deep,
+        ):
 
             def own(row: int, vector: Index) -> Expr:
                 return code.bind(values[(2 * fragment + row) * box.vectors + vector])
@@ -163,7 +155,7 @@ class Fragments:
             lefts[fragment * config.k0 + deep] = words
         return lefts
 
-    def _multiply(self, block: WarpBlock, lefts: Registers, right: Callable[[Index, Index, bool], Expr]) -> None:
+    def _multiply(self, block: WarpBlock, lefts: Registers, right: Operand, start: Index) -> None:
         """Sixteen columns at a time go through the epilogue, so that a carried product needs no second set of sums."""
         code, dot, config = self.code, block.dot, block.config
         fragments, (epilogue,) = config.warp_rows // FRAGMENT, dot.epilogues
@@ -171,7 +163,7 @@ class Fragments:
         with code.loop("pair", config.columns // FRAGMENT, unroll=True) as pair:
             sums = zeroed_sums(block, 2 * fragments)
             with code.loop("deep", config.k0, unroll=True) as deep:
-                rights = right(pair * FRAGMENT, deep, True)
+                rights = right_fragments(right, self.lane, start, pair * FRAGMENT, deep, by_pairs=True)
                 with code.loop("fragment", fragments, unroll=True) as fragment:
                     add_pair(block, sums, fragment, lefts[fragment * config.k0 + deep], rights)
             totals = as_rows(block, sums, fragments)
@@ -189,10 +181,8 @@ class Fragments:
         box, m0 = Box(self.team, self.lane, point, operation.axes, over), self.lane.config.m0
         combine = partial(function.elements.apply, operator.combiner, dtype)
         identity = function.elements.constant(operator.identity(dtype), dtype)
-        partial_results, results = (
-            function.registers("total", dtype, lanes=box.width),
-            function.registers("row", dtype, m0),
-        )
+        partial_results = function.registers("total", dtype, lanes=box.width)
+        results = function.registers("row", dtype, m0)
         with code.loop("row", m0, unroll=True) as row:
             partial_results[0] = identity
             with code.loop("vector", box.vectors, unroll=True) as vector:
@@ -200,6 +190,7 @@ class Fragments:
                 element = widen(self.team.evaluator(operation.formula, here)(operation.operand), box.width)
                 partial_results[0] = combine(partial_results[0], code.select(box.is_inside(vector), element, identity))
             total = code.fold_lanes(partial_results[0], combine)
+            # Four neighbouring lanes share a row.
             for distance in (1, 2):
                 total = combine(total, function.nvidia.shuffle(total, distance))
             results[row] = total

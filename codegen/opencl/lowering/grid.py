@@ -2,7 +2,6 @@
 
 from sketchfuse.ir import index
 from sketchfuse.ir.fusion.tiling import count_of
-from sketchfuse.ir.index import Variable
 from sketchfuse.ir.types import DType
 
 from ...tile import operations as tile
@@ -27,14 +26,12 @@ from .window import slide
 
 def lower_grid(grid: tile.Grid, function: OpenClFunction) -> None:
     teams, code, points = grid.config, function.code, grid.points
-    function.has_entered = not profile(function.step.job).is_in_stretch
+    function.has_entered = not (profile(function.step.job).is_in_stretch and _fetches_before_entering(grid))
     if isinstance(teams, RowWarps):
         _lower_in_fragments(grid, teams, function)
         return
     assert isinstance(teams, Teams)
     function.most_registers = teams.most_registers
-    # Only a lone product on tensor cores has something to do before it enters.
-    function.has_entered |= not (len(grid.body) == 1 and isinstance(getattr(grid.body[0], "config", None), WarpTiling))
     # The work-groups of a stretch have one size, and shuffles need whole warps.
     count = teams.count if function.profile.compute_capability else min(teams.count, index.largest(points))
     (group,), item = function.grid([index.ceiling_divide(points, count)], count * teams.size)
@@ -45,14 +42,23 @@ def lower_grid(grid: tile.Grid, function: OpenClFunction) -> None:
         team, member = function.places(item, (count, teams.size))
         members = Members(member, teams.size, team * teams.size, 1)
     number = group * count + team
+    # A team past the last point repeats that one, so as to meet every barrier. Lone work-items have no barriers.
     is_needed, is_alone = code.at_most((number + 1, points)), teams.size == 1
     with code.when(is_needed if is_alone else True):
         number = number if is_alone else index.minimum(number, points - 1)
         places = function.places(code.in_range(number, points), [counter.extent for counter in grid.variables])
-        lowering = _Statements(
-            Team(function, teams, members, is_alone or is_needed, lay_out(demands_of(grid.body, teams)))
-        )
-        lowering.lower(grid.body, Point(dict(zip(grid.variables, places, strict=True))))
+        layout = lay_out(demands_of(grid.body, teams))
+        statements = _Statements(Team(function, teams, members, is_alone or is_needed, layout))
+        statements.lower(grid.body, Point(dict(zip(grid.variables, places, strict=True))))
+
+
+def _fetches_before_entering(grid: tile.Grid) -> bool:
+    """In a stretch, a kernel *enters* when it waits for the earlier steps. Most do so at once, but on tensor cores
+    they first start to copy their weights."""
+    match grid.body:
+        case [tile.Dot(config=WarpTiling())]:
+            return True
+    return isinstance(grid.config, RowWarps)
 
 
 def _lower_in_fragments(grid: tile.Grid, config: RowWarps, function: OpenClFunction) -> None:
@@ -67,10 +73,11 @@ def _lower_in_fragments(grid: tile.Grid, config: RowWarps, function: OpenClFunct
 class _Statements:
     def __init__(self, team: Team) -> None:
         self.team, self.code = team, team.code
-        self.is_settled = True
-        """Whether a barrier has passed since local memory was last touched."""
+        self.needs_barrier = False
+        """Whether local memory has been touched since the last one."""
         self.carried: dict[Tile, Registers] = {}
         self.carriers: dict[Tile, tile.Dot] = {}
+        """For each tile that a loop carries in registers: those, and the product whose sums they hold."""
 
     def lower(self, body: tuple[tile.Statement, ...], point: Point) -> None:
         team = self.team
@@ -79,13 +86,13 @@ class _Statements:
                 self._loop(statement, point)
                 continue
             if self._touches_local_memory(statement):
-                self._settle()
-                self.is_settled = False
+                self._synchronise()
+                self.needs_barrier = True
             match statement:
                 case tile.Skip():
                     with self.code.when(team.goes_on(statement, point)):
                         self.lower(body[number + 1 :], point)
-                    self.is_settled = False
+                    self.needs_barrier = True
                     return
                 case tile.Part():
                     with team.part(statement, point) as here:
@@ -116,21 +123,19 @@ class _Statements:
             return
         block = (WarpBlock if isinstance(dots[0].config, WarpTiling) else item_block)(self.team, dots[0], point)
         with block.own_results() as (row, vector, slot):
-            block.finish(
-                operation, row, vector, None, {target: (cells, slot) for target, cells in self.carried.items()}
-            )
+            cells = {target: (registers, slot) for target, registers in self.carried.items()}
+            block.finish(operation, row, vector, None, cells)
 
     def _loop(self, loop: tile.For, point: Point) -> None:
         if any(carried.tile.place is Place.SCRATCH for carried in loop.carried):
-            self._settle()
-            self.is_settled = False
+            self._synchronise()
+            self.needs_barrier = True
         for carried in loop.carried:
             self._start(carried, loop)
-        self._settle()
-        counters = [leaf for leaf in index.leaves(loop.counter) if isinstance(leaf, Variable)]
+        self._synchronise()
         with self.code.loop("turn", count_of(loop.counter)) as turn:
-            self.lower(loop.body, point.at(counters[0], turn) if counters else point)
-            self._settle()
+            self.lower(loop.body, point.at(loop.variable, turn) if loop.variable else point)
+            self._synchronise()
 
     def _start(self, carried: tile.Carried, loop: tile.For) -> None:
         target, members = carried.tile, self.team.members
@@ -141,22 +146,20 @@ class _Statements:
             return
         (dot,) = (statement for statement in tile.operations(loop.body) if target in tile.tiles_written(statement))
         assert isinstance(dot, tile.Dot) and isinstance(dot.config, AnyTiling)
-        registers = self.team.function.registers(
-            "carried", target.dtype, dot.config.m0 * dot.config.vectors, dot.config.width
-        )
+        config = dot.config
+        registers = self.team.function.registers("carried", target.dtype, config.m0 * config.vectors, config.width)
         with self.code.loop("slot", registers.count, unroll=True) as slot:
             registers[slot] = initial
         self.carried[target], self.carriers[target] = registers, dot
 
-    def _settle(self) -> None:
-        if not self.is_settled and self.team.teams.size > 1:
+    def _synchronise(self) -> None:
+        if self.needs_barrier and self.team.teams.size > 1:
             self.code.barrier()
-        self.is_settled = True
+        self.needs_barrier = False
 
     def _touches_local_memory(self, operation: tile.Operation) -> bool:
-        if any(
-            target.place is Place.SCRATCH for target in (*tile.tiles_read(operation), *tile.tiles_written(operation))
-        ):
+        touched = (*tile.tiles_read(operation), *tile.tiles_written(operation))
+        if any(target.place is Place.SCRATCH for target in touched):
             return True
         if isinstance(operation, tile.Reduce):
             return members_of(operation, self.team.teams) > 1

@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import partial
 
 from sketchfuse.ir import index, ops
-from sketchfuse.ir.fusion.placement import Placement, pulls
-from sketchfuse.ir.fusion.sketch import Sketch, is_literal
+from sketchfuse.ir.fusion.placement import pulls
+from sketchfuse.ir.fusion.sketch import is_literal
 from sketchfuse.ir.index import Index
 from sketchfuse.ir.ops.components.index_maps import Lookup
 from sketchfuse.ir.types import DType
@@ -19,7 +19,8 @@ from ...tir.opencl import nvidia
 from ...tir.vectors import lanes
 from ..configs import QUAD
 from ..tensor_cores import FRAGMENT, TF32_ROUNDING
-from .operands import Operand, ring
+from .operands import Operand
+from .ring import Ring, Source
 from .sharing import fold
 from .warps import Box, Lane, Slot, Slots, WarpBlock
 
@@ -31,9 +32,8 @@ def multiply_on_tensor_cores(block: WarpBlock, carried: Mapping[Tile, Registers]
     config, code, dot, lane = block.config, block.code, block.dot, block.lane
     vectors = index.ceiling_divide(config.m0 * config.vectors, config.slices)
     room = 0 if block.function.most_registers or carried else MOST_READ_EARLY // (vectors * config.width)
-    early, epilogues = zip(
-        *(_with_early_reads(epilogue, room // len(dot.epilogues)) for epilogue in dot.epilogues), strict=True
-    )
+    parted = [_with_early_reads(epilogue, room // len(dot.epilogues)) for epilogue in dot.epilogues]
+    early, epilogues = [reading for reading, _ in parted], [rest for _, rest in parted]
     tiles = {
         store.tile: block.function.registers("early", store.tile.dtype, vectors, config.width)
         for reading in early
@@ -62,14 +62,13 @@ def _with_early_reads(epilogue: Map, most: int) -> tuple[Map, Map]:
     """
     formula, places = epilogue.formula, defaultdict(list)
     if not any(isinstance(node.operator, ops.Pad | Lookup) for node in formula.sketch.nodes):
-        wanted = [(store.value, formula.placement.at[store.value]) for store in epilogue.stores]
         supplied = {*formula.sketch.producers, *formula.held, *(load.value for load in formula.loads)}
-        for value, at in pulls(formula.sketch, wanted):
+        for value, at in pulls(formula.sketch, epilogue.results):
             if value not in supplied and not is_literal(value):
                 places[value].append(at)
     read = dict([(value, own[0]) for value, own in places.items() if len(own) == 1][:most])
     elements = tuple(Element(value, in_registers(value.name, value.dtype, ()), ()) for value in read)
-    reading = Map(epilogue.axes, Formula(Sketch((), ()), Placement(read, frozenset())), elements)
+    reading = Map(epilogue.axes, Formula.reading(read), elements)
     return reading, replace(epilogue, formula=replace(formula, loads=(*formula.loads, *elements)))
 
 
@@ -80,9 +79,8 @@ def _slots_of_slice(block: WarpBlock, tiles: Mapping[Tile, Registers]) -> Slots:
     def locate(turn: Index) -> Slot:
         number = turn * config.slices + block.slice
         row, vector = block.function.places(index.minimum(number, count - 1), (config.m0, config.vectors))
-        return Slot(
-            row, vector, {target: (registers, turn) for target, registers in tiles.items()}, ((number + 1, count),)
-        )
+        cells = {target: (registers, turn) for target, registers in tiles.items()}
+        return Slot(row, vector, cells, tests=((number + 1, count),))
 
     return Slots(index.ceiling_divide(count, config.slices), locate)
 
@@ -110,10 +108,11 @@ def _add_slices(block: WarpBlock, totals: Registers) -> Registers:
 
 
 def _add_steps(block: WarpBlock, steps: index.Dimension, meanwhile: Callable[[], None]) -> Registers:
+    """The lane's sums over all the depth. `meanwhile` runs while the first blocks are on their way."""
     config, code, function, lane = block.config, block.code, block.function, block.lane
     instructions, name = function.nvidia, config.instruction.name
-    left = Operand(block, True, 0)
-    right = Operand(block, False, left.lines * left.cells)
+    left = Operand(block, is_left=True, offset=0)
+    right = Operand(block, is_left=False, offset=left.size)
     fragments, pairs = config.warp_rows // FRAGMENT, config.warp_columns // FRAGMENT
     sums = zeroed_sums(block, 2 * fragments * pairs)
     # Each instruction's sum joins the accumulator as one term.
@@ -122,12 +121,10 @@ def _add_steps(block: WarpBlock, steps: index.Dimension, meanwhile: Callable[[],
 
     def load_left(start: Index, fragment: Index, deep: Index) -> Expr:
         half, line = function.places(lane.number, (2, FRAGMENT))
-        words = instructions.load_matrices(
-            left.pointer(left.position(start, lane.first_row(fragment) + line, 2 * deep + half))
-        )
-        return _rounded(left, words)
+        position = left.position(start, lane.first_row(fragment) + line, 2 * deep + half)
+        return _rounded(left, instructions.load_matrices(left.pointer(position)))
 
-    def by_warps(_: Index, start: Index) -> None:
+    def by_mma(start: Index) -> None:
         lefts = function.registers("left", DType.U32, fragments, QUAD)
         with code.loop("deep", config.k0, unroll=True) as number:
             deep = lane.slice * config.k0 + number
@@ -138,12 +135,18 @@ def _add_steps(block: WarpBlock, steps: index.Dimension, meanwhile: Callable[[],
                 with code.loop("fragment", fragments, unroll=True) as fragment:
                     add_pair(block, sums, fragment * pairs + pair, lefts[fragment], rights)
 
-    def start_by_groups(start: Index) -> None:
+    def start_wgmma(start: Index) -> None:
         lefts = function.registers("left", DType.U32, config.k0 * fragments, QUAD)
-        with code.loop("deep", config.k0, unroll=True) as number, code.loop("fragment", fragments, True) as fragment:
+        with (
+            code.loop("deep", config.k0, unroll=True) as number,
+            code.loop("fragment", fragments, unroll=True) as fragment,
+        ):
             lefts[number * fragments + fragment] = load_left(start, fragment, lane.slice * config.k0 + number)
         instructions.start_wgmma(sums)
-        with code.loop("deep", config.k0, unroll=True) as number, code.loop("fragment", fragments, True) as fragment:
+        with (
+            code.loop("deep", config.k0, unroll=True) as number,
+            code.loop("fragment", fragments, unroll=True) as fragment,
+        ):
             cell = right.unswizzled(start, first_column, 2 * (lane.slice * config.k0 + number))
             own, words = nvidia.address_of(sums[2 * fragment * pairs]), lefts[number * fragments + fragment]
             instructions.wgmma(name, config.warp_columns, own, words, right.pointer(0), cell, right.line_cells)
@@ -152,20 +155,17 @@ def _add_steps(block: WarpBlock, steps: index.Dimension, meanwhile: Callable[[],
     def before_fetching(_: Index, start: Index) -> None:
         if config.wgmma:
             with code.when(instructions.has_wgmma()):
-                start_by_groups(start)
+                start_wgmma(start)
 
-    def after_fetching(step: Index, start: Index) -> None:
+    def after_fetching(_: Index, start: Index) -> None:
         has_wgmma = config.wgmma and instructions.has_wgmma()
-        code.branch(has_wgmma, lambda: instructions.await_wgmma(sums), lambda: by_warps(step, start))
+        code.branch(has_wgmma, lambda: instructions.await_wgmma(sums), lambda: by_mma(start))
         pairwise.advance(config.k0)
 
-    ring(
-        [(operand, lambda step: (block, step)) for operand in (left, right)],
-        steps,
-        before_fetching,
-        after_fetching,
-        meanwhile=meanwhile,
-    )
+    ring = Ring([Source(operand, lambda step: (block, step)) for operand in (left, right)], steps)
+    ring.fill()
+    meanwhile()
+    ring.run(after_fetching, before_fetching)
     pairwise.finish()
     return as_rows(block, sums, fragments)
 
@@ -180,11 +180,10 @@ def zeroed_sums(block: WarpBlock, count: int) -> Registers:
 
 def add_pair(block: WarpBlock, sums: Registers, pair: Index, left: Expr, rights: Expr) -> None:
     """The two instructions for 16 rows and 16 columns."""
+    name = block.config.instruction.name
     for half in range(2):
         right = nvidia.picked(block.code, rights, 2 * half, 2 * half + 1)
-        sums[2 * pair + half] = block.function.nvidia.mma(
-            block.config.instruction.name, left, right, sums[2 * pair + half]
-        )
+        sums[2 * pair + half] = block.function.nvidia.mma(name, left, right, sums[2 * pair + half])
 
 
 def right_fragments(
@@ -222,7 +221,7 @@ def as_rows(block: WarpBlock, sums: Registers, fragments: int) -> Registers:
     pairs = width // 2
     vectors = sums.count // (fragments * pairs)
     totals = block.function.registers("total", block.dtype, 2 * fragments * vectors, width)
-    with code.loop("fragment", fragments, unroll=True) as fragment, code.loop("vector", vectors, True) as vector:
+    with code.loop("fragment", fragments, unroll=True) as fragment, code.loop("vector", vectors, unroll=True) as vector:
         own = [code.bind(sums[(fragment * vectors + vector) * pairs + pair]) for pair in range(pairs)]
         for half in range(2):
             parts = (nvidia.picked(code, four, 2 * half, 2 * half + 1) for four in own)

@@ -1,4 +1,4 @@
-"""Brings blocks of a product's operands into local memory for tensor cores, several steps ahead of their use.
+"""Brings blocks of a product's operands into local memory for tensor cores.
 
 A block is *lines* of *cells*. A cell is 16 bytes, and a line is a row of the left operand or a column of the right,
 unless the operand lies the other way in memory. Cells are swizzled, so that eight neighbouring lines have the same
@@ -6,12 +6,12 @@ cell in eight different banks. The pattern is the one that `wgmma` reads.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from sketchfuse.ir import index
 from sketchfuse.ir.fusion.sketch import is_literal
-from sketchfuse.ir.index import Dimension, Index
+from sketchfuse.ir.index import Index
 from sketchfuse.ir.types import DType
 
 from ...kernels.accesses import in_memory
@@ -21,8 +21,8 @@ from ...tir.opencl import nvidia, words
 from ...tir.opencl.memory import AlignedArray
 from ...tir.vectors import lanes
 from ..configs import QUAD
-from ..limits import dividing
-from ..tensor_cores import BYTES, TF32_ROUNDING
+from ..limits import divides, dividing
+from ..tensor_cores import TF32_ROUNDING
 from .sharing import guarded
 from .warps import WarpBlock
 
@@ -33,7 +33,7 @@ BANK_CELLS = 8
 class Operand:
     """One operand's block. Its methods take the block's `start`, in cells of the working memory."""
 
-    def __init__(self, block: WarpBlock, is_left: bool, offset: int) -> None:
+    def __init__(self, block: WarpBlock, *, is_left: bool, offset: int) -> None:
         """`offset` is where it lies among the blocks of one step."""
         config, dot = block.config, block.dot
         self.code, self.function, self.config, self.is_left = block.code, block.function, config, is_left
@@ -51,7 +51,7 @@ class Operand:
         self.is_transposed = (
             not (is_left or along_depth)
             and dot.columns.is_aligned(cell)
-            and dividing(cell, dot.columns.variable.extent) == cell
+            and divides(cell, dot.columns.variable.extent)
             and config.allows_transposed
             and self._is_copy(block, read, dot.columns.variable)
         )
@@ -66,12 +66,19 @@ class Operand:
         self.cells = depth // cell
         self.line_cells = math.gcd(self.cells, BANK_CELLS)
         """A longer line is cut into pieces of this length, and the same pieces of all lines lie together."""
-        self._turns = index.ceiling_divide(self.lines * self.cells, config.items)
+        self._turns = index.ceiling_divide(self.size, config.items)
         self._is_line_first = not self.is_copy and not self._runs_along_depth(block, read)
-        self._quads = 1 if config.instruction is BYTES else cell // QUAD
-        """The registers in which a cell waits. Bytes are packed at once, or they would take four times as many."""
+        self._packs_at_once = config.instruction.operand.is_integer
+        """Floats are narrowed on their way out of the registers. Bytes would then take four times as many."""
+        self._quads = 1 if self._packs_at_once else cell // QUAD
+        """The registers in which a cell waits."""
         if not self.is_copy:
             self._fetched = self.function.registers("fetched", DType.F32, self._turns * self._quads, QUAD)
+
+    @property
+    def size(self) -> int:
+        """In cells."""
+        return self.lines * self.cells
 
     def position(self, start: Index, line: Index, cell: Index) -> Index:
         key = line // (BANK_CELLS // self.line_cells) % self.line_cells
@@ -95,12 +102,11 @@ class Operand:
                 self._copy(block, step, line, cell, self.pointer(self.position(start, line, cell)))
                 return
             # The compiler may join loads only where it sees that they are neighbours, so take the widest.
-            is_bytes = self.config.instruction is BYTES
-            width = min(self.piece, QUAD) if is_bytes else self.piece
+            width = min(self.piece, QUAD) if self._packs_at_once else self.piece
             count = self.cell // width
             pieces = (self._read(block, line, (step * self.cells + cell) * count + at, width) for at in range(count))
             values = nvidia.joined(self.code, *(widen(piece, width) for piece in pieces))
-            if is_bytes:
+            if self._packs_at_once:
                 values = nvidia.viewed(self.code, words.packed(self.code, values), DType.F32)
             for quad in range(self._quads):
                 own = nvidia.picked(self.code, values, *range(QUAD * quad, QUAD * quad + QUAD))
@@ -144,8 +150,7 @@ class Operand:
         if located is None:
             return False
         array, address = located
-        instruction = self.config.instruction
-        wanted = DType.I8 if instruction is BYTES and not self.is_left else instruction.operand
+        wanted = self.config.instruction.operand if self.is_left else self.config.instruction.right
         return array.dtype == wanted and array.vector_number(address) is not None
 
     def _located(
@@ -169,7 +174,7 @@ class Operand:
     def _share(self) -> Iterator[tuple[Index, Index, Index]]:
         """The work-item's cells: which of its own each is, its line, and its place in that."""
         items, inner = self.config.items, self.lines if self._is_line_first else self.cells
-        outer = self.lines * self.cells // inner
+        outer = self.size // inner
         with self.code.loop("load", self._turns, unroll=True) as turn:
             if items % inner == 0:
                 high, low = self.function.places(self.item, (items // inner, inner))
@@ -179,77 +184,3 @@ class Operand:
                 high, low = slot // inner, self.code.in_range(slot % inner, inner)
             with guarded(self.code, high, outer) as high:
                 yield (turn, low, high) if self._is_line_first else (turn, high, low)
-
-
-Source = tuple[Operand, Callable[[Index], tuple[WarpBlock, Index]]]
-"""An operand, and a function that gives for a step the block and the step within that."""
-Stage = Callable[[Index, Index], None]
-"""Given a step, and where its blocks start."""
-
-
-def ring(
-    operands: Sequence[Source],
-    steps: Dimension,
-    before_fetching: Stage,
-    after_fetching: Stage,
-    peels_last: bool = False,
-    meanwhile: Callable[[], None] = lambda: None,
-) -> None:
-    """Runs the steps over a ring of buffers, with one barrier for each. While one is in use, the others fill.
-
-    `meanwhile` runs while the first blocks are on their way.
-    """
-    first = operands[0][0]
-    code, instructions, config = first.code, first.function.nvidia, first.config
-    size = sum(operand.lines * operand.cells for operand, _ in operands)
-    has_room_for_all = index.at_most(steps, config.buffers)
-    ahead = index.largest(steps) if has_room_for_all else config.buffers - 1
-
-    early = [pair for pair in operands if pair[0].is_constant and pair[0].is_copy and not first.function.has_entered]
-
-    def fetch(step: Index, start: Index, chosen: Sequence[Source] = operands) -> None:
-        for operand, place in sorted(chosen, key=lambda pair: not pair[0].is_copy):
-            operand.fetch(*place(step), start)
-
-    def put(start: Index) -> None:
-        for operand, _ in operands:
-            operand.put(start)
-
-    def settle(pending: int) -> None:
-        instructions.await_copies(pending)
-        if config.wgmma:
-            instructions.publish_copies()
-        code.barrier()
-
-    def turn(step: Index) -> None:
-        start, free = (code.in_range(at % config.buffers, config.buffers) * size for at in (step, step + ahead))
-        if not has_room_for_all:
-            settle(ahead - 1)
-        before_fetching(step, start)
-        if not has_room_for_all:
-            with guarded(code, step + ahead, steps) as later:
-                if not index.at_most(steps, later):
-                    fetch(later, free)
-            instructions.commit_copies()
-        after_fetching(step, start)
-        if not has_room_for_all and not all(operand.is_copy for operand, _ in operands):
-            with guarded(code, step + ahead, steps):
-                put(free)
-
-    # In a stretch, weights can be on their way while other groups finish the step before.
-    with code.loop("ahead", ahead) as step, guarded(code, step, steps) as inside:
-        fetch(inside, inside * size, early)
-    first.function.enter()
-    with code.loop("ahead", ahead, unroll=ahead <= 2) as step:
-        with guarded(code, step, steps) as inside:
-            fetch(inside, inside * size, [pair for pair in operands if pair not in early])
-            put(inside * size)
-        instructions.commit_copies()
-    meanwhile()
-    if has_room_for_all:
-        settle(0)
-    whole = steps - 1 if peels_last else steps
-    with code.loop("step", whole) as step:
-        turn(step)
-    if peels_last:
-        turn(whole)

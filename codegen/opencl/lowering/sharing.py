@@ -8,9 +8,7 @@ from sketchfuse.ir import index
 from sketchfuse.ir.index import Dimension, Index
 
 from ...tir.code import Code, Expr
-
-FAN_IN = 8
-"""Partial results are combined this many at a time: a barrier costs more than a few reads of local memory."""
+from ..configs import FAN_IN
 
 
 @contextmanager

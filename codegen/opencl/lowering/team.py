@@ -20,11 +20,11 @@ from ...tir.opencl.code import OpenClCode
 from ...tir.opencl.function import OpenClFunction
 from ...tir.opencl.memory import AlignedArray
 from ...tir.vectors import lanes
-from ..configs import RowSharing, Teams
-from ..limits import power_of_two
+from ..configs import FAN_IN, RowSharing, Teams
+from ..limits import is_power_of_two
 from ..local_memory import Layout, lanes_across, members_of
 from ..tensor_cores import WARP
-from .sharing import FAN_IN, fold, remaining, rounds, shared_loop
+from .sharing import fold, remaining, rounds, shared_loop
 
 LONGEST_UNROLLED = 8
 
@@ -62,13 +62,14 @@ class Team(Lowering[OpenClFunction]):
 
     def counts(self, axes: Sequence[Axis], steps: Mapping[Variable, int], point: Point) -> list[Dimension]:
         """How many positions a box has along each axis, where a position takes several elements of some."""
-        lengths = ((axis, point.axis(axis).range) for axis in axes)
-        return [
-            index.ceiling_divide(
-                own.stop - own.start if _is_uniform(own.stop - own.start) else own.most, steps.get(axis.variable, 1)
-            )
-            for axis, own in lengths
-        ]
+        counts = []
+        for axis in axes:
+            span = point.axis(axis).range
+            length = span.stop - span.start
+            # Where that differs from point to point, all take the bound.
+            length = span.most if tile.variables_in(length) else length
+            counts.append(index.ceiling_divide(length, steps.get(axis.variable, 1)))
+        return counts
 
     def locate(
         self, axes: Sequence[Axis], steps: Mapping[Variable, int], number: Index, point: Point
@@ -89,14 +90,14 @@ class Team(Lowering[OpenClFunction]):
         along: Lanes | None,
         point: Point,
     ) -> Point:
+        """The point at the blocks that `locate` gave."""
         for axis, number in zip(axes, numbers, strict=True):
             step = steps.get(axis.variable, 1)
             count = index.ceiling_divide(axis.variable.extent, step)
             if not (index.at_most(0, number) and index.at_most(number + 1, count)):
                 number = self.code.in_range(number, count)
-            point = point.at(
-                axis.variable, number * step + (lanes(step) if along and along.variable == axis.variable else 0)
-            )
+            lane = lanes(step) if along and along.variable == axis.variable else 0
+            point = point.at(axis.variable, number * step + lane)
         return point
 
     @contextmanager
@@ -142,7 +143,7 @@ class Team(Lowering[OpenClFunction]):
             is_real = _both(code.at_most((number + 1, rows)), is_inside)
             total = self._total(operation, here, members, is_real)
             is_writer = _both(_both(self.is_needed, is_real), code.at_most((members.own, 0)))
-            self._settle(operation.epilogue, here.with_result(operation.result, total), width, is_writer)
+            self._finish_row(operation.epilogue, here.with_result(operation.result, total), width, is_writer)
             if turns != 1 and members.count > 1:
                 code.barrier()
 
@@ -191,9 +192,9 @@ class Team(Lowering[OpenClFunction]):
             return fold(code, members.count // in_warp, lambda warp: partials.load(warp * in_warp), combine)
         partials.store([members.own], own)
         code.barrier()
-        for left in rounds(members.count):
-            with code.when(code.at_most((members.own + 1, left))):
-                parts = partials.carve(partials.address([members.own]), left * members.item_stride * width)
+        for survivors in rounds(members.count):
+            with code.when(code.at_most((members.own + 1, survivors))):
+                parts = partials.carve(partials.address([members.own]), survivors * members.item_stride * width)
                 partials.store([members.own], fold(code, FAN_IN, parts.load, combine))
             code.barrier()
         return fold(code, remaining(members.count), partials.load, combine)
@@ -201,11 +202,11 @@ class Team(Lowering[OpenClFunction]):
     def _members_in_a_warp(self, operation: tile.Reduce, members: Members) -> int:
         """How many can combine their results by shuffles."""
         items = self.function.group_size
-        is_regular = items >= WARP and items == power_of_two(items)
+        is_regular = items >= WARP and is_power_of_two(items)
         can_shuffle = self.function.profile.compute_capability and operation.result.dtype == DType.F32 and is_regular
         return min(members.count, WARP // members.item_stride) if can_shuffle else 1
 
-    def _settle(self, epilogue: tile.Map, point: Point, width: int, is_writer: Expr | bool) -> None:
+    def _finish_row(self, epilogue: tile.Map, point: Point, width: int, is_writer: Expr | bool) -> None:
         """Every member computes what stays in registers. One writes the rest."""
         private = [store for store in epilogue.stores if store.tile.place is Place.REGISTERS]
         self.row_cells |= {
@@ -217,11 +218,9 @@ class Team(Lowering[OpenClFunction]):
             self.compute(epilogue, point, [store for store in epilogue.stores if store not in private])
 
 
-def _is_uniform(length: Index) -> bool:
-    return not any(isinstance(leaf, Variable) for leaf in index.leaves(length))
-
-
 def _both(first: Expr | bool, second: Expr | bool) -> Expr | bool:
     if isinstance(first, bool):
         return second if first else False
-    return (first if second else False) if isinstance(second, bool) else first & second
+    if isinstance(second, bool):
+        return first if second else False
+    return first & second

@@ -10,20 +10,18 @@ from functools import cached_property
 from sketchfuse.ir import index
 from sketchfuse.ir.index import Index
 
-from ...tile.operations import Axis, Dot, Element, Map, Panels, Place, Read, Tile
+from ...tile.operations import Axis, Dot, Element, Map, Panels, Place, Read, Tile, volume
 from ...tir.code import Expr, widen
 from ...tir.lowering import Cell, Point
 from ...tir.memory import Registers
 from ...tir.opencl import nvidia
 from ...tir.vectors import lanes
 from ..configs import WarpTiling
-from ..limits import dividing
-from ..tensor_cores import FRAGMENT
-from .block import Block, Tests, row_count, row_positions, within_rows
+from ..limits import divides
+from ..tensor_cores import COLUMN_LANES, FRAGMENT, ROW_LANES
+from .block import Block, Tests, at_nearest_row, row_positions, within_rows
 from .team import Team
 
-ROW_LANES, COLUMN_LANES = 8, 4
-"""How a warp's lanes lie over the results of one instruction."""
 RESULTS_IN_FLIGHT = 32
 """A work-item reads all that this many results need before it stores any, so that their loads wait together."""
 
@@ -116,9 +114,8 @@ class WarpBlock(Block[WarpTiling]):
 
     def _right(self, depth: Index, column: Index) -> Read:
         read = self.right_read
-        return Read(
-            read.value, self.point.at(self.depth.variable, depth).at(self.columns.variable, column).subscripts(read.at)
-        )
+        here = self.point.at(self.depth.variable, depth).at(self.columns.variable, column)
+        return Read(read.value, here.subscripts(read.at))
 
 
 @dataclass(frozen=True)
@@ -150,11 +147,7 @@ class Box:
         self.vectors = lane.config.vectors_for(columns.range.most) if columns else 1
 
     def at_row(self, number: Index) -> Point:
-        row, here = index.minimum(self.lane.row(number), row_count(self.rows) - 1), self.point
-        for axis, position in zip(self.rows, row_positions(self.team.function, self.rows, row), strict=True):
-            extent = axis.variable.extent
-            here = here.at(axis.variable, self.code.in_range(index.clamp(position, 0, extent - 1), extent, "row"))
-        return here
+        return at_nearest_row(self.team.function, self.point, self.rows, self.lane.row(number))
 
     def at_vector(self, here: Point, number: Index) -> Point:
         if self.columns is None:
@@ -185,9 +178,12 @@ class Box:
     def slots(self, tiles: Mapping[Tile, Registers]) -> Slots:
         """All that the lane holds, a vector of every row at a time."""
         counts = (self.vectors, self.lane.config.m0)
-        return Slots(
-            math.prod(counts), lambda number: self.slot(tiles, *self.team.function.places(number, counts)[::-1])
-        )
+
+        def locate(number: Index) -> Slot:
+            vector, row = self.team.function.places(number, counts)
+            return self.slot(tiles, row, vector)
+
+        return Slots(math.prod(counts), locate)
 
     def at(self, slot: Slot) -> Point:
         return self.at_vector(self.at_row(slot.row), slot.vector).with_cells(slot.cells)
@@ -240,10 +236,10 @@ class Box:
     def _has_whole_vectors(self, number: Index) -> bool:
         """Whether the vector is either all within the box or all beyond it."""
         assert self.columns is not None
-        if dividing(self.width, self.columns.variable.extent) == self.width:
+        if divides(self.width, self.columns.variable.extent):
             return True
         return all(index.at_most(*test) for test in self._column_tests(number, self.width - 1))
 
 
 def _row_tests(team: Team, rows: Sequence[Axis], row: Index) -> Tests:
-    return [(row + 1, row_count(rows)), *within_rows(rows, row_positions(team.function, rows, row))]
+    return [(row + 1, volume(rows)), *within_rows(rows, row_positions(team.function, rows, row))]

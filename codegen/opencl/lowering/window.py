@@ -36,7 +36,6 @@ def _totals(team: Team, window: Window, points: list[Point]) -> list[Expr]:
     fill = elements.constant(operator.identity(dtype) if isinstance(operator, ops.Window) else 0, dtype)
     outside = elements.constant(operator.fill, dtype) if isinstance(operator, ops.Convolve) else fill
     width = window.lanes.width if window.lanes else 1
-
     is_in_stretch = profile(function.step.job).is_in_stretch
 
     def read(at: Subscripts) -> Expr:
@@ -50,15 +49,15 @@ def _totals(team: Team, window: Window, points: list[Point]) -> list[Expr]:
     for number in range(len(points)):
         totals[number] = fill
     pairwise = function.pairwise_sum(totals, stencil.summed_taps)
+    # Along the run, the taps of a short window are written out, so that neighbouring outputs share their reads.
     run_axes = [window.at.index(axis.position) for axis in window.axes if axis.variable == window.run]
     written_out = next((axis for axis in run_axes if size[axis] <= LONGEST_UNROLLED_WINDOW), None)
     along = 1 if written_out is None else size[written_out]
-    most_unrolled = max(MOST_UNROLLED_TAPS, is_in_stretch * MOST_UNROLLED_PRODUCTS // (len(points) * width))
+    most_unrolled = max(MOST_UNROLLED_TAPS, MOST_UNROLLED_PRODUCTS // (len(points) * width) if is_in_stretch else 0)
+    unroll = math.prod(size) <= most_unrolled
     with ExitStack() as stack:
         taps = [
-            0
-            if axis == written_out
-            else stack.enter_context(code.loop("tap", extent, math.prod(size) <= most_unrolled))
+            0 if axis == written_out else stack.enter_context(code.loop("tap", extent, unroll))
             for axis, extent in enumerate(size)
         ]
         users: defaultdict[Subscripts, list[tuple[int, tuple[Index, ...]]]] = defaultdict(list)
