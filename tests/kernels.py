@@ -75,8 +75,8 @@ def check(model, target=None, sizes=({},), inputs=None, tolerance=2e-5, referenc
     with packaged(plan) as folder:
         for threads in (1, 3) if isinstance(plan.target, CpuTarget) else (None,):
             with load(folder, threads=threads) as package:
-                for seed, each in enumerate(sizes):
-                    given = {**random_inputs(graph, each, seed + (threads or 0)), **(inputs or {})}
+                for seed, size in enumerate(sizes):
+                    given = {**random_inputs(graph, size, seed + (threads or 0)), **(inputs or {})}
                     assert_close(package.run(given), interpret(reference or graph, given), tolerance)
     return plan
 

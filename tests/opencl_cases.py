@@ -1,11 +1,14 @@
 """One small model for each way in which an OpenCL kernel is written, on sizes that no tile divides."""
 
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
-from kernels import ONE_KERNEL, model, plan_of, random_inputs
+import pytest
+from kernels import ONE_KERNEL, assert_close, model, plan_of, random_inputs
 
 from sketchfuse.codegen.build import build_variant
 from sketchfuse.codegen.opencl import (
@@ -25,6 +28,7 @@ from sketchfuse.codegen.target.device import CPU, DESKTOP, MALI
 from sketchfuse.compiler.frontends.sf import parse_sf
 from sketchfuse.ir import DType
 from sketchfuse.ir.interpreter import interpret
+from sketchfuse.runtime import load
 
 RUN_EACH = """
 import sys, pathlib, numpy
@@ -58,6 +62,41 @@ class Case:
             inputs = random_inputs(graph, sizes, number)
             np.savez(folder / f"inputs{number}.npz", **inputs)
             np.savez(folder / f"expected{number}.npz", **interpret(graph, inputs))
+
+    def check(self, folder, outputs_of):
+        """`outputs_of` is given the number of a run."""
+        for number in range(len(self.sizes)):
+            assert_close(outputs_of(number), _arrays(folder, "expected", number), self.tolerance)
+
+
+class Built:
+    """Writes each of some cases to a folder of its own, when it is first needed."""
+
+    def __init__(self, cases, root):
+        self.cases, self.root = cases, root
+
+    def folder(self, name):
+        if not (self.root / name).exists():
+            (self.root / name).mkdir()
+            self.cases[name].write(self.root / name)
+        return self.root / name
+
+    def check_on_device(self, name):
+        folder = self.folder(name)
+        with load(folder / "package", cache=False) as package:
+            self.cases[name].check(folder, lambda number: package.run(_arrays(folder, "inputs", number)))
+
+    def check_under_oclgrind(self, names):
+        if shutil.which("oclgrind") is None:
+            pytest.skip("no Oclgrind; install it with `apt-get install oclgrind`")
+        simulate([self.folder(name) for name in names])
+        for name in names:
+            self.cases[name].check(self.folder(name), partial(_arrays, self.folder(name), "simulated"))
+
+
+def _arrays(folder, kind, number):
+    with np.load(folder / f"{kind}{number}.npz") as file:
+        return dict(file)
 
 
 def simulate(folders):

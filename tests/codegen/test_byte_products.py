@@ -91,13 +91,13 @@ class Cases:
 
     def blocks(self, name, rows, dtype, shape, size, has_zeros=False, scale=DType.F32, **settings):
         x, codes = self.generator.standard_normal((rows, shape[0]), np.float32), self.codes(dtype, *shape)
-        counts = (-(-shape[0] // size), shape[1])
+        counts = (index.ceiling_divide(shape[0], size), shape[1])
         scales = self.generator.uniform(0.5, 2, counts).astype(scale.numpy)
         zeros = self.codes(dtype, *counts) if has_zeros else np.zeros((), dtype.numpy)
-        spread = (
+        all_zeros, all_scales = (
             np.repeat(np.broadcast_to(part, counts), size, 0)[: shape[0]].astype(float) for part in (zeros, scales)
         )
-        expected = x @ ((codes.astype(float) - next(spread)) * next(spread))
+        expected = x @ ((codes.astype(float) - all_zeros) * all_scales)
         weights = self.builder.add(
             ops.DequantizeLinear(0, size, DType.F32), *map(self.builder.constant, (codes, scales, zeros))
         )

@@ -41,14 +41,15 @@ def forcing(template, **changes):
 
 @st.composite
 def windows(draw, rank, largest=4):
-    def each(low, high):
+    def per_axis(low, high):
         return [draw(st.integers(low, high)) for _ in range(rank)]
 
-    size, dilation = each(1, largest), each(1, 2)
+    size, dilation = per_axis(1, largest), per_axis(1, 2)
     space = [
-        (taps - 1) * gap + extra for taps, gap, extra in zip(size, dilation, each(1, 40 // rank**2 + 3), strict=True)
+        (taps - 1) * gap + extra
+        for taps, gap, extra in zip(size, dilation, per_axis(1, 40 // rank**2 + 3), strict=True)
     ]
-    return space, size, f"stride={each(1, 3)}, dilation={dilation}, before={each(0, 2)}, after={each(0, 2)}"
+    return space, size, f"stride={per_axis(1, 3)}, dilation={dilation}, before={per_axis(0, 2)}, after={per_axis(0, 2)}"
 
 
 def channels_in(draw, shape):
@@ -58,9 +59,8 @@ def channels_in(draw, shape):
         shape, source = [shape[0], *shape[2:], shape[1]], f"transpose(x, order={order})"
     else:
         source = "x"
-    return f"x: f32[{', '.join(map(str, shape))}]", f"source = {source} + 1" if draw(
-        st.booleans()
-    ) else f"source = copy({source})"
+    statement = f"source = {source} + 1" if draw(st.booleans()) else f"source = copy({source})"
+    return f"x: f32[{', '.join(map(str, shape))}]", statement
 
 
 @scaled(14)
@@ -269,9 +269,8 @@ ATTENTION = (
 def test_attention(arch, tokens, mask):
     inputs = f"q: f32[2, 3, S, 10], k: f32[2, 1, S, 10], v: f32[2, 3, S, 13], mask: f32[{mask}]"
     text = model(inputs, ATTENTION, dimensions=f"dim S = {tokens}")
-    assert templates(check(text, SHAPED_LIKE[arch], [{"S": 1}, {"S": 33}, {"S": 288}], fusion=ONE_KERNEL)) == [
-        "pipeline"
-    ]
+    plan = check(text, SHAPED_LIKE[arch], [{"S": 1}, {"S": 33}, {"S": 288}], fusion=ONE_KERNEL)
+    assert templates(plan) == ["pipeline"]
 
 
 def test_attention_with_whole_blocks_and_whole_rows_masked():

@@ -146,17 +146,16 @@ def test_one_query_over_a_long_cache_is_one_thin_kernel():
 
 def test_pytorchs_attention_for_one_query_streams_with_its_guard_and_scales(target):
     """Its export scales both operands, and turns the weights of a row that is wholly masked into zeros."""
-    (device,) = Options(target=target).targets
     body = """w = softmax((q * 0.35) @ (transpose(k, order=[0, 2, 1]) * 0.35) + mask)
         y = where(not(equal(w, w)), 0, w) @ v"""
     text = model("q: f32[2, 1, 64], k: f32[2, 9000, 64], v: f32[2, 9000, 64], mask: f32[2, 1, 9000]", body)
     mask = np.float32([0, -np.inf]).reshape(2, 1, 1).repeat(9000, 2)
-    (thin,) = (each for each in {"cpu": cpu, "opencl": opencl}[target].TEMPLATES if each.name == "thin")
+    thin = cpu.Thin if target == "cpu" else opencl.Thin
 
     def streaming(job):
         return next(config for config in thin.candidates(job) if config.chunk and config.supports(job))
 
-    plan = check(text, device, inputs={"mask": mask}, fusion=ONE_KERNEL, schedules=streaming)
+    plan = check(text, device_of(target), inputs={"mask": mask}, fusion=ONE_KERNEL, schedules=streaming)
     products = [node for node in plan.graph.nodes if isinstance(node.operator, ops.Mul)]
     assert [node.output.shape for node in products if 64 in node.output.shape] == [(2, 1, 64)]
 

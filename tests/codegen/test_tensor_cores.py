@@ -1,13 +1,12 @@
 """Kernels for NVIDIA's GPUs, run through the twins of their instructions; and the profiles that ask for them."""
 
 import json
-import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from kernels import ONE_KERNEL, assert_close, model, plan_of, random_inputs, templates
-from opencl_cases import NETWORK, NHWC, convolution, simulate
+from opencl_cases import NETWORK, NHWC, Built, convolution
 from tensor_core_cases import APART, BRANCHES, CASES, ENCODER, EXPANSION, LAYER, STRETCHING
 
 from sketchfuse.codegen.build import build_variant
@@ -37,20 +36,7 @@ LONG_ATTENTION = model(
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    root = tmp_path_factory.mktemp("twins")
-
-    def folder_of(name):
-        if not (root / name).exists():
-            (root / name).mkdir()
-            CASES[name].write(root / name)
-        return root / name
-
-    return folder_of
-
-
-def check(folder, case, outputs_of):
-    for number in range(len(case.sizes)):
-        assert_close(outputs_of(number), dict(np.load(folder / f"expected{number}.npz")), case.tolerance)
+    return Built(CASES, tmp_path_factory.mktemp("twins"))
 
 
 def edited(plan, folder, change):
@@ -62,18 +48,11 @@ def edited(plan, folder, change):
 
 @pytest.mark.parametrize("name", CASES)
 def test_matches_the_interpreter(opencl, built, name):
-    folder = built(name)
-    with load(folder / "package", cache=False) as package:
-        check(folder, CASES[name], lambda number: package.run(dict(np.load(folder / f"inputs{number}.npz"))))
+    built.check_on_device(name)
 
 
 def test_oclgrind_finds_no_race_or_bad_access(built):
-    if shutil.which("oclgrind") is None:
-        pytest.skip("no Oclgrind; install it with `apt-get install oclgrind`")
-    simulate([built(name) for name in SIMULATED])
-    for name in SIMULATED:
-        folder = built(name)
-        check(folder, CASES[name], lambda number: dict(np.load(folder / f"simulated{number}.npz")))  # noqa: B023
+    built.check_under_oclgrind(SIMULATED)
 
 
 def test_wgmma_gives_way_to_mma_on_a_driver_that_has_no_ptx(opencl, tmp_path):
@@ -91,7 +70,7 @@ def test_wgmma_gives_way_to_mma_on_a_driver_that_has_no_ptx(opencl, tmp_path):
 
 
 def test_a_stretch_repeats_its_bits_times_each_kernel_and_checks_indices(opencl, built):
-    with load(built("stretch-bounded") / "package", cache=False) as package:
+    with load(built.folder("stretch-bounded") / "package", cache=False) as package:
         inputs = {"at": np.arange(37) % 5}
         first = package.run(inputs)["y"]
         times = package.profile(inputs)
