@@ -88,9 +88,9 @@ def array_of(values: Sequence[float], dtype: DType) -> Array:
 
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A question to end a message with, if a known name is near."""
-    folded = {each.lower(): each for each in known}
+    folded = {word.lower(): word for word in known}
     near = difflib.get_close_matches(name[:200].lower(), folded, n=3)
-    return f"; did you mean {' or '.join(repr(folded[each]) for each in near)}?" if near else ""
+    return f"; did you mean {' or '.join(repr(folded[word]) for word in near)}?" if near else ""
 
 
 def _convert(value: Any, annotation: Any) -> Any:

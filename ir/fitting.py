@@ -37,11 +37,11 @@ def fitted(argument: Dimension, table: Array) -> Dimension | None:
     values, steps = table.astype(np.int64), np.arange(len(table))
     centred = steps - steps.mean()
     slope = Fraction(float(centred @ (values - values[0]) / max(centred @ centred, 0.5)))
-    for each in dict.fromkeys(slope.limit_denominator(1 << bits) for bits in range(_LARGEST_DIVISOR_BITS + 1)):
-        residues = values * each.denominator - steps * each.numerator
-        if residues.max() - residues.min() < each.denominator:
+    for ratio in dict.fromkeys(slope.limit_denominator(1 << bits) for bits in range(_LARGEST_DIVISOR_BITS + 1)):
+        residues = values * ratio.denominator - steps * ratio.numerator
+        if residues.max() - residues.min() < ratio.denominator:
             from_first = argument - index.bounds(argument)[0]
-            return (from_first * each.numerator + int(residues.max())) // each.denominator
+            return (from_first * ratio.numerator + int(residues.max())) // ratio.denominator
     return None
 
 

@@ -67,7 +67,7 @@ class Node:
     @property
     def is_symbolic(self) -> bool:
         """Whether an attribute holds a bounded dimension, so that constant operands give no constant."""
-        return any(isinstance(each, index.Expression) for each in self.attributes)
+        return any(isinstance(attribute, index.Expression) for attribute in self.attributes)
 
     @property
     def attributes(self) -> list[object]:
@@ -77,13 +77,13 @@ class Node:
     @property
     def bodies(self) -> list[Graph]:
         """Of a branch or a loop."""
-        return [each for each in vars(self.operator).values() if isinstance(each, Graph)]
+        return [attribute for attribute in vars(self.operator).values() if isinstance(attribute, Graph)]
 
     @cached_property
     def symbols(self) -> frozenset[index.Symbol]:
         """All that its types, attributes and bodies mention."""
         values = (*self.inputs, *self.outputs, *(value for body in self.bodies for value in body.inputs))
-        sizes = [each for each in self.attributes if isinstance(each, index.Expression)]
+        sizes = [attribute for attribute in self.attributes if isinstance(attribute, index.Expression)]
         own = index.symbols(*sizes, *(extent for value in values for extent in value.shape))
         return frozenset(own).union(*(node.symbols for body in self.bodies for node in body.nodes))
 
@@ -158,7 +158,7 @@ class Graph:
 
         def rebuild(node: Node) -> Node:
             fields = vars(node.operator).items()
-            bodies = {name: each.renamed(values) for name, each in fields if isinstance(each, Graph)}
+            bodies = {name: body.renamed(values) for name, body in fields if isinstance(body, Graph)}
             operator = replace(node.operator, **bodies) if bodies else node.operator
             return replace(node, operator=operator, inputs=rename(node.inputs), outputs=rename(node.outputs))
 
@@ -179,7 +179,7 @@ def defining_axes(shapes: Iterable[Shape]) -> dict[index.Symbol, DefiningAxis]:
     """From where a run takes each symbol, given the inputs' shapes. An axis that is just that dimension comes first."""
     axes = [(number, axis, extent) for number, shape in enumerate(shapes) for axis, extent in enumerate(shape)]
     found: dict[index.Symbol, DefiningAxis] = {}
-    for number, axis, extent in sorted(axes, key=lambda each: index.symbol_named_by(each[2]) is None):
+    for number, axis, extent in sorted(axes, key=lambda place: index.symbol_named_by(place[2]) is None):
         match index.terms(extent):
             case (((index.Symbol() as symbol,), factor), *rest) if factor > 0 and index.size(extent) == 1:
                 found.setdefault(symbol, DefiningAxis(number, axis, factor, sum(term for _, term in rest)))
@@ -188,8 +188,8 @@ def defining_axes(shapes: Iterable[Shape]) -> dict[index.Symbol, DefiningAxis]:
 
 def _opened(attribute: object) -> Iterator[object]:
     if isinstance(attribute, tuple):
-        for each in attribute:
-            yield from _opened(each)
+        for item in attribute:
+            yield from _opened(item)
     else:
         yield attribute
 

@@ -231,7 +231,7 @@ def symbol_named_by(dimension: Index) -> Symbol | None:
 
 def symbols(*indices: Index) -> list[Symbol]:
     """Those that the indices depend on, by name."""
-    found = {leaf for each in indices for leaf in leaves(each) if isinstance(leaf, Symbol)}
+    found = {leaf for index in indices for leaf in leaves(index) if isinstance(leaf, Symbol)}
     return sorted(found, key=lambda leaf: leaf.name)
 
 

@@ -123,7 +123,7 @@ class _Run:
             self._assign(node, loop.sizes_from(results, types))
         self._assign(node, dict.fromkeys(index.symbols(loop.turns or 0), len(rows)))
         empty = (
-            np.empty(list(map(self._number, each.shape)), each.dtype.numpy) for each in node.outputs[len(carried) :]
+            np.empty(list(map(self._number, value.shape)), value.dtype.numpy) for value in node.outputs[len(carried) :]
         )
         return (*carried, *(map(np.stack, zip(*rows, strict=True)) if rows else empty))
 
@@ -196,4 +196,4 @@ def _bind(operator: Operator, sizes: Sizes) -> Operator:
     if not sizes:
         return operator
     fields = dataclasses.fields(operator)
-    return dataclasses.replace(operator, **{each.name: bind(getattr(operator, each.name)) for each in fields})
+    return dataclasses.replace(operator, **{field.name: bind(getattr(operator, field.name)) for field in fields})

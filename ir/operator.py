@@ -100,5 +100,8 @@ def _operands_of(method: Callable[..., Any], leading: int) -> tuple[tuple[str, .
     parameters = list(inspect.signature(method).parameters.values())[leading:]
     fixed = [parameter for parameter in parameters if parameter.kind is not parameter.VAR_POSITIONAL]
     required = sum(parameter.default is parameter.empty for parameter in fixed)
-    names = [f"[{each.name}]" if position >= required else each.name for position, each in enumerate(parameters)]
+    names = [
+        f"[{parameter.name}]" if position >= required else parameter.name
+        for position, parameter in enumerate(parameters)
+    ]
     return tuple(names), required, len(fixed) < len(parameters)

@@ -22,7 +22,9 @@ def to_text(graph: Graph, weights_file: str | None = None) -> str:
 
     The text of a `HostedGraph` is only for reading: its program in comments, and then a model for each block.
     """
-    symbols = dict.fromkeys((*graph.symbols, *sorted({each for node in graph.nodes for each in node.symbols}, key=str)))
+    symbols = dict.fromkeys(
+        (*graph.symbols, *sorted({symbol for node in graph.nodes for symbol in node.symbols}, key=str))
+    )
     header = [f"metadata {name_text(key)} = {_quoted(value)}" for key, value in graph.metadata.items()]
     header += [f"dim {name_text(symbol.name)} = {symbol.range_text}" for symbol in symbols]
     if weights_file is not None and external_constants(graph):
@@ -73,9 +75,9 @@ def _program(graph: host.HostedGraph) -> list[str]:
 
     def places(*given: host.Place) -> str:
         return ", ".join(
-            f"{name_text(each.buffer.name)}@{numbers.setdefault(each.buffer, len(numbers))}"
-            + (f"[{_attribute(each.offset)}:]" if each.offset != 0 else "")
-            for each in given
+            f"{name_text(place.buffer.name)}@{numbers.setdefault(place.buffer, len(numbers))}"
+            + (f"[{_attribute(place.offset)}:]" if place.offset != 0 else "")
+            for place in given
         )
 
     def lines(statements: Sequence[host.Statement]) -> Iterator[str]:
@@ -96,7 +98,7 @@ def _program(graph: host.HostedGraph) -> list[str]:
                     yield from ("else:", *_indented(lines(otherwise)))
                 case host.Repeat(count, condition, turn, turns, body, node):
                     settings = {"count": count, "turn": turn and turn.dimension, "turns": turns and turns.dimension}
-                    given = "".join(f" {key}={_attribute(each)}" for key, each in settings.items() if each is not None)
+                    given = "".join(f" {key}={_attribute(size)}" for key, size in settings.items() if size is not None)
                     yield f"repeat{given}{f' while {places(condition)}' if condition else ''} for {name_text(node)}:"
                     yield from _indented(lines(body))
 
@@ -146,7 +148,7 @@ def _is_inline(value: Value) -> bool:
 def _constant(value: Value) -> str:
     if not _is_inline(value):
         return f"{name_text(value.name)} = weight {type_text(value.type)}"
-    elements = ", ".join(_element(each, value.dtype.is_float) for each in np.asarray(value.data).reshape(-1))
+    elements = ", ".join(_element(element, value.dtype.is_float) for element in np.asarray(value.data).reshape(-1))
     return f"{name_text(value.name)} = constant {type_text(value.type)} {f'[{elements}]' if value.rank else elements}"
 
 

@@ -121,8 +121,8 @@ def _say_tables(report: dict[str, Any], is_measured: bool) -> None:
         say("")
     if report["unfused"]:
         edges = (
-            (each["tensor"], each["producer"], each["consumer"], each["rule"], each["reason"])
-            for each in report["unfused"]
+            (edge["tensor"], edge["producer"], edge["consumer"], edge["rule"], edge["reason"])
+            for edge in report["unfused"]
         )
         say_table(("Not fused", "From", "To", "Rule", "Reason"), edges)
         say("")

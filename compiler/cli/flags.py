@@ -19,11 +19,11 @@ PATH = click.Path(path_type=Path, readable=False)
 
 def _by_name(context: click.Context, option: click.Parameter, given: Sequence[str]) -> dict[str, str]:
     found: dict[str, str] = {}
-    for each in given:
+    for pair in given:
         # A name may hold "=", and a size never does.
-        name, equals, value = each.rpartition("=")
+        name, equals, value = pair.rpartition("=")
         if not equals:
-            raise click.BadParameter(f"{each!r} has no name; write it as {option.metavar}")
+            raise click.BadParameter(f"{pair!r} has no name; write it as {option.metavar}")
         if found.setdefault(name, value) != value:
             raise click.BadParameter(f"{name!r} is given twice, as {found[name]} and as {value}")
     return found
@@ -143,7 +143,7 @@ inputs = click.option(
 
 def given_options(flags: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of `Options` that the user set."""
-    return {each.name: flags[each.name] for each in dataclasses.fields(Options) if flags.get(each.name)}
+    return {field.name: flags[field.name] for field in dataclasses.fields(Options) if flags.get(field.name)}
 
 
 def options_of(flags: Mapping[str, Any]) -> Options:

@@ -24,7 +24,7 @@ _ADVICE = "install your GPU's OpenCL driver, or PoCL with `apt-get install pocl-
 @flags.written("-o", "--output", metavar="FILE", help="Write the device's profile, for --device-profile.")
 def devices_command(as_json: bool, device: int | None, output: Path | None) -> None:
     """List this machine's CPU and OpenCL devices."""
-    found = [each for each in devices() if device in (None, each["index"])]
+    found = [entry for entry in devices() if device in (None, entry["index"])]
     if device is not None and not found:
         raise UserError(f"there is no OpenCL device {device}; `sketchfuse devices` lists them")
     if output:
@@ -37,10 +37,10 @@ def devices_command(as_json: bool, device: int | None, output: Path | None) -> N
     say(f"CPU: {hardware()}; --arch native is {cpu_target().name}\n")
     if found:
         keys = "index", "type", "name", "platform", "compute_units"
-        rows = ((*(each[key] for key in keys), size(each["local_memory_bytes"])) for each in found)
+        rows = ((*(entry[key] for key in keys), size(entry["local_memory_bytes"])) for entry in found)
         say_table((">--device", "Type", "OpenCL device", "Platform", ">Units", ">Local memory"), rows)
     else:
         say(f"No OpenCL device: {_ADVICE}.")
     say("")
-    profiles = [(name, each.tried_on or "untried") for name, each in PROFILES.items()]
+    profiles = [(name, profile.tried_on or "untried") for name, profile in PROFILES.items()]
     say_table(("--device-profile", "Has run on"), [*profiles, (NATIVE, "describes the device here")])

@@ -60,16 +60,16 @@ def bench(subject: Path, profile: bool, as_json: bool, rounds: int, **given: Any
     machine = model.device or hardware()
     if as_json:
         report = {"hardware": machine, "threads": model.threads, "versions": timing.versions()}
-        report |= {f"{name}_seconds": asdict(each) for name, each in timings.items()}
+        report |= {f"{name}_seconds": asdict(measured) for name, measured in timings.items()}
         say_json(report | ({"kernels": kernels} if profile else {}))
         return
     if profile:
         _say_profile(kernels)
     say(f"{subject} on {machine}" + (f", {counted(model.threads, 'thread')}" if model.threads else ""))
-    for name, each in timings.items():
-        spread = f"quartiles {duration(each.lower_quartile)} and {duration(each.upper_quartile)}"
+    for name, measured in timings.items():
+        spread = f"quartiles {duration(measured.lower_quartile)} and {duration(measured.upper_quartile)}"
         what = "per call" if name == "call" else "with inputs and outputs on the device"
-        say(f"  {duration(each.median)} {what} (median of {each.calls}; {spread})")
+        say(f"  {duration(measured.median)} {what} (median of {measured.calls}; {spread})")
 
 
 def _say_profile(kernels: list[dict[str, Any]]) -> None:

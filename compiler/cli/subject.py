@@ -49,9 +49,9 @@ def _loaded(folder: Path, placement: Mapping[str, Any]) -> Model:
     model = load(folder, **placement)
     ports = (*model.inputs.values(), *model.outputs.values())
     # At the least: a range of sizes touches only as much of its workspace as a run needs.
-    needed = sum(math.prod(each.example_shape) * each.dtype.itemsize for each in ports)
+    needed = sum(math.prod(port.example_shape) * port.dtype.itemsize for port in ports)
     if model.device is None:
-        needed += min(0 if each["symbols"] else each["workspace_bytes"] for each in model.manifest["variants"])
+        needed += min(0 if variant["symbols"] else variant["workspace_bytes"] for variant in model.manifest["variants"])
     require_memory(needed, "a run, with its inputs, outputs and workspace,")
     return model
 

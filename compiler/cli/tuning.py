@@ -122,14 +122,16 @@ def _verdict(log: Log, search: Search, is_remote: bool) -> str:
 
 
 def _rows(log: Log, search: Search) -> Iterator[tuple[str, ...]]:
-    sites = sorted(search.sites(log), key=lambda site: -max((each.untuned for each in log[site].tried), default=0))
+    sites = sorted(
+        search.sites(log), key=lambda site: -max((attempt.untuned for attempt in log[site].tried), default=0)
+    )
     for entry in (log[site] for site in sites):
-        for number, each in enumerate(entry.tried):
-            start = "" if number else entry.about, option_text(each.option)
-            if each.failure:
-                others = f" (with {counted(each.among - 1, 'other change')})" if each.among > 1 else ""
-                yield *start, "", "", "", "", each.failure + others
+        for number, attempt in enumerate(entry.tried):
+            start = "" if number else entry.about, option_text(attempt.option)
+            if attempt.failure:
+                others = f" (with {counted(attempt.among - 1, 'other change')})" if attempt.among > 1 else ""
+                yield *start, "", "", "", "", attempt.failure + others
             else:
-                error = f"{each.measured / each.estimated:.2f}" if each.estimated else ""
-                times = duration(each.estimated), duration(each.measured)
-                yield *start, *times, error, f"{each.ratio:.2f}", "kept" if each.option == entry.chosen else ""
+                error = f"{attempt.measured / attempt.estimated:.2f}" if attempt.estimated else ""
+                times = duration(attempt.estimated), duration(attempt.measured)
+                yield *start, *times, error, f"{attempt.ratio:.2f}", "kept" if attempt.option == entry.chosen else ""

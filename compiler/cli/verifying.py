@@ -188,7 +188,7 @@ def _expected(files: Sequence[str], names: Sequence[str]) -> dict[str, Array]:
 
 
 def _tolerance_of(model: Model) -> float:
-    return default_tolerance({DType.of(each.dtype) for each in (*model.inputs.values(), *model.outputs.values())})
+    return default_tolerance({DType.of(port.dtype) for port in (*model.inputs.values(), *model.outputs.values())})
 
 
 def _agree(

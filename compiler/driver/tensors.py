@@ -27,7 +27,7 @@ _MOST_SUMMARISED = 8
 
 def seeded(types: Mapping[str, TensorType]) -> dict[str, Array]:
     """Normal floats, bytes of any value, and wider integers of 0 or 1, which serve as indices and as masks."""
-    require_memory(sum(each.largest_bytes for each in types.values()), "seeding the inputs")
+    require_memory(sum(type.largest_bytes for type in types.values()), "seeding the inputs")
     generator = np.random.default_rng(0)
 
     def make(dtype: DType, shape: tuple[int, ...]) -> Array:
@@ -35,7 +35,7 @@ def seeded(types: Mapping[str, TensorType]) -> dict[str, Array]:
         drawn = generator.standard_normal(shape, np.float32) if dtype.is_float else generator.integers(0, high, shape)
         return np.asarray(drawn).astype(dtype.numpy, copy=False)
 
-    return {name: make(each.dtype, static(each.shape)) for name, each in types.items()}
+    return {name: make(type.dtype, static(type.shape)) for name, type in types.items()}
 
 
 def example_of_graph(graph: Graph) -> dict[str, TensorType]:
@@ -139,7 +139,7 @@ def read_arrays(arguments: Iterable[str], names: Collection[str], kind: str) -> 
     known = f"the model's {kind}s are {listed(names) or 'none'}"
     for argument in arguments:
         # Names and paths may both hold "=", so only the model knows where a name ends.
-        name = max((each for each in names if argument.startswith(f"{each}=")), key=len, default=None)
+        name = max((known for known in names if argument.startswith(f"{known}=")), key=len, default=None)
         path = Path(argument if name is None else argument[len(name) + 1 :]).expanduser()
         if name is None and "=" in argument and not path.exists():
             raise UserError(f"there is no {kind} {argument.rpartition('=')[0]!r}; {known}")
@@ -174,7 +174,7 @@ def conform(
     arrays: Mapping[str, Array], types: Mapping[str, TensorType], notify: Callable[[str], None]
 ) -> dict[str, Array]:
     """The inputs in the model's element types. Floats convert among themselves, and integers where they fit."""
-    if missing := [f"{name!r} ({each})" for name, each in types.items() if name not in arrays]:
+    if missing := [f"{name!r} ({type})" for name, type in types.items() if name not in arrays]:
         raise UserError(f"missing input {listed(missing, str)}; give each as --input NAME=FILE.npy")
     result = {}
     for name, wanted in types.items():
@@ -205,8 +205,8 @@ def _refuse_other_layout(name: str, given: Sequence[int], wanted: Sequence[int])
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     """A `.npz` file, or the `.npy` file of a single array. Types that NumPy cannot read back are widened."""
     arrays = {
-        name: each.astype(DType.of(each.dtype).arithmetic.numpy) if each.dtype.kind == "V" else each
-        for name, each in arrays.items()
+        name: array.astype(DType.of(array.dtype).arithmetic.numpy) if array.dtype.kind == "V" else array
+        for name, array in arrays.items()
     }
     is_single = path.suffix.lower() == ".npy"
     if is_single and len(arrays) != 1:

@@ -40,7 +40,7 @@ def merge_loop_bodies(grouping: Grouping, policy: Policy) -> None:
     by_block: defaultdict[int, list[Group]] = defaultdict(list)
     for group in grouping.groups:
         by_block[graph.block_numbers[group.nodes[0].output]].append(group)
-    loops = (each for each in host.every_statement(graph.program) if isinstance(each, host.Repeat))
+    loops = (statement for statement in host.every_statement(graph.program) if isinstance(statement, host.Repeat))
     for block in sorted(
         {run.block for loop in loops for run in host.every_statement(loop.body) if isinstance(run, host.Run)}
     ):

@@ -77,7 +77,7 @@ def merge_operators(grouping: Grouping) -> None:
             continue
         for group in groups:
             producers = grouping.producers(grouping.current(group))
-            _join(grouping, group, [each for each in producers if each.nodes[0].source is source])
+            _join(grouping, group, [producer for producer in producers if producer.nodes[0].source is source])
 
 
 def merge_whatever_is_legal(grouping: Grouping) -> None:
@@ -116,7 +116,7 @@ def _merge_best(
         found = {frozenset(parts): parts for group in changed for parts in find(grouping, group)}
         offers = {proposal.parts: proposal for parts in found.values() if (proposal := grouping.propose(*parts))}
         changed = []
-        for parts, offer in sorted(offers.items(), key=lambda each: -each[1].saving):
+        for parts, offer in sorted(offers.items(), key=lambda item: -item[1].saving):
             if offer.saving <= least_saving or any(grouping.current(part) is not part for part in parts):
                 continue
             # An earlier merge of this sweep may have closed a path between the parts.

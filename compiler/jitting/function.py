@@ -181,7 +181,9 @@ def _traceable(given: Any, options: Options) -> tuple[Callable[..., Any], str, l
         except ValueError:  # Some built-in functions do not say.
             parameters = []
         positional = [
-            each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
+            parameter.name
+            for parameter in parameters
+            if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
         ]
         return given, str(getattr(given, "__name__", "function")).strip("<>"), positional
     from .models import ModelFunction  # ONNX is slow to import.

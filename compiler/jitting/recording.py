@@ -66,7 +66,7 @@ class Recording:
         changed = {position for _, position in self.changes}
         kept = [result for result in self.results if isinstance(result, Argument) and result.position not in changed]
         return replace(
-            self.graph, outputs={**self.graph.outputs, **{each.name: values[each.position] for each in kept}}
+            self.graph, outputs={**self.graph.outputs, **{result.name: values[result.position] for result in kept}}
         )
 
 

@@ -25,10 +25,10 @@ from sketchfuse.ir.operator import Composite
 from ..fusion.policies import Policy
 
 _LISTS: Mapping[str, tuple[str, Callable[[Any], bool]]] = {
-    "POLICIES": ("Policy objects", lambda each: isinstance(each, Policy)),
+    "POLICIES": ("Policy objects", lambda item: isinstance(item, Policy)),
     "RULES": ("functions", callable),
-    "TEMPLATES": ("subclasses of Schedule", lambda each: isinstance(each, type) and issubclass(each, Schedule)),
-    "OPERATORS": ("operators' classes", lambda each: isinstance(each, type) and issubclass(each, Composite)),
+    "TEMPLATES": ("subclasses of Schedule", lambda item: isinstance(item, type) and issubclass(item, Schedule)),
+    "OPERATORS": ("operators' classes", lambda item: isinstance(item, type) and issubclass(item, Composite)),
     "REWRITES": ("functions", callable),
 }
 _NAMES = (*_LISTS, "ONNX_OPERATORS", "COST_MODEL")
@@ -74,13 +74,13 @@ def load_plugins(names: Sequence[str | os.PathLike[str]]) -> Plugins:
     """Each name is a `.py` file, or a module that Python can import or that lies in the current folder."""
     modules = [_load(os.fspath(name)) for name in dict.fromkeys(names)]
     policies, rules, templates, operators, rewrites = (
-        tuple(each for module in modules for each in _list(module, key)) for key in _LISTS
+        tuple(item for module in modules for item in _list(module, key)) for key in _LISTS
     )
     cost_models = [module.COST_MODEL for module in modules if hasattr(module, "COST_MODEL")]
     if len(cost_models) > 1 or not all(map(callable, cost_models)):
         raise UserError("--plugin: only one plug-in may define COST_MODEL, as a function of a job and a schedule")
     files = tuple(Path(module.__file__) for module in modules if module.__file__)
-    by_name = {each.name: replace(each, rules=tuple(map(_checked_rule, each.rules))) for each in policies}
+    by_name = {policy.name: replace(policy, rules=tuple(map(_checked_rule, policy.rules))) for policy in policies}
     cost_model = _returning(cost_models[0], Real, "seconds") if cost_models else own_estimate
     _refuse_repeats("operator", [operator.name for operator in dict.fromkeys(operators)])
     translations = [_onnx_operators(module) for module in modules]

@@ -63,8 +63,12 @@ def takes_fusion_choices(settings: Settings) -> bool:
 
 def open_proposals(grouping: Grouping) -> Iterator[Proposal]:
     """The legal merges that the policy priced and could still make."""
-    current = (each for each in grouping.proposals if each and len(each.parts) > 1 and _is_current(grouping, each))
-    return (each for each in current if grouping.propose(*each.parts))
+    current = (
+        proposal
+        for proposal in grouping.proposals
+        if proposal and len(proposal.parts) > 1 and _is_current(grouping, proposal)
+    )
+    return (proposal for proposal in current if grouping.propose(*proposal.parts))
 
 
 def _is_current(grouping: Grouping, proposal: Proposal) -> bool:

@@ -62,7 +62,7 @@ def sketch_text(sketch: Sketch) -> str:
         for value in sketch.inputs:
             yield f"{names[value]} = {'weight' if value.is_constant else 'input'} {typed(value)}"
         for node in sketch.nodes:
-            attributes = {each.name: renamed(getattr(node.operator, each.name)) for each in fields(node.operator)}
+            attributes = {field.name: renamed(getattr(node.operator, field.name)) for field in fields(node.operator)}
             operands = (names.get(value) or f"constant {typed(value)}" for value in node.inputs)
             yield f"{names[node.output]} = {call_text(replace(node.operator, **attributes), *operands)}"
         yield f"store {', '.join(names[value] for value in sketch.outputs)}"

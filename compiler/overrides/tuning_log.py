@@ -76,17 +76,17 @@ class Entry:
     @property
     def default(self) -> Option | None:
         """Of a sketch: the heuristic's choice when it was tuned, which is measured first."""
-        return next((each.option for each in self.tried if not each.failure), None)
+        return next((attempt.option for attempt in self.tried if not attempt.failure), None)
 
     def attempts(self, option: Option) -> list[Attempt]:
-        return [each for each in self.tried if each.option == option]
+        return [attempt for attempt in self.tried if attempt.option == option]
 
     def score(self, option: Option) -> float:
         """Time relative to the untuned model. One lucky measurement does not outweigh another."""
         attempts = self.attempts(option)
         if not attempts or attempts[-1].failure:
             return math.inf
-        return statistics.median_high(each.ratio for each in attempts if not each.failure)
+        return statistics.median_high(attempt.ratio for attempt in attempts if not attempt.failure)
 
 
 class Confirmation(NamedTuple):
@@ -110,7 +110,7 @@ class Log:
     def updated(self, entries: Mapping[Site, Entry]) -> "Log":
         merged = {**self.entries, **entries}
         return replace(
-            self, entries={site: each for site, each in merged.items() if each.tried or each.chosen is not None}
+            self, entries={site: entry for site, entry in merged.items() if entry.tried or entry.chosen is not None}
         )
 
     @property
@@ -139,16 +139,19 @@ def _lines(log: Log) -> Iterator[str]:
         return (f"{key} = {toml_text(value)}" for key, value in table.items())
 
     yield from (_HEADER, f"format = {FORMAT}")
-    for plan, each in log.confirmed.items():
+    for plan, confirmation in log.confirmed.items():
         yield "\n[[confirmed]]"
-        yield from pairs({"model": each.model, "plan": plan, "machine": each.machine} | _times_table(each, _TIMES[1:]))
+        yield from pairs(
+            {"model": confirmation.model, "plan": plan, "machine": confirmation.machine}
+            | _times_table(confirmation, _TIMES[1:])
+        )
     for site, entry in log.entries.items():
         yield f"\n[[{site.kind}]]"
         yield from pairs({"about": entry.about, "key": site.key, "target": site.target})
         yield from pairs({} if entry.chosen is None else option_table(entry.chosen))
         if entry.tried:
             yield from (*pairs({"machine": entry.machine}), "tried = [")
-            yield from (f"  {toml_text(_attempt_table(each))}," for each in entry.tried)
+            yield from (f"  {toml_text(_attempt_table(attempt))}," for attempt in entry.tried)
             yield "]"
 
 
@@ -194,7 +197,7 @@ def _entry(kind: str, table: dict[str, Any], place: str) -> tuple[Site, Entry]:
     check_keys(table, {**_ENTRY_KEYS, **_OPTION_KEYS[kind]}, place)
     if "key" not in table or "target" not in table:
         raise UserError(f"{place}: it needs the `key` and the `target` that `sketchfuse tune` wrote")
-    tried = tuple(_attempt(kind, *each) for each in _tables(table, "tried", f"{place},"))
+    tried = tuple(_attempt(kind, *located) for located in _tables(table, "tried", f"{place},"))
     entry = Entry(table.get("about", ""), read_option(table, place), table.get("machine", ""), tried)
     return Site(table["target"].strip(), kind, table["key"].strip().lower()), entry
 

@@ -122,7 +122,7 @@ class Tensor:
 
 def as_tensors(operands: tuple[Operand, ...]) -> tuple[Tensor, ...]:
     """A number becomes a constant of its neighbours' element type."""
-    dtypes = [each.dtype for each in operands if isinstance(each, Tensor)]
+    dtypes = [operand.dtype for operand in operands if isinstance(operand, Tensor)]
 
     def convert(operand: object) -> Tensor:
         if isinstance(operand, Tensor):
@@ -140,7 +140,7 @@ def as_tensors(operands: tuple[Operand, ...]) -> tuple[Tensor, ...]:
 
 def _apply(operator: Operator, *operands: Operand) -> Tensor:
     tensors = as_tensors(operands)
-    if sketch := next((each._sketch for each in tensors if each._sketch), None):
+    if sketch := next((tensor._sketch for tensor in tensors if tensor._sketch), None):
         result: Tensor = sketch.add(operator, *tensors)
         return result
-    return Tensor(Builder().add(operator, *(each._value for each in tensors)), _recipe=(operator, tensors))
+    return Tensor(Builder().add(operator, *(tensor._value for tensor in tensors)), _recipe=(operator, tensors))

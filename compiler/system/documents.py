@@ -39,10 +39,12 @@ def check_keys(table: Mapping[str, Any], kinds: Mapping[str, type], place: str) 
 def toml_text(value: Any) -> str:
     """On one line. TOML writers would spread a config over a table of its own."""
     if isinstance(value, dict):
-        return "{ " + ", ".join(f"{key} = {toml_text(each)}" for key, each in value.items()) + " }" if value else "{}"
+        return "{ " + ", ".join(f"{key} = {toml_text(item)}" for key, item in value.items()) + " }" if value else "{}"
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(toml_text, value))}]"
     if isinstance(value, str):
-        escaped = (each if each.isprintable() and each not in '"\\' else f"\\U{ord(each):08x}" for each in value)
+        escaped = (
+            letter if letter.isprintable() and letter not in '"\\' else f"\\U{ord(letter):08x}" for letter in value
+        )
         return f'"{"".join(escaped)}"'
     return json.dumps(value)

@@ -59,8 +59,8 @@ def _near(value: Any, words: Collection[str]) -> Iterator[Any]:
     elif isinstance(value, int):
         steps = (value + 1, value - 1) if value <= _LARGEST_STEPPED else ()
         scaled = [value * factor for factor in _FACTORS]
-        exact = (round(each) for each in scaled if abs(each - round(each)) < 1e-9)
-        yield from (each for each in (*exact, *steps, value // 2) if each > 0)
+        exact = (round(number) for number in scaled if abs(number - round(number)) < 1e-9)
+        yield from (number for number in (*exact, *steps, value // 2) if number > 0)
     elif isinstance(value, tuple):
         for place, item in enumerate(value):
             yield from ((*value[:place], other, *value[place + 1 :]) for other in _near(item, words))
@@ -73,18 +73,18 @@ def next_config(
 ) -> Schedule | None:
     """Takes turns between the ranking and the neighbours of the best config so far. Skips those `seen`."""
     limit = MOST_ESTIMATE * ranking[0].seconds
-    listed = [each.schedule for each in ranking[:MOST_RANKED] if each.seconds <= limit]
-    listed = [each for each in listed if Config.of(each) not in seen]
+    listed = [choice.schedule for choice in ranking[:MOST_RANKED] if choice.seconds <= limit]
+    listed = [schedule for schedule in listed if Config.of(schedule) not in seen]
     if listed and (len(seen) % 2 or listed[0] == ranking[0].schedule):
         return listed[0]
     centre = Config.of(best)
-    same = (each for each in seen if each.schedule == centre.schedule)
-    moved = Counter(name for each in same for name, _ in set(each.values) - set(centre.values))
+    same = (config for config in seen if config.schedule == centre.schedule)
+    moved = Counter(name for config in same for name, _ in set(config.values) - set(centre.values))
     near = [
         # Each field gets its turn, since estimates are blind to some of them.
-        (moved[name], seconds, number, each)
-        for number, (name, each) in enumerate(neighbours(best, words))
-        if Config.of(each) not in seen and (seconds := _estimate(job, each, scheduler)) <= limit
+        (moved[name], seconds, number, neighbour)
+        for number, (name, neighbour) in enumerate(neighbours(best, words))
+        if Config.of(neighbour) not in seen and (seconds := _estimate(job, neighbour, scheduler)) <= limit
     ]
     return min(near)[-1] if near else next(iter(listed), None)
 
@@ -109,9 +109,9 @@ class Fusion(NamedTuple):
 def close_fusions(grouping: Grouping) -> dict[Site, Fusion]:
     """The merges that the policy only just passed over, and those that only just completed a sketch."""
     final = set(grouping.groups)
-    made = (each for each in grouping.proposals if each.merged in final)
-    choices: list[tuple[Proposal, bool]] = [(each, False) for each in made]
-    choices += [(each, True) for each in open_proposals(grouping)]
+    made = (proposal for proposal in grouping.proposals if proposal.merged in final)
+    choices: list[tuple[Proposal, bool]] = [(proposal, False) for proposal in made]
+    choices += [(proposal, True) for proposal in open_proposals(grouping)]
     found: dict[Site, Fusion] = {}
     for proposal, fuse in choices:
         assert proposal.merged

@@ -29,7 +29,11 @@ def export(session: Session, inputs: Callable[[Graph], Mapping[str, Array]], lim
     for number, (search, deadline) in enumerate(session.turns(limits), 1):
         builder = TrialBuilder(search, session.options, inputs(search.space.graph), folder, f"variant{number}")
         adopted, winners = search.adopted(session.log), search.winners(session.log)
-        queue = [Trial.confirming(each) for each in ([adopted] if adopted == winners else [adopted, winners]) if each]
+        queue = [
+            Trial.confirming(changes)
+            for changes in ([adopted] if adopted == winners else [adopted, winners])
+            if changes
+        ]
         waiting: list[Trial] = []
         while queue or (len(waiting) < limits.trials and time.monotonic() + builder.build_seconds < deadline):
             if (trial := queue.pop(0) if queue else search.next_trial(session.log, waiting)) is None:
@@ -48,7 +52,7 @@ def export(session: Session, inputs: Callable[[Graph], Mapping[str, Array]], lim
 def take_results(session: Session, path: Path) -> int:
     """Enters what another machine measured, and gives the number of trials."""
     path = path / measuring.RESULTS if path.is_dir() else path
-    searches, tables = {each.space.identity: each for each in session.searches}, measuring.read_trials(path)
+    searches, tables = {search.space.identity: search for search in session.searches}, measuring.read_trials(path)
     other = UserError(f"{path} is for another model, other options or another compiler; give those of the export")
     log = session.log
     for number, table in enumerate(tables):
@@ -75,15 +79,15 @@ def _plan_digest(plan: Plan) -> str:
 
 def _trial_table(trial: Trial, plan: Plan) -> dict[str, Any]:
     changes = [
-        {"site": site, "varied": site in trial.varied} | option_table(each) for site, each in trial.changes.items()
+        {"site": site, "varied": site in trial.varied} | option_table(option) for site, option in trial.changes.items()
     ]
     return {"plan": _plan_digest(plan), "confirms": trial.confirms, "changes": changes}
 
 
 def _trial_of(table: Mapping[str, Any]) -> Trial:
-    options = {Site(*each["site"]): read_option(each, "a trial") for each in table["changes"]}
-    varied = tuple(Site(*each["site"]) for each in table["changes"] if each["varied"])
-    return Trial({site: each for site, each in options.items() if each is not None}, varied, table["confirms"])
+    options = {Site(*change["site"]): read_option(change, "a trial") for change in table["changes"]}
+    varied = tuple(Site(*change["site"]) for change in table["changes"] if change["varied"])
+    return Trial({site: option for site, option in options.items() if option is not None}, varied, table["confirms"])
 
 
 def _clear(folder: Path) -> None:

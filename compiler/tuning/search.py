@@ -80,17 +80,17 @@ class Search:
         pending = {(site, trial.changes[site]) for trial in waiting if not trial.confirms for site in trial.varied}
         fusions = self._fusion_winners(log)
         sketches = self.space.sketches(fusions)
-        sizes = {site: _seconds(log[site], each.estimated) for site, each in sketches.items()}
+        sizes = {site: _seconds(log[site], sketch.estimated) for site, sketch in sketches.items()}
         largest_first = sorted(sketches, key=sizes.__getitem__, reverse=True)
         if changes := _suspects(log, self.space.fusions, pending) or self._due_fusions(log, pending):
             return Trial(changes, tuple(changes))
         changes = _suspects(log, largest_first, pending)
         if not changes:
-            words = candidates.words_in(each.schedule for sketch in sketches.values() for each in sketch.ranking)
+            words = candidates.words_in(choice.schedule for sketch in sketches.values() for choice in sketch.ranking)
             for site in largest_first:
                 if changes and sizes[site] < SMALLEST_SHARE * sizes[next(iter(changes))]:
                     break
-                seen = [option for each, option in pending if each == site]
+                seen = [option for other, option in pending if other == site]
                 if schedule := self._next_config(log[site], site, sketches[site], seen, words):
                     changes[site] = Config.of(schedule)
         return Trial(fusions | changes, tuple(changes)) if changes else None
@@ -111,22 +111,22 @@ class Search:
         before, after = self.space.kernels, kernels_of(plan)
 
         def attempt(option: Option, own: Sequence[Kernel], side: str, region: Collection[str]) -> Attempt:
-            untuned = _rounds(result["untuned"], (each for each in before if each.components <= set(region)))
+            untuned = _rounds(result["untuned"], (kernel for kernel in before if kernel.components <= set(region)))
             ratio = np.median(_rounds(result[side], own) / untuned)
-            estimated, seconds = sum(each.step.estimate.seconds for each in own), np.median(untuned)
+            estimated, seconds = sum(kernel.step.estimate.seconds for kernel in own), np.median(untuned)
             return Attempt(option, as_stored(estimated), as_stored(ratio * seconds), as_stored(seconds))
 
         defaults = {}
         for site, sketch in self.space.sketches({}).items():
             if log[site].default is None:
-                own = [each for each in before if each.site == site]
+                own = [kernel for kernel in before if kernel.site == site]
                 defaults[site] = attempt(sketch.default, own, "untuned", _components(own))
         log = self._entered(log, Trial({}, ()), defaults, machine)
         attempts = {}
         for site in trial.varied:
-            own = [each for each in after if each.site == site]
+            own = [kernel for kernel in after if kernel.site == site]
             region = _region(self.space.merges[site] if site.kind == FUSION else _components(own), (*before, *after))
-            own = own or [each for each in after if each.components <= region]
+            own = own or [kernel for kernel in after if kernel.components <= region]
             attempts[site] = attempt(trial.changes[site], own, "trial", region)
         log = self._entered(log, trial, attempts, machine)
         return self._judged(log, trial, result) if trial.confirms else log
@@ -142,30 +142,32 @@ class Search:
         return found
 
     def _fusion_winners(self, log: Log) -> dict[Site, Option]:
-        scores = {site: log[site].score(each.fuse) for site, each in self.space.fusions.items()}
+        scores = {site: log[site].score(fusion.fuse) for site, fusion in self.space.fusions.items()}
         return self._apart_from_each_other(
-            sorted((each for each in scores if scores[each] < GAIN), key=scores.__getitem__)
+            sorted((site for site in scores if scores[site] < GAIN), key=scores.__getitem__)
         )
 
     def _due_fusions(self, log: Log, pending: Collection[tuple[Site, Option]]) -> dict[Site, Option]:
         """A win is measured twice, since the search for configs builds on it."""
         return self._apart_from_each_other(
             site
-            for site, each in self.space.fusions.items()
-            if (site, each.fuse) not in pending
-            and len(log[site].attempts(each.fuse)) < (2 if log[site].score(each.fuse) < GAIN else 1)
+            for site, fusion in self.space.fusions.items()
+            if (site, fusion.fuse) not in pending
+            and len(log[site].attempts(fusion.fuse)) < (2 if log[site].score(fusion.fuse) < GAIN else 1)
         )
 
     def _best(self, entry: Entry, sketch: Tunable) -> Option:
         if entry.default != sketch.default:
             return sketch.default
-        best = min((each.option for each in entry.tried), key=entry.score)
+        best = min((attempt.option for attempt in entry.tried), key=entry.score)
         return best if entry.score(best) < GAIN * entry.score(sketch.default) else sketch.default
 
     def _next_config(
         self, entry: Entry, site: Site, sketch: Tunable, pending: Collection[Option], words: candidates.Words
     ) -> Schedule | None:
-        seen = {each for each in (*pending, *(attempt.option for attempt in entry.tried)) if isinstance(each, Config)}
+        seen = {
+            option for option in (*pending, *(attempt.option for attempt in entry.tried)) if isinstance(option, Config)
+        }
         if site in self.space.sketches({}):
             seen.add(sketch.default)  # Every trial measures it, in the untuned package.
         best = self._best(entry, sketch)
@@ -214,7 +216,7 @@ class Search:
     def _adopting(self, log: Log, changes: Changes, confirmation: Confirmation | None) -> Log:
         sites = {*self.adopted(log), *changes, *(site for site in self.space.sketches(changes) if site in log.entries)}
         log = log.updated({site: replace(log[site], chosen=changes.get(site)) for site in sorted(sites)})
-        others = {plan: each for plan, each in log.confirmed.items() if plan != self.space.identity}
+        others = {plan: other for plan, other in log.confirmed.items() if plan != self.space.identity}
         return replace(log, confirmed=others | ({self.space.identity: confirmation} if confirmation else {}))
 
 
@@ -222,7 +224,7 @@ def _suspects(log: Log, sites: Iterable[Site], pending: Collection[tuple[Site, O
     """Half of the smallest set of changes that failed together. Halving again and again isolates the culprit."""
     by_size: defaultdict[int, dict[Site, Option]] = defaultdict(dict)
     for site in sites:
-        for option, last in {each.option: each for each in log[site].tried}.items():
+        for option, last in {attempt.option: attempt for attempt in log[site].tried}.items():
             if last.failure and last.among > 1 and (site, option) not in pending:
                 by_size[last.among][site] = option
     size = min(by_size, default=0)
@@ -230,7 +232,7 @@ def _suspects(log: Log, sites: Iterable[Site], pending: Collection[tuple[Site, O
 
 
 def _seconds(entry: Entry, estimated: float) -> float:
-    return next((each.measured for each in entry.tried if not each.failure), estimated)
+    return next((attempt.measured for attempt in entry.tried if not attempt.failure), estimated)
 
 
 def _components(kernels: Iterable[Kernel]) -> set[str]:
@@ -240,7 +242,7 @@ def _components(kernels: Iterable[Kernel]) -> set[str]:
 def _region(components: Iterable[str], kernels: Sequence[Kernel]) -> set[str]:
     """The least set that holds these components and cuts through none of the kernels."""
     region = set(components)
-    while grown := _components(each for each in kernels if not region.isdisjoint(each.components)) - region:
+    while grown := _components(kernel for kernel in kernels if not region.isdisjoint(kernel.components)) - region:
         region |= grown
     return region
 

@@ -68,7 +68,7 @@ class Space:
 
     @cached_property
     def identity(self) -> str:
-        return digest("\n".join(f"{' '.join(each.site)} {each.step.schedule}" for each in self.kernels))
+        return digest("\n".join(f"{' '.join(kernel.site)} {kernel.step.schedule}" for kernel in self.kernels))
 
     @property
     def title(self) -> str:
@@ -107,7 +107,7 @@ class Space:
     def fusions(self) -> dict[Site, candidates.Fusion]:
         """The largest first."""
         found = candidates.close_fusions(self._grouping) if self._grouping else {}
-        return dict(sorted(found.items(), key=lambda each: each[1].seconds, reverse=True))
+        return dict(sorted(found.items(), key=lambda item: item[1].seconds, reverse=True))
 
     def sketches(self, changes: Changes) -> dict[Site, Tunable]:
         """Those that the changes' fusion choices lead to, but for the ones whose schedule a plan file names."""

@@ -52,7 +52,7 @@ def ablate(
             package = Path(folder, str(number))
             compile_graphs(read_graphs(path, options, progress), package, options, progress)
             model = stack.enter_context(load(package, **placement))
-            twins[name] = next((other for other, each in models.items() if each.manifest == model.manifest), name)
+            twins[name] = next((other for other, earlier in models.items() if earlier.manifest == model.manifest), name)
             if twins[name] == name:
                 models[name] = model
             else:

@@ -126,7 +126,7 @@ def profile_kernels(model: Model, inputs: Mapping[str, Array], rounds: int) -> l
     _sample(lambda: runs.append(replay.profile()), rounds * CALLS_PER_ROUND, rounds * ROUND_SECONDS)
     kernels = []
     for samples in zip(*runs, strict=True):
-        kernel, seconds = samples[0], statistics.median(each.seconds for each in samples)
+        kernel, seconds = samples[0], statistics.median(sample.seconds for sample in samples)
         rate = 1e-9 / seconds if seconds else 0.0
         rates = {"gflops_per_second": kernel.flops * rate, "gigabytes_per_second": kernel.bytes * rate}
         kernels.append(asdict(kernel) | {"seconds": seconds} | rates)

@@ -161,7 +161,9 @@ def _stored_tensors(
         return replace(argument, space=Space.OUTPUT, number=len(variant.outputs)) if is_arena else argument
 
     def exposed(kernel: Kernel) -> Kernel:
-        launches: Any = tuple(replace(each, arguments=tuple(map(moved, each.arguments))) for each in kernel.launches)
+        launches: Any = tuple(
+            replace(launch, arguments=tuple(map(moved, launch.arguments))) for launch in kernel.launches
+        )
         return replace(kernel, launches=launches)
 
     outputs = {**variant.outputs, arena_name: TensorType(DType.U8, (size + ALIGNMENT,))}
@@ -186,7 +188,7 @@ def _stored_tensors(
             memory = (given if storage.space is Space.INPUT else results)[storage.number].reshape(-1).view(np.uint8)
         else:
             continue
-        shape, strides = [number(each) for each in value.shape], [number(each) * width for each in view.strides]
+        shape, strides = [number(extent) for extent in value.shape], [number(stride) * width for stride in view.strides]
         array: Array = np.ndarray(shape, view.dtype.numpy, memory.data, number(view.offset) * width, strides)
         tensors[value] = array.astype(value.dtype.numpy, copy=False)
     return tensors

@@ -40,7 +40,7 @@ def operator_group(sketch: Sketch) -> Verdict:
     members = _members(sketch)
     if len(members) + len(sketch.outputs) > MOST_OPERATORS:
         return Verdict("acl-size", f"a group holds at most {MOST_OPERATORS} operators, counting its outputs")
-    refusals = (each for last, member in pairwise(members) for each in _objections(members[0], last, member))
+    refusals = (objection for last, member in pairwise(members) for objection in _objections(members[0], last, member))
     return next(refusals, ACCEPTED)
 
 
@@ -81,9 +81,9 @@ def _objections(root: _Member, last: _Member, member: _Member) -> Iterator[Verdi
     if operator.acl_class is not AclClass.SIMPLE:
         yield Verdict("acl-simple", f"{member} is {operator.acl_class.value}, so it can only start a group")
     first, results = root.results, member.results
-    for each, count in ((root, len(first)), (member, len(results))):
+    for counted, count in ((root, len(first)), (member, len(results))):
         if count != 1:
-            yield Verdict("acl-destination", f"{each} has {count} results, and a fused operator has exactly one")
+            yield Verdict("acl-destination", f"{counted} has {count} results, and a fused operator has exactly one")
     if results[0].shape != first[0].shape:
         shapes = shape_text(results[0].shape), shape_text(first[0].shape)
         yield Verdict("acl-shape", f"{member} gives {shapes[0]}, but the group's root gives {shapes[1]}")

@@ -125,7 +125,7 @@ def variables(shape: Shape, prefix: str = "axis") -> Subscripts:
 def are_simple(at: Subscripts, value: Value) -> bool:
     """Whether a kernel can afford these subscripts of a value. If not, a tensor on the way to it is stored."""
     limit = max(LARGEST_SUBSCRIPT_TERM, 8 * index.largest(value.type.elements))
-    return all(index.size(each) <= LARGEST_SUBSCRIPT and index.magnitude(each) <= limit for each in at)
+    return all(index.size(subscript) <= LARGEST_SUBSCRIPT and index.magnitude(subscript) <= limit for subscript in at)
 
 
 def require_simple(at: Subscripts, value: Value) -> Subscripts:
@@ -202,9 +202,9 @@ def place_dependant(
     operands = [value for value in node.inputs if value in placed]
     whole = [placed[value] for value in operands if value.shape == result.shape]
     leading = [
-        (0,) * (result.rank - each.rank) + placed[each]
-        for each in operands
-        if not whole and each.type.elements == result.type.elements
+        (0,) * (result.rank - value.rank) + placed[value]
+        for value in operands
+        if not whole and value.type.elements == result.type.elements
     ]
     if not whole and not leading and result.shape != rows:
         raise Refusal("no-enlarging", f"{operator.name} {result.name!r} broadcasts the tile to a larger shape")

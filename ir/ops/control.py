@@ -133,8 +133,11 @@ class Loop(Control):
         for size in (self.turn, self.turns):
             require(size is None or _symbol(size).low == 0, "the range of a count of turns must start at 0")
         scanned = operands[self.carried : end]
-        require(all(each.shape[:1] == (self.count,) for each in scanned), "a scanned operand needs a row for each turn")
-        rows = (each.with_shape(each.shape[1:]) for each in scanned)
+        require(
+            all(operand.shape[:1] == (self.count,) for operand in scanned),
+            "a scanned operand needs a row for each turn",
+        )
+        rows = (operand.with_shape(operand.shape[1:]) for operand in scanned)
         return (*_reshaped(operands[: self.carried], self.shapes), *rows, *operands[end:])
 
     def defines(self, *operands: TensorType) -> list[Symbol]:

@@ -37,9 +37,9 @@ class Elementwise(Component):
 
     def _common_type(self, *operands: TensorType) -> TensorType:
         dtype = operands[0].dtype
-        require(all(each.dtype == dtype for each in operands), "the element types differ; cast one operand")
+        require(all(operand.dtype == dtype for operand in operands), "the element types differ; cast one operand")
         require(dtype in self.accepts, f"takes {', '.join(self.accepts)}, not {dtype}")
-        return TensorType(dtype, broadcast_shapes(*(each.shape for each in operands)))
+        return TensorType(dtype, broadcast_shapes(*(operand.shape for operand in operands)))
 
 
 class Unary(Elementwise):

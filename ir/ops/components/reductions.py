@@ -86,7 +86,7 @@ class Sliding:
 
     def result_shape(self, shape: Shape) -> Shape:
         settings = (self.size, self.stride, self.dilation, self.before, self.after)
-        require(all(len(each) == len(shape) for each in settings), f"each setting needs {len(shape)} values")
+        require(all(len(setting) == len(shape) for setting in settings), f"each setting needs {len(shape)} values")
         require(
             min((*self.size, *self.stride, *self.dilation, 1)) > 0,
             "sizes, strides and dilations must be positive",

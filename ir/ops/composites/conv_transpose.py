@@ -62,7 +62,7 @@ class ConvTranspose(Composite):
         )
         before, after = padding(self.pad, rank)
         sizes = (*strides, *dilations, *window, *space)
-        require(all(index.at_most(1, each) for each in sizes), "sizes, strides and dilations must be positive")
+        require(all(index.at_most(1, setting) for setting in sizes), "sizes, strides and dilations must be positive")
         axes = []
         for at, extent in enumerate(space):
             full = (extent - 1) * strides[at] + (window[at] - 1) * dilations[at] + 1 + extras[at]

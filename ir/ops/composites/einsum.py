@@ -33,7 +33,7 @@ class Einsum(Composite):
         # 16-bit floats are widened only if a partial result would otherwise be rounded.
         is_one_step = len(values) == 2 and _is_one_product(values, labels, wanted)
         terms = [Term(builder, value) if is_one_step else Term(builder, value).widened() for value in values]
-        factors = [Factor(term, each).without_repeats() for term, each in zip(terms, labels, strict=True)]
+        factors = [Factor(term, names).without_repeats() for term, names in zip(terms, labels, strict=True)]
         extents: dict[str, Shape] = {}
         for factor in factors:
             for label, extent in zip(factor.labels, factor.term.shape, strict=True):
@@ -42,7 +42,7 @@ class Einsum(Composite):
         product = factors[0]
         for position, factor in enumerate(factors[1:], 2):
             left, right = (factor, product) if _ends_in_left(wanted, product, factor) else (product, factor)
-            product = left.times(right, {*wanted, *(label for each in factors[position:] for label in each.labels)})
+            product = left.times(right, {*wanted, *(label for later in factors[position:] for label in later.labels)})
         result = product.summed_to(wanted).arranged(*([label] for label in wanted))
         return result.cast(first.dtype).value
 
@@ -57,7 +57,7 @@ class Einsum(Composite):
             require(count == 0 or (count > 0 and "..." in text), f"{text!r} does not fit a tensor of rank {rank}")
         if not arrow:
             right = "..." + "".join(
-                sorted(each for each, uses in Counter(left).items() if uses == 1 and each.isalpha())
+                sorted(letter for letter, uses in Counter(left).items() if uses == 1 and letter.isalpha())
             )
         labels, wanted = list(map(_spell, texts, hidden)), _spell(right, max(hidden))
         require(len(set(wanted)) == len(wanted), "the result repeats a subscript")

@@ -61,7 +61,7 @@ class Conv2d(Convolution):
             descriptor=self.descriptor,
             export_to_cl_image=self.export_to_cl_image,
         )
-        operands = (channels_first(builder, each, self.layout) for each in (x, weights))
+        operands = (channels_first(builder, operand, self.layout) for operand in (x, weights))
         return in_layout(builder, _with_bias(builder, builder.add(component, *operands), bias), self.layout)
 
     def _check_settings(self, x: Value) -> None:
@@ -109,7 +109,7 @@ class InnerProduct(Composite):
         require(weights.type.elements != 0, "the weights are empty")
         if x.rank > 2:
             depth = index.product(x.shape[1:])
-            x, weights = (builder.add(Reshape((each.shape[0], depth)), each) for each in (x, weights))
+            x, weights = (builder.add(Reshape((operand.shape[0], depth)), operand) for operand in (x, weights))
         return _with_bias(builder, builder.add(MatMul(), x, builder.add(Transpose((1, 0)), weights)), bias)
 
 

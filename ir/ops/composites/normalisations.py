@@ -28,7 +28,7 @@ class BatchNorm(Composite):
         require(x.rank >= 2, "the source needs a batch axis and a channel axis")
         source = real(builder, x)
         axis = 1 if self.layout == "NCHW" else x.rank - 1
-        gain, shift, centre, spread = (_per_channel(source, each, axis) for each in (scale, bias, mean, variance))
+        gain, shift, centre, spread = (_per_channel(source, operand, axis) for operand in (scale, bias, mean, variance))
         # One multiplication and one addition on the source, which a convolution before it can absorb.
         factor = gain / (spread + self.epsilon).apply(Sqrt())
         return (source * factor + (shift - centre * factor)).cast(x.dtype).value
@@ -76,7 +76,7 @@ class GroupNorm(Composite):
         source = real(builder, x)
         grouped = source.reshape((x.shape[0], self.groups, channels // self.groups, *x.shape[2:]))
         gain, shift = (
-            _per_channel(source, each, 1).reshape(_ones_after(grouped.shape[1:], 2)) for each in (scale, bias)
+            _per_channel(source, operand, 1).reshape(_ones_after(grouped.shape[1:], 2)) for operand in (scale, bias)
         )
         result = _standardise(grouped, range(2, grouped.rank), self.epsilon) * gain + shift
         return result.cast(x.dtype).reshape(x.shape).value
@@ -92,7 +92,7 @@ class InstanceNorm(Composite):
     def decompose(self, builder: Builder, x: Value, scale: Value, bias: Value) -> Value:
         require(x.rank >= 2, "the source needs a batch axis and a channel axis")
         source = real(builder, x)
-        gain, shift = (_per_channel(source, each, 1) for each in (scale, bias))
+        gain, shift = (_per_channel(source, operand, 1) for operand in (scale, bias))
         return (_standardise(source, range(2, x.rank), self.epsilon) * gain + shift).cast(x.dtype).value
 
 

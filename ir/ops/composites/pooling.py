@@ -86,8 +86,8 @@ class Pool(Composite):
         along = zip(self._rounded_up(sliding, space), space, sliding.span, stride, before, strict=True)
         needed = ((count - 1) * step + span - start - extent for count, extent, span, step, start in along)
         ends = (
-            max(each if isinstance(each, int) else end + step - 1, 0)
-            for each, end, step in zip(needed, after, stride, strict=True)
+            max(least if isinstance(least, int) else end + step - 1, 0)
+            for least, end, step in zip(needed, after, stride, strict=True)
         )
         return Sliding(sliding.size, stride, dilation, before, tuple(ends))
 

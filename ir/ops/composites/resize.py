@@ -67,7 +67,7 @@ class Resize(Composite):
             result = result.widened() if x.dtype.is_float else result.cast(DType.F32 if x.dtype.size < 4 else DType.F64)
         samplings = self._samplings(x, Term(builder, scales) if scales else None)
         # Shrink first, and among equals take the last axis first, since its reads are the scattered ones.
-        for sampling in sorted(samplings, key=lambda each: (each.likely_scale, -each.axis)):
+        for sampling in sorted(samplings, key=lambda sampling: (sampling.likely_scale, -sampling.axis)):
             if sampling.size == 0:
                 result = result.slice(sampling.axis, 0, 0)
             elif isinstance(sampling, Sampling):
@@ -270,7 +270,8 @@ class Resize(Composite):
         if not isinstance(reach, int) or 2 * reach > _MOST_UNROLLED_TAPS:
             return weighted(positions, weights).reduce("sum", [axis]).squeeze([axis])
         first, *others = (
-            weighted(*(each.slice(0, tap, 1).squeeze([0]) for each in (positions, weights))) for tap in range(2 * reach)
+            weighted(*(table.slice(0, tap, 1).squeeze([0]) for table in (positions, weights)))
+            for tap in range(2 * reach)
         )
         return sum(others, first)
 

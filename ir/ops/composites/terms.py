@@ -119,7 +119,7 @@ class Term:
 
     def select(self, chosen: Operand, otherwise: Operand) -> Term:
         """`chosen` where this term is true. One of the two must be a term, to give the type."""
-        typed = next(each for each in (chosen, otherwise) if isinstance(each, Term))
+        typed = next(operand for operand in (chosen, otherwise) if isinstance(operand, Term))
         return self.apply(Where(), typed.like(chosen), typed.like(otherwise))
 
     def equals(self, other: Operand) -> Term:
