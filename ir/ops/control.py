@@ -37,7 +37,7 @@ class Measure(Control):
 
     def result_types(self, *operands: TensorType) -> tuple[TensorType, ...]:
         require(operands == (TensorType(DType.I64, ()),), "takes one scalar of type i64")
-        self.defines()
+        _symbol(self.size)  # For its refusal.
         return operands
 
     def defines(self, *operands: TensorType) -> list[Symbol]:
@@ -196,8 +196,9 @@ def _reshaped(types: Sequence[TensorType], shapes: Sequence[Shape]) -> tuple[Ten
 
 
 def _differing(declared: Sequence[TensorType], actual: Sequence[TensorType]) -> set[Dimension]:
-    pairs = (pair for a, b in zip(declared, actual, strict=True) for pair in zip(a.shape, b.shape, strict=False))
-    return {ours for ours, theirs in pairs if ours != theirs}
+    """The declared extents that are not the actual ones."""
+    shapes = ((ours.shape, theirs.shape) for ours, theirs in zip(declared, actual, strict=True))
+    return {extent for ours, theirs in shapes for extent, given in zip(ours, theirs, strict=False) if extent != given}
 
 
 def _assignments(

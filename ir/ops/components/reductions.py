@@ -15,7 +15,7 @@ from .elementwise import Add, Binary, Maximum, Minimum, Mul
 __all__ = ["CumulativeSum", "Reduce", "Window"]
 
 Kind = Literal["sum", "product", "max", "min"]
-_COMBINERS: dict[Kind, type[Binary]] = {"sum": Add, "product": Mul, "max": Maximum, "min": Minimum}
+COMBINERS: dict[Kind, type[Binary]] = {"sum": Add, "product": Mul, "max": Maximum, "min": Minimum}
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Combining(Component):
 
     @property
     def combiner(self) -> Binary:
-        return _COMBINERS[self.kind]()
+        return COMBINERS[self.kind]()
 
     def identity(self, dtype: DType) -> float:
         """The result of combining nothing."""
@@ -32,8 +32,8 @@ class Combining(Component):
             return int(self.kind == "product")
         if dtype.is_float:
             return -np.inf if self.kind == "max" else np.inf
-        limits = np.iinfo(dtype.numpy)
-        return limits.min if self.kind == "max" else limits.max
+        least, greatest = dtype.limits
+        return least if self.kind == "max" else greatest
 
     def _check(self, x: TensorType) -> None:
         require(self.kind in get_args(Kind), f"kind must be one of {', '.join(get_args(Kind))}")
@@ -79,6 +79,11 @@ class Sliding:
     @property
     def is_padded(self) -> bool:
         return any((*self.before, *self.after))
+
+    def with_batch_and_channels(self) -> "Sliding":
+        """With two axes in front, for the batch and the channels, along which it does not move."""
+        size, stride, dilation = ((1, 1, *setting) for setting in (self.size, self.stride, self.dilation))
+        return Sliding(size, stride, dilation, (0, 0, *self.before), (0, 0, *self.after))
 
     def moves(self, axis: int) -> bool:
         """Whether this axis is more than carried through."""
@@ -158,6 +163,10 @@ class CumulativeSum(Component):
 
     def evaluate(self, x: Array) -> Array:
         return np.cumsum(x, self.axis, _accumulator(x))
+
+
+def window_of(kind: Kind, sliding: Sliding) -> Window:
+    return Window(kind, sliding.size, sliding.stride, sliding.dilation, sliding.before, sliding.after)
 
 
 def _accumulator(x: Array) -> np.dtype[Any]:

@@ -10,13 +10,13 @@ from ...errors import require
 from ...index import Dimension
 from ...operator import AclClass, Component
 from ...types import Array, DType, TensorType, broadcast_shapes, normalise_axis, static
-from .elementwise import Add, Binary, Maximum, Minimum, Mul
+from .elementwise import Binary
 from .index_maps import replace_at
+from .reductions import COMBINERS
 
 __all__ = ["ArgSort", "Scatter", "Suppress"]
 
 Update = Literal["replace", "sum", "product", "max", "min"]
-_COMBINERS: dict[str, type[Binary]] = {"sum": Add, "product": Mul, "max": Maximum, "min": Minimum}
 
 
 class Serial(Component):
@@ -35,7 +35,7 @@ class Scatter(Serial):
 
     @property
     def combiner(self) -> Binary | None:
-        return None if self.kind == "replace" else _COMBINERS[self.kind]()
+        return None if self.kind == "replace" else COMBINERS[self.kind]()
 
     def infer(self, x: TensorType, positions: TensorType, updates: TensorType) -> TensorType:
         axis = normalise_axis(self.axis, x.rank)

@@ -48,8 +48,8 @@ class Clamp(Composite):
 
 def _bound(builder: Builder, bound: float, dtype: DType) -> Value:
     if dtype.is_integer:
-        limits = np.iinfo(dtype.numpy)
-        bound = min(max(bound, limits.min), limits.max)
+        least, greatest = dtype.limits
+        bound = min(max(bound, least), greatest)
         require(bound == int(bound), f"the bounds of {dtype} elements must be whole, not {bound}")
     with np.errstate(over="ignore"):
         return builder.constant(bound, dtype)

@@ -51,8 +51,5 @@ class SpaceToDepth(BlockShuffle):
         if self.mode == "DCR":
             return builder.add(Reorg(block), x)
         split = Term(builder, x).reshape((batch, channels, height // block, block, width // block, block))
-        return (
-            split.transpose((0, 1, 3, 5, 2, 4))
-            .reshape((batch, channels * block**2, height // block, width // block))
-            .value
-        )
+        moved = split.transpose((0, 1, 3, 5, 2, 4))
+        return moved.reshape((batch, channels * block**2, height // block, width // block)).value

@@ -34,10 +34,7 @@ class Einsum(Composite):
         is_one_step = len(values) == 2 and _is_one_product(values, labels, wanted)
         terms = [Term(builder, value) if is_one_step else Term(builder, value).widened() for value in values]
         factors = [Factor(term, names).without_repeats() for term, names in zip(terms, labels, strict=True)]
-        extents: dict[str, Shape] = {}
-        for factor in factors:
-            for label, extent in zip(factor.labels, factor.term.shape, strict=True):
-                extents[label] = broadcast_shapes(extents.get(label, ()), (extent,))
+        _check_extents(factors)
         factors = [factor.without_units() for factor in factors]
         product = factors[0]
         for position, factor in enumerate(factors[1:], 2):
@@ -56,13 +53,20 @@ class Einsum(Composite):
         for text, rank, count in zip(texts, ranks, hidden, strict=True):
             require(count == 0 or (count > 0 and "..." in text), f"{text!r} does not fit a tensor of rank {rank}")
         if not arrow:
-            right = "..." + "".join(
-                sorted(letter for letter, uses in Counter(left).items() if uses == 1 and letter.isalpha())
-            )
+            unrepeated = (letter for letter, uses in Counter(left).items() if uses == 1 and letter.isalpha())
+            right = "..." + "".join(sorted(unrepeated))
         labels, wanted = list(map(_spell, texts, hidden)), _spell(right, max(hidden))
         require(len(set(wanted)) == len(wanted), "the result repeats a subscript")
         require(set(wanted) <= set().union(*labels), "the result has a subscript that no operand has")
         return labels, wanted
+
+
+def _check_extents(factors: Sequence["Factor"]) -> None:
+    """Refuses axes with one label whose extents do not broadcast."""
+    extents: dict[str, Shape] = {}
+    for factor in factors:
+        for label, extent in zip(factor.labels, factor.term.shape, strict=True):
+            extents[label] = broadcast_shapes(extents.get(label, ()), (extent,))
 
 
 def _is_one_product(pair: Sequence[Value], labels: Sequence[Sequence[str]], wanted: Sequence[str]) -> bool:

@@ -15,7 +15,7 @@ from ..components.contractions import Contraction, Convolve
 from ..components.elementwise import Xor
 from ..components.index_maps import Pad
 from ..components.quantised import BYTES, ByteConvolve, ByteMatMul
-from ..components.reductions import Window
+from ..components.reductions import window_of
 from .terms import Term
 
 SIGN_BIT = 128
@@ -84,16 +84,11 @@ def _convolution(plain: Convolve, x: Term, zero: Term, weights: Term, weights_ze
 
 
 def _window_sums(operator: Convolve, x: Term, weights: Term) -> Term:
-    """The convolution with weights that are all 1. Unless there are groups, one channel speaks for all."""
+    """The convolution with weights that are all 1. Unless there are groups, one output channel stands for all."""
     (batch, _, *space), (outputs, per_group, *_), groups = x.shape, weights.shape, operator.groups
     if groups == 1:
         x = x.reduce("sum", [1])
     elif per_group != 1:
         x = x.reshape((batch, groups, per_group, *space)).reduce("sum", [2]).squeeze([2])
-    own = operator.sliding(weights.value.type)
-    ones, zeros = (1, 1), (0, 0)
-    window = Window(
-        "sum", ones + own.size, ones + own.stride, ones + own.dilation, zeros + own.before, zeros + own.after
-    )
-    sums = x.apply(window)
+    sums = x.apply(window_of("sum", operator.sliding(weights.value.type).with_batch_and_channels()))
     return sums if groups == 1 else sums.repeat(1, outputs // groups)

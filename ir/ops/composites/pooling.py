@@ -16,7 +16,7 @@ from ...operator import Composite
 from ...types import Array, DType, Shape, static
 from ..components.elementwise import Add, Div, Mul, Pow, Sqrt
 from ..components.index_maps import Extent
-from ..components.reductions import Kind, Reduce, Sliding, Window
+from ..components.reductions import Kind, Reduce, Sliding, Window, window_of
 from .activations import Clamp
 from .composing import Layout, PerAxis, cast, channels_first, in_layout, padding, per_axis, widened
 from .terms import Term, real
@@ -57,7 +57,7 @@ class Pool(Composite):
         """Each window's elements, without the padding."""
         assert self.size is not None
         sliding = self._sliding(self.size, x.shape[2:])
-        result = x.apply(_window(kind, sliding))
+        result = x.apply(window_of(kind, sliding.with_batch_and_channels()))
         for axis, count in enumerate(self._rounded_up(sliding, x.shape[2:]) if self.ceil_mode else (), 2):
             result = result.slice(axis, 0, count)
         return result
@@ -133,7 +133,7 @@ class Pool(Composite):
         for axis, windows in enumerate(shape):
             low, high = (-before[axis], space[axis] + after[axis]) if self.count_include_pad else (0, space[axis])
             starts, gap = np.arange(windows) * sliding.stride[axis] - before[axis], sliding.dilation[axis]
-            first, stop = (np.clip(-((starts - edge) // gap), 0, sliding.size[axis]) for edge in (low, high))
+            first, stop = (np.clip((edge + gap - 1 - starts) // gap, 0, sliding.size[axis]) for edge in (low, high))
             counts = stop - first
             along.append(counts[:1] if (counts == counts[0]).all() else counts)
         return np.asarray(functools.reduce(np.multiply.outer, along))
@@ -181,7 +181,8 @@ class Lrn(Composite):
         squares = squares if x.type.elements == 0 else builder.add(window, squares)
         scale = builder.add(Mul(), squares, builder.constant(self.alpha / self.size ** len(axes), wide.dtype))
         scale = builder.add(Add(), scale, builder.constant(self.k, wide.dtype))
-        results = (self._normalised(builder, wide, scale), scale)[: 1 + self.workspace]
+        normalised = self._normalised(builder, wide, scale)
+        results = (normalised, scale) if self.workspace else (normalised,)
         return tuple(in_layout(builder, cast(builder, result, x.dtype), self.layout) for result in results)
 
     def _normalised(self, builder: Builder, x: Value, scale: Value) -> Value:
@@ -190,9 +191,3 @@ class Lrn(Composite):
         # Nearly every network uses this exponent, and two square roots cost far less than a power.
         root = builder.add(Sqrt(), scale)
         return builder.add(Div(), x, builder.add(Mul(), root, builder.add(Sqrt(), root)))
-
-
-def _window(kind: Kind, space: Sliding) -> Window:
-    """A window that leaves the batch and the channels alone."""
-    size, stride, dilation = ((1, 1, *setting) for setting in (space.size, space.stride, space.dilation))
-    return Window(kind, size, stride, dilation, (0, 0, *space.before), (0, 0, *space.after))

@@ -1,5 +1,7 @@
 """Resampling, one axis at a time, at positions that are worked out while compiling, or else by kernels."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -29,7 +31,10 @@ Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 
 LONGEST_AXIS = 2**22
 """Each resized axis has a table of positions, which this keeps small."""
+_RADII = {"linear": 1, "cubic": 2}
+"""Of each mode's filter, in elements of the source."""
 _MOST_UNROLLED_TAPS = 4
+"""Up to this many, a sum is elementwise, and so fuses with what reads it."""
 _NEARLY_A_TIE = 1e-6
 """A place this close to a half is a half that the division missed."""
 _NEARLY_ZERO = 1e-12
@@ -70,26 +75,17 @@ class Resize(Composite):
         for sampling in sorted(samplings, key=lambda sampling: (sampling.likely_scale, -sampling.axis)):
             if sampling.size == 0:
                 result = result.slice(sampling.axis, 0, 0)
-            elif isinstance(sampling, Sampling):
-                result = self._pick(result, sampling) if self.mode == "nearest" else self._blend(result, sampling)
             else:
-                result = (self._pick_in_run if self.mode == "nearest" else self._blend_in_run)(result, sampling)
+                result = sampling.pick(result) if self.mode == "nearest" else sampling.blend(result)
         for sampling in samplings if self.coordinates == "tf_crop_and_resize" else ():
-            places = (
-                self._places(sampling, np.float64)
-                if isinstance(sampling, Sampling)
-                else self._places_in_run(builder, sampling)
-            )
-            outside = (places < 0) | (places > sampling.extent - 1)
-            if isinstance(outside, Term) or outside.any():
-                flags = Term.of(builder, outside, DType.BOOL)
-                result = flags.reshape(_along(result, sampling.axis, flags)).select(self.fill, result)
+            if outside := sampling.outside(builder):
+                result = outside.reshape(_along(result, sampling.axis, outside)).select(self.fill, result)
         if result.dtype != x.dtype and x.dtype.is_integer:
-            limits = np.iinfo(x.dtype.numpy)
-            result = result.apply(Round()).apply(Maximum(), float(limits.min)).apply(Minimum(), float(limits.max))
+            low, high = x.dtype.limits
+            result = result.apply(Round()).apply(Maximum(), float(low)).apply(Minimum(), float(high))
         return result.cast(x.dtype).value
 
-    def _samplings(self, x: Value, computed: Term | None) -> list["Sampling | OpenSampling"]:
+    def _samplings(self, x: Value, computed: Term | None) -> list[Sampling | OpenSampling]:
         require(self.size is not None or self.scale is not None, "give a size or a scale")
         spatial = range(2, x.rank) if self.layout == "NCHW" else range(1, x.rank - 1)
         require(spatial or self.axes is not None, "the source needs batch, channel and spatial axes; or give axes")
@@ -98,7 +94,7 @@ class Resize(Composite):
         region = self.region or (0.0,) * len(axes) + (1.0,) * len(axes)
         require(len(region) == 2 * len(axes), f"the region needs {2 * len(axes)} values")
         require(all(abs(edge) <= LONGEST_AXIS for edge in region), "the region is far outside the source")
-        sizes, scales = _each("size", self.size, len(axes)), _each("scale", self.scale, len(axes))
+        sizes, scales = _one_per_axis("size", self.size, len(axes)), _one_per_axis("scale", self.scale, len(axes))
         if computed:
             require(self.size is not None and self.scale is None, "with an operand of scales, give a size and no scale")
             require(computed.value.type == TensorType(DType.F32, (len(axes),)), f"the scales must be f32[{len(axes)}]")
@@ -114,166 +110,233 @@ class Resize(Composite):
             require(extent != 0 or size == 0, "an empty axis cannot grow")
             window = region[place], region[place + len(axes)]
             if isinstance(extent, int) and isinstance(size, int) and not computed:
-                samplings.append(Sampling(axis, extent, size, scale or size / max(extent, 1), window))
+                samplings.append(Sampling(self, axis, extent, size, scale or size / max(extent, 1), window))
                 continue
             if scale is None and not computed and isinstance(ratio := size // extent, int) and size == ratio * extent:
                 scale = ratio
             given = computed.slice(0, place, 1).reshape(()) if computed else scale
-            samplings.append(OpenSampling(axis, extent, size, given, window))
+            samplings.append(OpenSampling(self, axis, extent, size, given, window))
         return samplings
 
-    def _places(self, sampling: "Sampling", number: type[np.floating[Any]]) -> Any:
+
+@dataclass(frozen=True)
+class Sampling:
+    """What happens to one axis whose sizes and scale are known, so that positions and weights are constants."""
+
+    resize: Resize
+    axis: int
+    extent: int
+    size: int
+    scale: float
+    region: tuple[float, float]
+
+    @property
+    def likely_scale(self) -> float:
+        return self.scale
+
+    def places(self, number: type[np.floating[Any]] = np.float64) -> Any:
         """Where in the source each element of the result lies."""
-        at: Array = np.arange(sampling.size, dtype=number)
-        scale: Any = number(sampling.scale)
-        last, steps = sampling.extent - 1, max(sampling.size - 1, 1)
-        match self.coordinates:
-            case "asymmetric":
-                return at / scale
-            case "tf_half_pixel_for_nn":
-                return (at + 0.5) / scale
-            case "align_corners":
-                return at * last / steps
+        at: Array = np.arange(self.size, dtype=number)
+        scale: Any = number(self.scale)
+        last, steps = self.extent - 1, max(self.size - 1, 1)
+        match self.resize.coordinates:
             case "tf_crop_and_resize":
-                start, end = sampling.region
-                return start * last + (at if sampling.size > 1 else at + 0.5) * (end - start) * last / steps
-            case "pytorch_half_pixel" if sampling.size == 1:
+                start, end = self.region
+                return start * last + (at if self.size > 1 else at + 0.5) * (end - start) * last / steps
+            case "pytorch_half_pixel" if self.size == 1:
                 return at
-            case "half_pixel_symmetric" if sampling.size:
-                offset = sampling.extent / 2 * (1 - sampling.size / (scale * sampling.extent))
+            case "half_pixel_symmetric" if self.size:
+                offset = self.extent / 2 * (1 - self.size / (scale * self.extent))
                 return (offset + (at.astype(np.float64) + 0.5) / scale - 0.5).astype(number)
-        return (at + 0.5) / scale - 0.5
+        return _usual_places(self.resize.coordinates, at, scale, last, steps)
 
-    def _pick(self, x: Term, sampling: "Sampling") -> Term:
-        return _take(x, sampling.axis, self._nearest(sampling))
+    def outside(self, builder: Builder) -> Term | None:
+        """Which elements of the result lie outside the source. None if none does."""
+        places = self.places()
+        outside = (places < 0) | (places > self.extent - 1)
+        return Term.of(builder, outside, DType.BOOL) if outside.any() else None
 
-    def _nearest(self, sampling: "Sampling") -> Array:
+    def nearest(self) -> Array:
         # In f32, as the training frameworks and ONNX Runtime do: a tie can round the other way in f64.
-        places = self._places(sampling, np.float32).astype(np.float64)
+        places = self.places(np.float32).astype(np.float64)
         rounded = {
             "floor": np.floor(places),
             "ceil": np.ceil(places),
             "round_prefer_floor": np.ceil(places - 0.5 - _NEARLY_A_TIE),
             "round_prefer_ceil": np.floor(places + 0.5 + _NEARLY_A_TIE),
-        }[self.rounding]
-        return np.asarray(rounded.clip(0, sampling.extent - 1), np.int32)
+        }[self.resize.rounding]
+        return np.asarray(rounded.clip(0, self.extent - 1), np.int32)
 
-    def _blend(self, x: Term, sampling: "Sampling") -> Term:
-        places, axis = self._places(sampling, np.float64), sampling.axis
-        stretch = min(sampling.scale, 1) if self.antialias else 1
-        reach = math.ceil((1 if self.mode == "linear" else 2) / stretch)
-        require(reach * sampling.size <= 4 * LONGEST_AXIS, "the antialiasing filter is too wide")
+    def pick(self, x: Term) -> Term:
+        return _take(x, self.axis, self.nearest())
+
+    def blend(self, x: Term) -> Term:
+        axis, (taps, weights) = self.axis, self._taps_and_weights()
+
+        def weighted(elements: Term, by: Array) -> Term:
+            """An element whose weight is zero takes no part, even if it is infinite or NaN."""
+            by = by.reshape(static(_along(x, axis, by)))
+            product: Term = elements * by
+            return product if by.all() else Term.of(x.builder, by != 0, DType.BOOL).select(product, 0)
+
+        if len(taps) > _MOST_UNROLLED_TAPS:
+            gathered = x.apply(Gather(axis), x.builder.constant(taps))
+            return weighted(gathered, weights).reduce("sum", [axis]).squeeze([axis])
+        if len(taps) == 1 and (weights == 1).all():
+            return _take(x, axis, taps[0])
+        first, *others = (weighted(_take(x, axis, at), by) for at, by in zip(taps, weights, strict=True))
+        return sum(others, first)
+
+    def _taps_and_weights(self) -> tuple[Array, Array]:
+        """Both are `[taps, size]`: the source's positions that each element of the result blends, and their shares."""
+        places = self.places()
+        stretch = min(self.scale, 1) if self.resize.antialias else 1
+        reach = math.ceil(_RADII[self.resize.mode] / stretch)
+        require(reach * self.size <= 4 * LONGEST_AXIS, "the antialiasing filter is too wide")
         taps = np.floor(places) + np.arange(1 - reach, reach + 1)[:, None]
         weights = self._filter(np.abs(taps - places) * stretch)
-        if self.exclude_outside:
-            weights[(taps < 0) | (taps >= sampling.extent)] = 0
+        if self.resize.exclude_outside:
+            weights[(taps < 0) | (taps >= self.extent)] = 0
         totals = weights.sum(0)
         weights /= np.where(totals == 0, 1, totals)
         weights[np.abs(weights) <= _NEARLY_ZERO] = 0
         used = weights.any(1) if weights.any() else slice(1)
-        taps, weights = taps[used].clip(0, sampling.extent - 1).astype(np.int32), weights[used]
-        if len(taps) > _MOST_UNROLLED_TAPS:
-            gathered = x.apply(Gather(axis), x.builder.constant(taps))
-            return (
-                _weighted(gathered, weights.reshape(static(_along(x, axis, weights))))
-                .reduce("sum", [axis])
-                .squeeze([axis])
-            )
-        if len(taps) == 1 and (weights == 1).all():
-            return _take(x, axis, taps[0])
-        parts = [
-            _weighted(_take(x, axis, at), by.reshape(static(_along(x, axis, by))))
-            for at, by in zip(taps, weights, strict=True)
-        ]
-        return sum(parts[1:], parts[0])
+        return taps[used].clip(0, self.extent - 1).astype(np.int32), weights[used]
 
     def _filter(self, distance: Array) -> Any:
-        if self.mode == "linear":
+        if self.resize.mode == "linear":
             return np.maximum(1 - distance, 0)
-        slope = self.cubic_coefficient
+        slope = self.resize.cubic_coefficient
         require(math.isfinite(slope), "the cubic coefficient must be finite")
         near, far = _cubic_pieces(distance, slope)
         return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
 
-    def _places_in_run(self, builder: Builder, sampling: "OpenSampling") -> Term:
-        """As `_places`. In f32, since a device may have nothing wider."""
-        at, scale = Term.positions(builder, sampling.size).cast(DType.F32), sampling.scale_in_run(builder)
-        last, steps, is_single = sampling.extent - 1, index.maximum(sampling.size - 1, 1), at.like(sampling.size) < 2
-        match self.coordinates:
-            case "asymmetric":
-                return at / scale
-            case "tf_half_pixel_for_nn":
-                return (at + 0.5) / scale
-            case "align_corners":
-                return at * last / steps
+
+@dataclass(frozen=True)
+class OpenSampling:
+    """The same where only a run tells the sizes or the scale, so that kernels work out positions and weights."""
+
+    resize: Resize
+    axis: int
+    extent: Dimension
+    size: Dimension
+    scale: float | Term | None
+    """None stands for the size over the extent."""
+    region: tuple[float, float]
+
+    @property
+    def likely_scale(self) -> float:
+        return index.likely(self.size) / index.likely(self.extent)
+
+    def places(self, builder: Builder) -> Any:
+        """In f32, since a device may have nothing wider."""
+        at, scale = Term.positions(builder, self.size).cast(DType.F32), self._scale_in_run(builder)
+        last, steps, is_single = self.extent - 1, index.maximum(self.size - 1, 1), at.like(self.size) < 2
+        match self.resize.coordinates:
             case "tf_crop_and_resize":
-                start, end = sampling.region
+                start, end = self.region
                 return at.like(last) * start + is_single.select(0.5, at) * (end - start) * last / steps
-            case "pytorch_half_pixel" if not index.at_most(2, sampling.size):
+            case "pytorch_half_pixel" if not index.at_most(2, self.size):
                 return is_single.select(at, (at + 0.5) / scale - 0.5)
             case "half_pixel_symmetric":
-                return (at.like(sampling.extent) - at.like(sampling.size) / scale) / 2 + (at + 0.5) / scale - 0.5
-        return (at + 0.5) / scale - 0.5
+                return (at.like(self.extent) - at.like(self.size) / scale) / 2 + (at + 0.5) / scale - 0.5
+        return _usual_places(self.resize.coordinates, at, scale, last, steps)
 
-    def _repeats(self, sampling: "OpenSampling") -> int | None:
-        """The number of times that nearest sampling repeats each element, if that is all that it does."""
-        times = sampling.scale
-        depends_on_extent = self.coordinates in ("align_corners", "tf_crop_and_resize")
-        if depends_on_extent or not isinstance(times, int | float) or sampling.size != int(times) * sampling.extent:
-            return None
-        longest = Sampling(0, index.largest(sampling.extent), index.largest(sampling.size), times, sampling.region)
-        is_regular = np.array_equal(self._nearest(longest), np.arange(longest.size) // max(int(times), 1))
-        return int(times) if is_regular and times == int(times) else None
+    def outside(self, builder: Builder) -> Term:
+        places: Term = self.places(builder)
+        return (places < 0) | (places > self.extent - 1)
 
-    def _pick_in_run(self, x: Term, sampling: "OpenSampling") -> Term:
-        if times := self._repeats(sampling):
-            return x.repeat(sampling.axis, times)
-        places = self._places_in_run(x.builder, sampling)
+    def pick(self, x: Term) -> Term:
+        if times := self._repeats():
+            return x.repeat(self.axis, times)
+        places, rounding = self.places(x.builder), self.resize.rounding
         below = places.apply(Floor())
-        if self.rounding in ("floor", "ceil"):
-            rounded = below if self.rounding == "floor" else places.apply(Ceil())
+        if rounding in ("floor", "ceil"):
+            rounded = below if rounding == "floor" else places.apply(Ceil())
         else:
-            tie = 0.5 + (_NEARLY_A_TIE if self.rounding == "round_prefer_floor" else -_NEARLY_A_TIE)
+            tie = 0.5 + (_NEARLY_A_TIE if rounding == "round_prefer_floor" else -_NEARLY_A_TIE)
             rounded = below + (places - below > tie).cast(DType.F32)
-        return x.apply(Gather(sampling.axis), _within(rounded, sampling.extent))
+        return x.apply(Gather(self.axis), _within(rounded, self.extent))
 
-    def _blend_in_run(self, x: Term, sampling: "OpenSampling") -> Term:
-        places, axis, radius = (
-            self._places_in_run(x.builder, sampling),
-            sampling.axis,
-            1 if self.mode == "linear" else 2,
-        )
-        reach = sampling.reach(radius) if self.antialias else radius
-        require(
-            index.largest(reach) * index.largest(sampling.size) <= 64 * LONGEST_AXIS,
-            "the antialiasing filter is too wide",
-        )
-        taps = places.apply(Floor()) + (Term.positions(x.builder, 2 * reach, 1) + (1 - reach)).cast(DType.F32)
-        distances = (taps - places).apply(Abs())
-        if self.antialias:
-            distances *= sampling.scale_in_run(x.builder).apply(Minimum(), 1)
-        require(math.isfinite(self.cubic_coefficient), "the cubic coefficient must be finite")
-        weights = (
-            (-distances + 1).apply(Maximum(), 0) if radius == 1 else cubic_filter(distances, self.cubic_coefficient)
-        )
-        if self.exclude_outside:
-            weights = ((taps >= 0) & (taps < sampling.extent)).select(weights, 0)
-        if self.antialias or self.exclude_outside:
-            totals = weights.reduce("sum", [0])
-            weights /= totals.equals(0).select(1, totals)
-        positions, weights = _within(taps, sampling.extent), weights.cast(x.dtype)
+    def blend(self, x: Term) -> Term:
+        axis, (taps, weights) = self.axis, self._taps_and_weights(x.builder)
+        weights, count = weights.cast(x.dtype), taps.shape[0]
 
         def weighted(at: Term, by: Term) -> Term:
             by = by.reshape(_along(x, axis, by))
             return by.equals(0).select(0, x.apply(Gather(axis), at) * by)
 
-        if not isinstance(reach, int) or 2 * reach > _MOST_UNROLLED_TAPS:
-            return weighted(positions, weights).reduce("sum", [axis]).squeeze([axis])
-        first, *others = (
-            weighted(*(table.slice(0, tap, 1).squeeze([0]) for table in (positions, weights)))
-            for tap in range(2 * reach)
-        )
+        def row(table: Term, tap: int) -> Term:
+            return table.slice(0, tap, 1).squeeze([0])
+
+        if not isinstance(count, int) or count > _MOST_UNROLLED_TAPS:
+            return weighted(taps, weights).reduce("sum", [axis]).squeeze([axis])
+        first, *others = (weighted(row(taps, tap), row(weights, tap)) for tap in range(count))
         return sum(others, first)
+
+    def _taps_and_weights(self, builder: Builder) -> tuple[Term, Term]:
+        resize, places, reach = self.resize, self.places(builder), self._reach()
+        require(
+            index.largest(reach) * index.largest(self.size) <= 64 * LONGEST_AXIS, "the antialiasing filter is too wide"
+        )
+        taps = places.apply(Floor()) + (Term.positions(builder, 2 * reach, 1) + (1 - reach)).cast(DType.F32)
+        distances = (taps - places).apply(Abs())
+        if resize.antialias:
+            distances *= self._scale_in_run(builder).apply(Minimum(), 1)
+        weights = self._filter(distances)
+        if resize.exclude_outside:
+            weights = ((taps >= 0) & (taps < self.extent)).select(weights, 0)
+        if resize.antialias or resize.exclude_outside:
+            totals = weights.reduce("sum", [0])
+            weights /= totals.equals(0).select(1, totals)
+        return _within(taps, self.extent), weights
+
+    def _filter(self, distance: Term) -> Term:
+        slope = self.resize.cubic_coefficient
+        require(math.isfinite(slope), "the cubic coefficient must be finite")
+        return (-distance + 1).apply(Maximum(), 0) if self.resize.mode == "linear" else cubic_filter(distance, slope)
+
+    def _repeats(self) -> int | None:
+        """The number of times that nearest sampling repeats each element, if that is all that it does."""
+        times = self.scale
+        depends_on_extent = self.resize.coordinates in ("align_corners", "tf_crop_and_resize")
+        if depends_on_extent or not isinstance(times, int | float) or self.size != int(times) * self.extent:
+            return None
+        extent, size = index.largest(self.extent), index.largest(self.size)
+        longest = Sampling(self.resize, self.axis, extent, size, times, self.region)
+        is_regular = np.array_equal(longest.nearest(), np.arange(size) // max(int(times), 1))
+        return int(times) if is_regular and times == int(times) else None
+
+    def _scale_in_run(self, builder: Builder) -> Term:
+        if self.scale is None:
+            return Term.of(builder, self.size, DType.F32) / self.extent
+        return Term.of(builder, self.scale, DType.F32)
+
+    def _reach(self) -> Dimension:
+        """How many elements to each side the filter covers. Against aliasing it is stretched."""
+        radius = _RADII[self.resize.mode]
+        if not self.resize.antialias:
+            return radius
+        if isinstance(self.scale, int | float):
+            return math.ceil(radius / min(self.scale, 1))
+        # A size that was rounded from a scale may be half an element more than the scale gives.
+        halves = 2 * self.size - (self.scale is not None)
+        return index.maximum(index.ceiling_divide(2 * radius * self.extent, index.maximum(halves, 1)), radius)
+
+
+def _usual_places(coordinates: Coordinates, at: Any, scale: Any, last: Dimension, steps: Dimension) -> Any:
+    """The formulas that arrays and terms spell alike.
+
+    `at` holds the result's positions, of which `steps` is the last, or else 1. `last` is the source's last position.
+    """
+    match coordinates:
+        case "asymmetric":
+            return at / scale
+        case "tf_half_pixel_for_nn":
+            return (at + 0.5) / scale
+        case "align_corners":
+            return at * last / steps
+    return (at + 0.5) / scale - 0.5
 
 
 def _cubic_pieces(distance: Any, slope: float) -> tuple[Any, Any]:
@@ -303,50 +366,7 @@ def _scaled(extent: Dimension, scale: float) -> Dimension:
     return size
 
 
-@dataclass(frozen=True)
-class Sampling:
-    """What happens to one axis."""
-
-    axis: int
-    extent: int
-    size: int
-    scale: float
-    region: tuple[float, float]
-
-    @property
-    def likely_scale(self) -> float:
-        return self.scale
-
-
-@dataclass(frozen=True)
-class OpenSampling:
-    """The same where only a run tells the sizes or the scale. Without a scale, it is the size over the extent."""
-
-    axis: int
-    extent: Dimension
-    size: Dimension
-    scale: float | Term | None
-    region: tuple[float, float]
-
-    @property
-    def likely_scale(self) -> float:
-        return index.likely(self.size) / index.likely(self.extent)
-
-    def scale_in_run(self, builder: Builder) -> Term:
-        if self.scale is None:
-            return Term.of(builder, self.size, DType.F32) / self.extent
-        return Term.of(builder, self.scale, DType.F32)
-
-    def reach(self, radius: int) -> Dimension:
-        """How many elements to each side a filter covers when it is stretched against aliasing."""
-        if isinstance(self.scale, int | float):
-            return math.ceil(radius / min(self.scale, 1))
-        # A size that was rounded from a scale may be half an element more than the scale gives.
-        halves = 2 * self.size - (self.scale is not None)
-        return index.maximum(index.ceiling_divide(2 * radius * self.extent, index.maximum(halves, 1)), radius)
-
-
-def _each(name: str, setting: Any, count: int) -> tuple[Any, ...]:
+def _one_per_axis(name: str, setting: Any, count: int) -> tuple[Any, ...]:
     values = tuple(setting) if isinstance(setting, tuple | list) else (setting,) * count
     require(len(values) == count, f"{name} needs one value, or {count}")
     return values
@@ -355,12 +375,6 @@ def _each(name: str, setting: Any, count: int) -> tuple[Any, ...]:
 def _along(x: Term, axis: int, table: Array | Term) -> Shape:
     """The shape in which a table's last axis lines up with an axis of `x`."""
     return (*table.shape, *(1,) * (x.rank - axis - 1))
-
-
-def _weighted(x: Term, weights: Array) -> Term:
-    """An element whose weight is zero takes no part, even if it is infinite or NaN."""
-    product: Term = x * weights
-    return product if weights.all() else Term.of(x.builder, weights != 0, DType.BOOL).select(product, 0)
 
 
 def _take(x: Term, axis: int, positions: Array) -> Term:
