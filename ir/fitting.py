@@ -10,7 +10,12 @@ from .index import Dimension
 from .types import Array
 
 LONGEST_TABLE = 1 << 22
+_LONGEST_SIMPLIFIED = 1 << 18
+"""The most entries that `simplified` tabulates. Past that it leaves the dimension as it is."""
+_EXACT_IN_FLOAT64 = 1 << 53
 _LARGEST_DIVISOR_BITS = 16
+_LARGEST_ENTRY = 1 << 40
+"""Times the largest divisor, it stays within int64."""
 
 
 def argument_of(dimension: Dimension) -> Dimension:
@@ -24,7 +29,7 @@ def table_of(dimension: Dimension) -> Array | None:
     """Its value for each value of its `argument_of`, or None if those are too many."""
     argument = argument_of(dimension)
     low, high = index.bounds(argument)
-    if high - low >= LONGEST_TABLE or index.magnitude(dimension) >= 1 << 53:
+    if high - low >= LONGEST_TABLE or index.magnitude(dimension) >= _EXACT_IN_FLOAT64:
         return None
     factor = index.terms(dimension)[0][1] // index.terms(argument)[0][1]
     return np.arange(low, high + 1) * factor + index.largest(dimension - argument * factor)
@@ -32,7 +37,7 @@ def table_of(dimension: Dimension) -> Array | None:
 
 def fitted(argument: Dimension, table: Array) -> Dimension | None:
     """`(a * argument + b) // d`, if that gives every entry of the table, which runs over the argument's bounds."""
-    if not np.all((np.abs(table) < 1 << 40) & (table == np.floor(table))):
+    if not np.all((np.abs(table) < _LARGEST_ENTRY) & (table == np.floor(table))):
         return None
     values, steps = table.astype(np.int64), np.arange(len(table))
     centred = steps - steps.mean()
@@ -48,6 +53,6 @@ def fitted(argument: Dimension, table: Array) -> Dimension | None:
 def simplified(dimension: Dimension) -> Dimension:
     """An equal dimension that is no longer. Clamps and remainders often cancel in ways that only a table shows."""
     free = index.symbols(dimension)
-    table = index.tabulate(dimension, 1 << 18) if len(free) == 1 and index.size(dimension) > 2 else None
+    table = index.tabulate(dimension, _LONGEST_SIMPLIFIED) if len(free) == 1 and index.size(dimension) > 2 else None
     found = None if table is None else fitted(index.of(free[0]), table)
     return found if found is not None and index.size(found) < index.size(dimension) else dimension

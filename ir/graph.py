@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -173,6 +173,10 @@ class DefiningAxis(NamedTuple):
     axis: int
     factor: int
     constant: int
+
+    def symbol_for(self, shape: Sequence[int]) -> int:
+        """The symbol's value, in a run in which the input has this shape."""
+        return (shape[self.axis] - self.constant) // self.factor
 
 
 def defining_axes(shapes: Iterable[Shape]) -> dict[index.Symbol, DefiningAxis]:

@@ -22,6 +22,8 @@ MOST_PROOF_STEPS = 512
 MOST_ENUMERATED = 1 << 12
 """Over ranges with no more combinations than this, a proof simply tries them all."""
 
+_SAFE_IN_INT64 = 1 << 62
+
 
 @dataclass(frozen=True)
 class Symbol:
@@ -36,7 +38,7 @@ class Symbol:
     step: int = field(default=1, repr=False)
     remainder: int = field(default=0, repr=False)
     priced_at: int | None = None
-    """Where that is not the middle of the range."""
+    """The likely size, where that is not the middle of the range."""
 
     @property
     def dimension(self) -> Dimension:
@@ -176,12 +178,8 @@ class Expression:
 
     @cached_property
     def _leaves(self) -> frozenset[Symbol | Variable]:
-        found: set[Symbol | Variable] = set()
-        for monomial, _ in self.terms:
-            for atom in monomial:
-                is_leaf = isinstance(atom, Symbol | Variable)
-                found |= {atom} if is_leaf else leaves(atom.left) | leaves(atom.right)  # type: ignore
-        return frozenset(found)
+        own = frozenset(atom for atom in self._atoms() if isinstance(atom, Symbol | Variable))
+        return own.union(*map(leaves, self._operands()))
 
     @cached_property
     def _size(self) -> int:
@@ -252,7 +250,7 @@ def evaluate(index: Index, values: Mapping[Symbol, Any]) -> Any:
 def tabulate(dimension: Dimension, most: int) -> Any:
     """An array of the value for each combination of the symbols, or None if there are more than `most`."""
     free = symbols(dimension)
-    if math.prod(leaf.high - leaf.low + 1 for leaf in free) > most or magnitude(dimension) >= 1 << 62:
+    if math.prod(leaf.high - leaf.low + 1 for leaf in free) > most or magnitude(dimension) >= _SAFE_IN_INT64:
         return None
     grid = np.ix_(*(np.arange(leaf.low, leaf.high + 1) for leaf in free))
     return np.asarray(evaluate(dimension, dict(zip(free, grid, strict=True))))
@@ -271,6 +269,10 @@ def terms(index: Index) -> tuple[tuple[Monomial, int], ...]:
 def leaves(index: Index) -> frozenset[Symbol | Variable]:
     """The symbols and variables that an index depends on."""
     return index._leaves if isinstance(index, Expression) else frozenset()
+
+
+def variables_in(*indices: Index) -> set[Variable]:
+    return {leaf for index in indices for leaf in leaves(index) if isinstance(leaf, Variable)}
 
 
 def bounds(index: Index) -> tuple[int, int]:

@@ -104,6 +104,7 @@ class _Run:
                 return results
             case Loop() as loop:
                 return self._loop(node, loop, operands)
+        assert isinstance(node.operator, Seed)
         return (np.array(_split_mix(next(self.draws)) % (1 << 2 * SEED_BITS)),)
 
     def _loop(self, node: Node, loop: Loop, operands: Sequence[Array]) -> tuple[Array, ...]:
@@ -173,13 +174,13 @@ def sizes_of_symbols(graph: Graph, inputs: Mapping[str, Array]) -> Sizes:
     for value in graph.inputs:
         if value.name not in inputs:
             raise UserError(f"input {value.name!r} is missing; it takes {value.type}")
-    given = [TensorType.of(np.asarray(inputs[value.name])) for value in graph.inputs]
+    arrays = [np.asarray(inputs[value.name]) for value in graph.inputs]
     sizes: Sizes = {
-        symbol: (given[number].shape[axis] - constant) // factor
-        for symbol, (number, axis, factor, constant) in defining_axes(value.shape for value in graph.inputs).items()
-        if axis < given[number].rank
+        symbol: place.symbol_for(arrays[place.input].shape)
+        for symbol, place in defining_axes(value.shape for value in graph.inputs).items()
+        if place.axis < arrays[place.input].ndim
     }
-    for value, type in zip(graph.inputs, given, strict=True):
+    for value, type in zip(graph.inputs, map(TensorType.of, arrays), strict=True):
         if type != value.type.with_shape([index.substitute(extent, sizes) for extent in value.shape]):
             raise UserError(f"input {value.name!r} takes {value.type}, but got {type}")
     return sizes

@@ -32,7 +32,9 @@ def to_text(graph: Graph, weights_file: str | None = None) -> str:
     if isinstance(graph, host.HostedGraph):
         parts = [[f"# {line}" for line in _program(graph)], *map(_block, range(len(graph.blocks)), graph.blocks)]
     else:
-        parts = [*map(_body_as_block, list(graph.with_bodies())[:0:-1]), _model(graph)]
+        _, *bodies = graph.with_bodies()
+        # Each body is defined before the one that uses it.
+        parts = [*map(_body_as_block, reversed(bodies)), _model(graph)]
     return "\n\n".join("\n".join(lines) for lines in (header, *parts) if lines) + "\n"
 
 

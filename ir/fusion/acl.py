@@ -107,6 +107,7 @@ def _broadcast_problem(operand: TensorType, result: TensorType, layout: str | No
     axes: Sequence[int] = range(result.rank)
     if layout == "NCHW" and result.rank > 2:
         axes = (0, *axes[2:], 1)
+    # Whether the operand is repeated along each of those dimensions. None where the result has one element.
     spread = [None if result.shape[axis] == 1 else extents[axis] == 1 for axis in reversed(axes)]
     if any(spread[3:]):
         return "over the batch, and dimensions from 3 up never broadcast"

@@ -1,9 +1,16 @@
 """The independent parts of a sketch with no root. They share a launch, and nothing else."""
 
 from functools import lru_cache
+from typing import NamedTuple
 
 from ..graph import Value
 from .sketch import Sketch, is_floating
+
+
+class _Part(NamedTuple):
+    outputs: list[Value]
+    needs: set[object]
+    """Its nodes that do work, and each input together with the shape of an output that reads it."""
 
 
 @lru_cache(maxsize=256)
@@ -11,14 +18,14 @@ def independent_parts(sketch: Sketch) -> tuple[Sketch, ...]:
     """Outputs go together if they share work, or if they have one shape and share an input."""
     if len(sketch.outputs) < 2 or sketch.roots:
         return (sketch,)
-    groups: list[tuple[list[Value], set[object]]] = []
+    parts: list[_Part] = []
     for output in sketch.outputs:
-        part = sketch.part([output])
-        outputs, needs = [output], {node for node in part.nodes if not is_floating(node)} | set[object]()
-        needs.update((value, output.shape) for value in part.inputs)
-        for other in [group for group in groups if not needs.isdisjoint(group[1])]:
-            groups.remove(other)
-            outputs += other[0]
-            needs |= other[1]
-        groups.append((outputs, needs))
-    return tuple(sketch.part(outputs) for outputs, _ in groups) if len(groups) > 1 else (sketch,)
+        behind = sketch.part([output])
+        new = _Part([output], {node for node in behind.nodes if not is_floating(node)})
+        new.needs.update((value, output.shape) for value in behind.inputs)
+        for other in [part for part in parts if not new.needs.isdisjoint(part.needs)]:
+            parts.remove(other)
+            new.outputs.extend(other.outputs)
+            new.needs.update(other.needs)
+        parts.append(new)
+    return tuple(sketch.part(part.outputs) for part in parts) if len(parts) > 1 else (sketch,)

@@ -45,24 +45,21 @@ def mask_of(regions: Regions) -> Mask | None:
     (maximum,), nodes = leaders, (node for region in regions.regions for node in region.stage.sketch.nodes)
     whole, (scores,) = Sketch(tuple(dict.fromkeys(nodes)), ()), maximum.root.inputs
     data = _data_behind(whole, scores)
-    zero = Value(
-        "zero", TensorType(data.dtype, ()), np.array(-0.0, data.dtype.numpy)
-    )  # Adding -0 takes no instruction.
+    # Adding -0 takes no instruction.
+    zero = Value("zero", TensorType(data.dtype, ()), np.array(-0.0, data.dtype.numpy))
     sketch = Sketch((Node(ops.Broadcast(data.shape), (zero,), (data,)), *whole.part([scores], [data]).nodes), ())
     moving = {
-        leaf
+        variable
         for value, at in placement.pulls(sketch, [(scores, maximum.operand_at)])
         if value is not data and _varies(sketch, value)
-        for subscript in at
-        for leaf in index.leaves(subscript)
-        if isinstance(leaf, Variable) and leaf.name != placement.DATA_POSITION
+        for variable in index.variables_in(*at)
+        if variable.name != placement.DATA_POSITION
     }
     if regions.stream not in moving:
         return None
-    leaves = {leaf for subscript in maximum.operand_at for leaf in index.leaves(subscript)}
-    idle: dict[index.Symbol | Variable, index.Index] = {
-        leaf: 0 for leaf in leaves - moving if isinstance(leaf, Variable)
-    }
+    idle: dict[index.Symbol | Variable, index.Index] = dict.fromkeys(
+        index.variables_in(*maximum.operand_at) - moving, 0
+    )
     at = tuple(index.substitute(subscript, idle) for subscript in maximum.operand_at)
     return Mask(sketch, scores, at, tuple(sorted(moving - {regions.stream}, key=str)))
 

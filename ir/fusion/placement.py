@@ -72,10 +72,8 @@ def form(sketch: Sketch) -> Form:
     if simple in (Form.COMPOUND, Form.MAP):
         return simple
     # The commonest proposals in a large graph need no subscripts.
-    if (
-        all(isinstance(node.operator, Elementwise) or is_root(node) for node in sketch.nodes)
-        and simple is not Form.ROWS
-    ):
+    keeps_subscripts = all(isinstance(node.operator, Elementwise) or is_root(node) for node in sketch.nodes)
+    if keeps_subscripts and simple is not Form.ROWS:
         (root,) = sketch.roots
         placed = sketch.downstream([root.output])
         if placed.issuperset(sketch.outputs) and all(value.shape == root.output.shape for value in placed):
@@ -183,9 +181,8 @@ def _place(sketch: Sketch, at: Subscripts) -> Placement:
 def _place_reduction(sketch: Sketch, node: Node, placed: Mapping[Value, Subscripts], at: Subscripts) -> Subscripts:
     (operand,) = node.inputs
     first = sketch.roots[0]
-    if (operand.shape, node.output.shape) != (first.inputs[0].shape, first.output.shape) or placed.get(
-        operand, at
-    ) != at:
+    has_same_shapes = (operand.shape, node.output.shape) == (first.inputs[0].shape, first.output.shape)
+    if not has_same_shapes or placed.get(operand, at) != at:
         raise Refusal("same-rows", f"{node.output.name!r} and {first.output.name!r} reduce different rows")
     return broadcast_subscripts(at, node.output.shape)
 
@@ -201,6 +198,7 @@ def place_dependant(
         raise Refusal("one-to-one", f"{operator.name} {result.name!r} does not use each element of the tile once")
     operands = [value for value in node.inputs if value in placed]
     whole = [placed[value] for value in operands if value.shape == result.shape]
+    # Failing that, an operand that only gains leading axes of one element.
     leading = [
         (0,) * (result.rank - value.rank) + placed[value]
         for value in operands

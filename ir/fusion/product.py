@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,7 +12,7 @@ from ..index import Dimension, Index
 from ..ops.components.contractions import Contraction, Convolve
 from ..ops.components.index_maps import Subscripts
 from ..ops.components.reductions import Sliding
-from ..types import DType, Shape, TensorType, broadcast_subscripts, static
+from ..types import DType, Shape, TensorType, broadcast_subscripts
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class Product:
 
     @property
     def taps(self) -> int:
-        return static([index.product(self.window)])[0]
+        return math.prod(self.window)
 
     @property
     def depth(self) -> Dimension:
@@ -91,7 +92,7 @@ class Product:
 
     def result(self, group: Index, row: Index, column: Index) -> Subscripts:
         at = self._leading(group, row)
-        at[1 if self.sliding else -1] = group * self.columns + column if self.sliding else column
+        at[self.column_axis] = group * self.columns + column if self.sliding else column
         return tuple(at)
 
     def left(self, group: Index, row: Index, tap: Subscripts, channel: Index) -> Subscripts:

@@ -16,7 +16,7 @@ from enum import IntEnum
 
 from .. import index, ops
 from ..graph import Node, Value
-from ..index import Dimension, Index, Variable
+from ..index import Dimension, Index, Variable, variables_in
 from ..ops.components.index_maps import Subscripts
 from ..types import broadcast_subscripts
 from . import placement
@@ -76,11 +76,11 @@ class Regions:
     def sources(self, subscript: Index) -> frozenset[Variable]:
         """The output axes, and the stream, with which a subscript moves."""
         found: set[Variable] = set()
-        for leaf in index.leaves(subscript):
-            if isinstance(leaf, Variable) and leaf in self.hulls:
-                found.update(*map(self.sources, self.hulls[leaf]))
-            elif isinstance(leaf, Variable) and (leaf == self.stream or index.of(leaf) in self.axes):
-                found.add(leaf)
+        for variable in variables_in(subscript):
+            if variable in self.hulls:
+                found.update(*map(self.sources, self.hulls[variable]))
+            elif variable == self.stream or index.of(variable) in self.axes:
+                found.add(variable)
         return frozenset(found)
 
 
@@ -104,7 +104,7 @@ class _Inference:
         self.hulls: dict[Variable, tuple[Index, ...]] = {}
         self.single: set[Variable] = set()
         self.stream: Variable | None = None
-        self.partial: set[index.Symbol | Variable] = {leaf for axis in self.axes for leaf in _variables(axis)}
+        self.partial = variables_in(*self.axes)
         """The variables of which a tile may hold less than the whole extent."""
 
     def visit(self, number: int) -> Region:
@@ -115,7 +115,7 @@ class _Inference:
         placed = stage.place(at)
         own = [stage.root.output] if stage.root else []
         self._read(stage.epilogue, [(value, placed.at[value]) for value in stage.sketch.outputs], own)
-        is_inside = any(self.stream in index.leaves(subscript) for subscript in at)
+        is_inside = self.stream in variables_in(*at)
         region = Region(stage, at, moving, phase=Phase.INSIDE if is_inside else Phase.BEFORE)
         return self._visit_root(region, stage.root, f"stage{number}") if stage.root else region
 
@@ -126,7 +126,7 @@ class _Inference:
             if stage.domain != self.stages[-1].domain:
                 raise Refusal("one-domain", f"{stage.stored[0].name!r} would be stored, but the tiles do not cover it")
             needs = [self.axes]
-        if len(needs) > 1 and any(self.stream in index.leaves(subscript) for need in needs for subscript in need):
+        if len(needs) > 1 and any(self.stream in variables_in(*need) for need in needs):
             raise Refusal("stream", f"{stage.held[0].name!r} is needed beyond the chunk in hand")
         # Products and windows move over their own axes. Other stages keep a reshape's form, which cancels later.
         keeps_form = stage.root is None or isinstance(stage.root.operator, ops.Reduce)
@@ -138,7 +138,7 @@ class _Inference:
             if extent != 1 and (variable is None or variable in moving):
                 variable = self._hull(f"{name}.axis{axis}", extent, forms)
                 forms = (index.of(variable),)
-            self.single.update(_variables(forms[0]) - {variable} if variable else ())
+            self.single.update(variables_in(forms[0]) - {variable} if variable else ())
             at.append(forms[0] if variable else 0)
             moving.append(variable)
         return tuple(at), tuple(moving)
@@ -147,24 +147,21 @@ class _Inference:
         if len(forms) > 1:
             return None
         (form,) = forms
-        for variable in sorted(_variables(form), key=str):
+        for variable in sorted(variables_in(form), key=str):
             if variable.name == placement.DATA_POSITION or index.stride(form, index.of(variable)) != 1:
                 continue
             if form == index.of(variable) and variable.extent == extent:
                 return variable
             # A window's subscripts reach into its padding, where only a hull is clipped.
             is_inside = index.at_most(0, form) and index.at_most(form + 1, extent)
-            if (
-                keeps_form
-                and is_inside
-                and all(index.of(other) in self.axes for other in _variables(form) - {variable})
-            ):
+            others = variables_in(form) - {variable}
+            if keeps_form and is_inside and all(index.of(other) in self.axes for other in others):
                 return variable
         return None
 
     def _hull(self, name: str, extent: Dimension, forms: tuple[Index, ...]) -> Variable:
         variable = Variable(name, extent)
-        used = [_variables(form) for form in forms]
+        used = [variables_in(form) for form in forms]
         if any(self.stream in variables for variables in used):
             raise Refusal("stream", "a chunk of one stage is not a chunk of the one before it")
         is_data = any(leaf.name == placement.DATA_POSITION for variables in used for leaf in variables)
@@ -179,7 +176,7 @@ class _Inference:
         for subscript, extent in zip(at, stage.domain, strict=True):
             is_exact = any(
                 subscript == index.of(variable) and variable.extent == extent and variable not in self.hulls
-                for variable in _variables(subscript)
+                for variable in variables_in(subscript)
             )
             if extent != 1 and not is_exact:
                 raise Refusal(
@@ -222,7 +219,7 @@ class _Inference:
             for operand in operands
         )
         stage, term = region.stage, Term(first.value)
-        if getattr(root.operator, "kind", "sum") == "sum":
+        if _is_sum(root):
             results = [value for value, holder in self.holders.items() if _is_reduction(holder)]
             term = defer_factors(stage.sketch, first, self.stream, results)
         wanted = [(element.value, element.at) for element in (Element(term.value, first.at), *term.deferred, *others)]
@@ -252,8 +249,7 @@ def _arrange_stream(sketch: Sketch, regions: Sequence[Region]) -> list[Region]:
         stage, root, term = region.stage, region.stage.root, region.term
         if root and term:
             repaired_for = running_maximum(whole, Element(term.value, region.operand_at), unfinished)
-            is_sum = getattr(root.operator, "kind", "sum") == "sum"
-            if not unfinished.isdisjoint(root.inputs[1:]) or (repaired_for and not is_sum):
+            if not unfinished.isdisjoint(root.inputs[1:]) or (repaired_for and not _is_sum(root)):
                 raise Refusal("stream", f"{root.output.name!r} needs the end of an earlier reduction")
             if repaired_for and not (repaired_for.value in carried and _is_per_row(repaired_for, region)):
                 raise Refusal("stream", f"{root.output.name!r} follows a maximum of other rows")
@@ -276,7 +272,7 @@ def _readable_in_loop(regions: Sequence[Region]) -> set[Value]:
 
 
 def _is_per_row(maximum: Element, region: Region) -> bool:
-    return all(index.leaves(subscript).isdisjoint(region.over) for subscript in maximum.at)
+    return variables_in(*maximum.at).isdisjoint(region.over)
 
 
 def _operands(root: Node, at: Subscripts, name: str) -> tuple[tuple[Variable, ...], list[Element]]:
@@ -300,7 +296,7 @@ def _operands(root: Node, at: Subscripts, name: str) -> tuple[tuple[Variable, ..
             left, right = (*at[:-1], channel), (*at[:-2], channel, at[-1])
             places = [broadcast_subscripts(left, first.shape), broadcast_subscripts(right, others[0].shape)]
     variables = tuple(
-        variable for subscript in over for variable in _variables(subscript) if subscript == index.of(variable)
+        variable for subscript in over for variable in variables_in(subscript) if subscript == index.of(variable)
     )
     return variables, [Element(value, place) for value, place in zip(root.inputs, places, strict=True)]
 
@@ -315,9 +311,10 @@ def _reach_into_padding(root: Node) -> int:
     return 0
 
 
+def _is_sum(root: Node) -> bool:
+    """Of a carried root, which is a product or a reduction."""
+    return not isinstance(root.operator, ops.Reduce) or root.operator.kind == "sum"
+
+
 def _is_reduction(stage: Stage) -> bool:
     return stage.root is not None and isinstance(stage.root.operator, ops.Reduce)
-
-
-def _variables(subscript: Index) -> set[Variable]:
-    return {leaf for leaf in index.leaves(subscript) if isinstance(leaf, Variable)}

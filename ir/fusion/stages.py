@@ -7,6 +7,7 @@ All else between stages is inlined into whichever stage reads it.
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from ..graph import Node, Value
 from ..ops.components.elementwise import Elementwise
@@ -59,26 +60,40 @@ class Stage:
         return placement.place_epilogue(self.epilogue, self.root.output, at)
 
 
+class _Dependants(NamedTuple):
+    """What follows from a sketch's roots, which are numbered in order."""
+
+    latest: dict[Value, int]
+    """The last root on which each value depends."""
+    placed: list[dict[Value, Subscripts]]
+    """For each root, the values that are computed forwards from its element."""
+    in_place: set[Value]
+    """The placed values that keep their root's axes."""
+
+
 def split_into_stages(sketch: Sketch) -> tuple[Stage, ...]:
     """In an order in which they can run."""
     latest, placed, in_place = _follow_roots(sketch)
     is_placed = set().union(*placed)
     mapped = [value for value in sketch.producers if value not in is_placed and _needs_a_stage(sketch, value, latest)]
     holdable = {*in_place, *(value for value in mapped if value in sketch.readers)}
-    # What each stage computes. Outputs of one shape that nothing reads share their loops.
-    owned: dict[object, list[Value]] = {}
-    for number in range(-1, len(sketch.roots)):
-        if number >= 0:
-            owned[number] = list(placed[number])
-        for value in mapped:
-            if value in holdable and latest.get(value, -1) == number:
-                owned[value] = [value]
+
+    def held_maps(after: int | None) -> list[list[Value]]:
+        return [[value] for value in mapped if value in holdable and latest.get(value) == after]
+
+    # What each stage computes. A map that others read comes right after the last root that it needs.
+    owned = held_maps(after=None)
+    for number, values_of_root in enumerate(placed):
+        owned += [list(values_of_root), *held_maps(after=number)]
+    # Outputs of one shape that nothing reads share their loops.
+    by_shape: dict[Shape, list[Value]] = {}
     for value in mapped:
         if value not in holdable:
-            owned.setdefault(value.shape, []).append(value)
+            by_shape.setdefault(value.shape, []).append(value)
+    owned += by_shape.values()
     stages: list[Stage] = []
     wanted: set[Value] = set()
-    for values in reversed(owned.values()):
+    for values in reversed(owned):
         held, stored = (tuple(value for value in values if value in chosen) for chosen in (wanted, sketch.outputs))
         part = sketch.part((*held, *stored), holdable.difference(values))
         wanted.update(holdable.intersection(part.inputs))
@@ -86,8 +101,7 @@ def split_into_stages(sketch: Sketch) -> tuple[Stage, ...]:
     return tuple(stages)
 
 
-def _follow_roots(sketch: Sketch) -> tuple[dict[Value, int], list[dict[Value, Subscripts]], set[Value]]:
-    """The last root on which each value depends, each root's placed values, and those that keep the root's axes."""
+def _follow_roots(sketch: Sketch) -> _Dependants:
     latest: dict[Value, int] = {}
     placed: list[dict[Value, Subscripts]] = []
     in_place: set[Value] = set()
@@ -108,7 +122,7 @@ def _follow_roots(sketch: Sketch) -> tuple[dict[Value, int], list[dict[Value, Su
                 keeps_axes = isinstance(node.operator, Elementwise) and operands[0].shape == result.shape
                 if keeps_axes and in_place.issuperset(operands):
                     in_place.add(result)
-    return latest, placed, in_place
+    return _Dependants(latest, placed, in_place)
 
 
 def _needs_a_stage(sketch: Sketch, value: Value, latest: Mapping[Value, int]) -> bool:

@@ -27,10 +27,7 @@ class Stencil:
         if isinstance(root.operator, ops.Window):
             return Stencil(root, root.operator.sliding)
         assert isinstance(root.operator, ops.Convolve) and is_stencil(root)
-        own = root.operator.sliding(root.inputs[1].type)
-        sliding = Sliding(
-            (1, 1, *own.size), (1, 1, *own.stride), (1, 1, *own.dilation), (0, 0, *own.before), (0, 0, *own.after)
-        )
+        sliding = root.operator.sliding(root.inputs[1].type).with_batch_and_channels()
         return Stencil(root, sliding, index.largest(root.output.shape[1]) // root.operator.groups)
 
     @property
@@ -52,6 +49,6 @@ class Stencil:
         return [axis for axis in range(self.operand.rank) if self.sliding.moves(axis)]
 
     def position(self, axis: int, output: index.Index, tap: index.Index) -> index.Index:
-        return (
-            output // self.multiplier if axis == 1 and self.multiplier > 1 else self.sliding.position(axis, output, tap)
-        )
+        if axis == 1 and self.multiplier > 1:
+            return output // self.multiplier
+        return self.sliding.position(axis, output, tap)

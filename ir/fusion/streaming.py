@@ -65,7 +65,7 @@ def defer_factors(stage: Sketch, operand: Element, along: index.Variable, result
             divides = isinstance(node.operator, ops.Div)
             for kept, other in ((0, 1),) if divides else ((0, 1), (1, 0)):
                 factor = _through_index_maps(stage, Element(*placement.operands_at(node, operand.at)[other]))
-                is_fixed = not any(along in index.leaves(subscript) for subscript in factor.at)
+                is_fixed = along not in index.variables_in(*factor.at)
                 if factor.value in results and is_fixed and node.inputs[kept].shape == value.shape:
                     term = inner(kept)
                     if not term.guarded:

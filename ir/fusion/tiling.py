@@ -32,7 +32,7 @@ class Range:
     @property
     def is_fixed(self) -> bool:
         """Whether every tile has the same range."""
-        return not any(isinstance(leaf, Variable) for leaf in index.leaves(self.start))
+        return not index.variables_in(self.start)
 
     @property
     def likely(self) -> int:
@@ -51,7 +51,7 @@ def blocks(name: str, extent: Dimension, size: int) -> tuple[Index, Range]:
 
 def count_of(counter: Index) -> Dimension:
     """How many values a counter takes."""
-    return index.product(leaf.extent for leaf in index.leaves(counter) if isinstance(leaf, Variable))
+    return index.product(variable.extent for variable in index.variables_in(counter))
 
 
 class Tiling:
@@ -64,7 +64,7 @@ class Tiling:
         for number, (axis, extent, size) in enumerate(zip(regions.axes, domain, sizes, strict=True)):
             counter, block = blocks(f"block{number}", extent, size)
             counters.append(counter)
-            self._ranges |= {leaf: block for leaf in index.leaves(axis) if isinstance(leaf, Variable)}
+            self._ranges |= dict.fromkeys(index.variables_in(axis), block)
         self.counters = tuple(counters)
         """For each axis of the output, the block that a tile is; 0 if the axis is whole."""
         self.chunk: Index = 0

@@ -10,6 +10,14 @@ from ..ops.components.index_maps import Concat, Lookup, Pad
 from ..ops.components.reductions import Reduce
 from .sketch import Sketch, is_literal, is_root
 
+_Way = tuple[object, ...]
+"""One way in which a value is read: where the reading starts, and then the nodes that change its subscripts.
+
+It starts at a window or a product, or else it is `_FROM_THE_DOMAIN`.
+"""
+_FROM_THE_DOMAIN: _Way = ("domain",)
+"""For a store, an epilogue or a reduction, which read in the kernel's own loops."""
+
 
 @dataclass(frozen=True)
 class Work:
@@ -23,34 +31,34 @@ class Work:
 def count_work(sketch: Sketch, most_copies: int = 1 << 16) -> Work:
     """Counting stops past `most_copies`, since a chain of diamonds over index maps doubles at each link."""
     placed = sketch.downstream(root.output for root in sketch.roots)
-    # For each value: the ways in which it is asked for, and how many elements each asks for. A way is the path
-    # of index maps from a store, or from a root, which then starts the path.
-    asked: defaultdict[Value, dict[tuple[object, ...], int]] = defaultdict(dict)
+    # For each value: the ways in which it is read, and how many elements each reads.
+    reads: defaultdict[Value, dict[_Way, int]] = defaultdict(dict)
     for value in sketch.outputs:
-        asked[value][("store",)] = index.likely(value.type.elements)
+        reads[value][_FROM_THE_DOMAIN] = index.likely(value.type.elements)
     prologue = other = copies = 0
     for node in reversed(sketch.nodes):
         operator, result = node.operator, node.output
-        ways = {("store",): index.likely(result.type.elements)} if result in placed else asked[result]
+        ways = {_FROM_THE_DOMAIN: index.likely(result.type.elements)} if result in placed else reads[result]
         copies += len(ways) * (len(node.inputs) if isinstance(operator, Concat) else 1)
         if copies > most_copies:
             break
         cost = _cost(node)
         pulled = [operand for operand in node.inputs if operand in sketch.producers and operand not in placed]
         for path, count in ways.items():
-            if path[0] == "store":
+            if path[:1] == _FROM_THE_DOMAIN:
                 other += cost * count
             else:
                 prologue += cost * count
             for operand in pulled:
                 if is_root(node):
-                    way: tuple[object, ...] = ("store",) if isinstance(operator, Reduce) else (node,)
-                    asked[operand][way] = index.likely(operand.type.elements)
+                    way: _Way = _FROM_THE_DOMAIN if isinstance(operator, Reduce) else (node,)
+                    reads[operand][way] = index.likely(operand.type.elements)
                 else:
                     way = path if isinstance(operator, Elementwise) else (*path, node)
-                    asked[operand][way] = max(asked[operand].get(way, 0), int(count * _share(node, operand)))
+                    reads[operand][way] = max(reads[operand].get(way, 0), int(count * _share(node, operand)))
                     if isinstance(operator, Concat):
-                        asked[operand][(*way, "straddling")] = 0
+                        # One more copy, for vectors that straddle two operands. It adds next to no work.
+                        reads[operand][(*way, "straddling")] = 0
     return Work(prologue, other, copies)
 
 
@@ -69,8 +77,8 @@ def _cost(node: Node) -> int:
     operator = node.operator
     if isinstance(operator, Pow) and is_literal(exponent := node.inputs[1]) and exponent.data in (2, 3):
         return 2  # The squares and cubes in exporters' norms and GELUs are multiplied out.
-    return (
-        operator.cost
-        if isinstance(operator, Elementwise)
-        else 2 * isinstance(operator, Pad | Lookup) + isinstance(operator, Concat)
-    )
+    if isinstance(operator, Elementwise):
+        return operator.cost
+    if isinstance(operator, Pad | Lookup):
+        return 2  # A clamp of the address, and a select or a check.
+    return 1 if isinstance(operator, Concat) else 0
