@@ -81,24 +81,24 @@ def plan_graph(graph: Graph, target: Target, settings: Settings | None = None, o
 
 
 def plan_groups(grouping: Grouping, scheduler: Scheduler, settings: Settings) -> Plan:
-    chosen = [(group.job, _choice(group, scheduler, settings)) for group in grouping.groups if group.choice]
+    chosen = [(group.job, _choice(group, scheduler, settings)) for group in grouping.groups if group.is_kernel]
     return make_plan(grouping.graph, chosen, scheduler, settings.pack_at_load)
 
 
 def fuse(graph: Graph, scheduler: Scheduler, settings: Settings, *watchers: Rule) -> Grouping:
     """Group a graph of components. `watchers` are rules that are asked before those of the settings."""
     policy = settings.fusion
-    first, later = (policy.rules, ()) if policy.keeps_operators_apart else ((), policy.rules)
-    first = (*block_rules(graph), *first)
-    grouping = Grouping(graph, scheduler, (forbid(settings.disable), *watchers, *later, *settings.rules), first)
+    before_ours, after_ours = (policy.rules, ()) if policy.keeps_operators_apart else ((), policy.rules)
+    rules = (forbid(settings.disable), *watchers, *after_ours, *settings.rules)
+    grouping = Grouping(graph, scheduler, rules, first_rules=(*block_rules(graph), *before_ours))
     policy.choose(grouping)
     merge_loop_bodies(grouping, policy)
     return grouping
 
 
 def make_scheduler(target: Target, settings: Settings) -> Scheduler:
-    for kind in sorted(settings.disable.difference(KINDS)):
-        raise UserError(f"--disable: {kind!r} is not one of {', '.join(KINDS)}")
+    if unknown := settings.disable.difference(KINDS):
+        raise UserError(f"--disable: {min(unknown)!r} is not one of {', '.join(KINDS)}")
     if settings.precision not in (DType.F32, DType.BF16 if isinstance(target, CpuTarget) else DType.F16):
         raise UserError(
             f"--precision {settings.precision} is not built for this target; use bf16 on a CPU, f16 on OpenCL"

@@ -45,7 +45,7 @@ def variant_options(common: dict[str, Any], text: str) -> dict[str, Any]:
 @flags.written("-o", "--output", metavar="TABLE.csv", help="Write every figure there.")
 @flags.written("--samples", metavar="CALLS.csv", help="Write the time of every call there.")
 @flags.rounds
-@flags.placing
+@flags.loading
 @flags.compiling
 def ablate_command(
     models: tuple[Path, ...],
@@ -71,7 +71,7 @@ def ablate_command(
     calls: list[Row] = []
     with progress_bar() as progress:
         for model in models:
-            ablation = ablate(model, options, rounds, progress, **flags.placement_of(given))
+            ablation = ablate(model, options, rounds, progress, given["threads"], given["device"])
             rows += ablation.rows
             calls += ablation.samples
             if ablation.warning:

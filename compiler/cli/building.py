@@ -16,9 +16,10 @@ from sketchfuse.runtime.manifest import MANIFEST
 from ..driver import api
 from ..driver.reading import read_source, source_of
 from ..driver.tensors import summarised
+from ..system.wording import counted
 from . import flags
 from .process import notify
-from .terminal import counted, progress_bar, say, size
+from .terminal import progress_bar, say, size
 
 
 @click.command("compile")

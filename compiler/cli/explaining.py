@@ -11,12 +11,13 @@ from sketchfuse.ir.errors import UserError
 from ..driver import api, tensors
 from ..overrides.plan_file import plan_text
 from ..system.files import write_text
+from ..system.wording import counted
 from ..workbench.report import describe, generated_sources
 from ..workbench.timing import profile_kernels
 from . import flags
 from .process import notify
 from .subject import compiled, graph_inputs
-from .terminal import counted, duration, progress_bar, say, say_json, say_table, size
+from .terminal import duration, progress_bar, say, say_json, say_table, size
 
 _PROFILE_ROUNDS = 3
 
@@ -29,14 +30,14 @@ _PROFILE_ROUNDS = 3
 @flags.written("--plan", "plan_path", metavar="FILE", help="Write the plan, to edit for --fusion.")
 @click.option("--profile", is_flag=True, help="Build the model and time each kernel. The page gains a roofline plot.")
 @flags.inputs
-@flags.placing
+@flags.loading
 @flags.compiling
 def explain(
     model: Path, as_json: bool, tiles: bool, html: Path | None, plan_path: Path | None, profile: bool, **given: Any
 ) -> None:
     """Show each sketch, and why each edge between two was not fused."""
-    options, placement = flags.options_of(given), flags.placement_of(given)
-    if not profile and (given["input_files"] or set(placement.values()) != {None}):
+    options, loading = flags.options_of(given), flags.load_options_of(given)
+    if not profile and (given["input_files"] or not loading.is_default):
         raise UserError("--input, --threads and --device are for timing the kernels; add --profile")
     if profile:
         flags.warn_of_unkept_package(given)
@@ -53,7 +54,7 @@ def explain(
     if profile:
         inputs = graph_inputs(given["input_files"], requested)
         shown = tensors.graph_that_runs(graphs, inputs) or requested
-        with compiled(graphs, options, placement) as loaded:
+        with compiled(graphs, options, loading) as loaded:
             kernels = profile_kernels(loaded, inputs, _PROFILE_ROUNDS)
         measured = {kernel["name"]: kernel["seconds"] for kernel in kernels}
     plan = plans[graphs.index(shown)]

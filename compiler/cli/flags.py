@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
+from ..driver.loading import LoadOptions
 from ..driver.options import MOST_CORES, PRECISIONS, TARGETS, Options
 from ..passes.quantised.weights import SCHEMES
 from ..planning import KINDS
@@ -30,7 +30,7 @@ def _by_name(context: click.Context, option: click.Parameter, given: Sequence[st
 
 
 def _not_a_model(context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
-    """For a file that a command writes. A slip of the hand must not cost the user a model."""
+    """For a file that a command writes, so that a mistyped command does not overwrite a model."""
     if path is not None and path.suffix.lower() in (".onnx", ".sf", ".safetensors"):
         raise click.BadParameter(f"{path} is the name of a model's file; choose another")
     return path
@@ -48,7 +48,12 @@ def _word(name: str, metavar: str, help: str) -> Callable[[Command], Command]:
 
 
 def _all_of(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
-    return lambda command: reduce(lambda result, option: option(result), reversed(options), command)
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
 
 
 binding = _all_of(
@@ -119,7 +124,7 @@ compiling = _all_of(
     click.option("--no-cache", is_flag=True, help="Build even if the cache has the package."),
 )
 
-placing = _all_of(
+loading = _all_of(
     click.option("--threads", type=int, metavar="N", help="For a CPU package. By default every core that is allowed."),
     click.option("--device", metavar="D", help="For an OpenCL package: gpu, cpu, a number, or part of a name."),
 )
@@ -150,8 +155,8 @@ def options_of(flags: Mapping[str, Any]) -> Options:
     return Options(**given_options(flags))
 
 
-def placement_of(flags: Mapping[str, Any]) -> dict[str, Any]:
-    return {"threads": flags["threads"], "device": flags["device"]}
+def load_options_of(flags: Mapping[str, Any]) -> LoadOptions:
+    return LoadOptions(flags["threads"], flags["device"])
 
 
 def flag_of(name: str) -> str:
@@ -160,7 +165,7 @@ def flag_of(name: str) -> str:
 
 
 def warn_of_idle(flags: Mapping[str, Any], names: Iterable[str], reason: str) -> None:
-    """Say which of these options were given in vain. They are not refused, so that one list suits every command."""
+    """Warn that these options have no effect. They are not refused, so that one list suits every command."""
     for name in names:
         if flags.get(name):
             notify(f"warning: {flag_of(name)} has no effect: {reason}")
@@ -172,6 +177,6 @@ def warn_of_unkept_package(flags: Mapping[str, Any]) -> None:
 
 def warn_of_no_package(flags: Mapping[str, Any], command: str) -> None:
     names = ["name", "runner", "embed_weights", "cc", "no_cache"]
-    # For OpenCL it names only the host.
-    names += ["arch"] if flags.get("target") == "opencl" else []
+    if flags.get("target") == "opencl":
+        names.append("arch")  # It then names only the host that the package is linked for.
     warn_of_idle(flags, names, f"{command} builds no package")

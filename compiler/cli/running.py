@@ -12,10 +12,11 @@ from sketchfuse.ir.types import TensorType
 from sketchfuse.runtime.observing import Replay, hardware, resident_call
 
 from ..driver.tensors import summarised, write_arrays
+from ..system.wording import counted
 from ..workbench import timing
 from . import flags
 from .subject import opened
-from .terminal import counted, duration, say, say_json, say_table
+from .terminal import duration, say, say_json, say_table
 
 _SHOWN_ELEMENTS = 8
 
@@ -24,7 +25,7 @@ _SHOWN_ELEMENTS = 8
 @click.argument("subject", type=flags.PATH, metavar="DIR|MODEL")
 @flags.inputs
 @flags.written("-o", "--output", metavar="OUT.npz", help="Save the outputs by name.")
-@flags.placing
+@flags.loading
 @flags.compiling
 def run(subject: Path, output: Path | None, **given: Any) -> None:
     """Run a package, or compile a model and run that."""
@@ -47,7 +48,7 @@ def run(subject: Path, output: Path | None, **given: Any) -> None:
 @click.option("--profile", is_flag=True, help="Time each kernel too.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @flags.rounds
-@flags.placing
+@flags.loading
 @flags.compiling
 def bench(subject: Path, profile: bool, as_json: bool, rounds: int, **given: Any) -> None:
     """Time a package or a model."""

@@ -12,9 +12,10 @@ from sketchfuse.codegen.opencl.profiles import NATIVE
 from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.graph import Graph
 from sketchfuse.ir.types import Array, TensorType
-from sketchfuse.runtime import Model, devices, load
+from sketchfuse.runtime import Model
 
 from ..driver import api, tensors
+from ..driver.loading import LoadOptions
 from ..driver.options import Options
 from ..system.limits import require_memory
 from . import flags
@@ -29,26 +30,20 @@ def graphs_of(subject: Path, options: Options) -> list[Graph]:
         return api.read_graphs(subject, options, progress)
 
 
-def check_placement(options: Options, placement: Mapping[str, Any]) -> None:
-    for flag, target in (("threads", "cpu"), ("device", "opencl")):
-        if placement[flag] is not None and options.target != target:
-            raise UserError(f"--{flag} is for --target {target}, but the target is {options.target}")
-
-
 @contextmanager
-def compiled(graphs: Sequence[Graph], options: Options, placement: Mapping[str, Any]) -> Iterator[Model]:
-    check_placement(options, placement)
+def compiled(graphs: Sequence[Graph], options: Options, loading: LoadOptions) -> Iterator[Model]:
+    loading.check(options.target, "--")
     with TemporaryDirectory(prefix="sketchfuse-") as folder:
         with progress_bar() as progress:
             api.compile_graphs(graphs, Path(folder, "package"), options, progress)
-        with _loaded(Path(folder, "package"), placement) as model:
+        with _loaded(Path(folder, "package"), loading) as model:
             yield model
 
 
-def _loaded(folder: Path, placement: Mapping[str, Any]) -> Model:
-    model = load(folder, **placement)
+def _loaded(folder: Path, loading: LoadOptions) -> Model:
+    model = loading.load(folder)
     ports = (*model.inputs.values(), *model.outputs.values())
-    # At the least: a range of sizes touches only as much of its workspace as a run needs.
+    # A lower bound: a variant for a range of sizes touches only as much of its workspace as a run needs.
     needed = sum(math.prod(port.example_shape) * port.dtype.itemsize for port in ports)
     if model.device is None:
         needed += min(0 if variant["symbols"] else variant["workspace_bytes"] for variant in model.manifest["variants"])
@@ -58,11 +53,12 @@ def _loaded(folder: Path, placement: Mapping[str, Any]) -> Model:
 
 def package(folder: Path, given: Mapping[str, Any]) -> Model:
     # Sizes still have a use: they choose among the shapes that the package takes, for seeded inputs.
-    for name in flags.given_options(given).keys() - (() if given["input_files"] else ("shapes", "dims")):
+    allowed = () if given["input_files"] else ("shapes", "dims")
+    if refused := [flags.flag_of(name) for name in flags.given_options(given) if name not in allowed]:
         raise UserError(
-            f"{flags.flag_of(name)} is for compiling, but {folder} is a package already; give the model's file instead"
+            f"{refused[0]} is for compiling, but {folder} is a package already; give the model's file instead"
         )
-    return _loaded(folder, flags.placement_of(given))
+    return _loaded(folder, flags.load_options_of(given))
 
 
 @contextmanager
@@ -73,17 +69,20 @@ def opened(subject: Path, given: Mapping[str, Any]) -> Iterator[tuple[Model, dic
             yield model, package_inputs(model, given)
     else:
         flags.warn_of_unkept_package(given)
-        options = _for_this_device(flags.options_of(given), given)
+        loading = flags.load_options_of(given)
+        options = _for_this_device(flags.options_of(given), loading)
         graphs = graphs_of(subject, options)
         inputs = graph_inputs(given["input_files"], graphs[api.first_asked_for(graphs, options)])
-        with compiled(graphs, options, flags.placement_of(given)) as model:
+        with compiled(graphs, options, loading) as model:
             yield model, inputs
 
 
-def _for_this_device(options: Options, given: Mapping[str, Any]) -> Options:
+def _for_this_device(options: Options, loading: LoadOptions) -> Options:
     """A model that is compiled only to run here is scheduled for the device here, unless the user says more."""
-    is_open = not (options.device_profile or options.tuning or given["device"] or Path(options.fusion).is_file())
-    return replace(options, device_profile=NATIVE) if options.target == "opencl" and is_open and devices() else options
+    has_chosen = options.device_profile or options.tuning or Path(options.fusion).is_file()
+    if has_chosen or not loading.takes_default_device(options.target):
+        return options
+    return replace(options, device_profile=NATIVE)
 
 
 def package_inputs(model: Model, given: Mapping[str, Any]) -> dict[str, Array]:

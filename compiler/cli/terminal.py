@@ -52,10 +52,6 @@ def size(count: int) -> str:
     return f"{count / (1 << 10):.1f} KiB" if count < 1 << 20 else f"{count / (1 << 20):.1f} MiB"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
 @contextmanager
 def progress_bar() -> Iterator[api.Progress]:
     """On a terminal, a bar that is gone afterwards. In a log, a line now and then."""

@@ -14,14 +14,17 @@ from sketchfuse.ir.graph import Graph
 from sketchfuse.ir.types import Array
 
 from ..driver import api, tensors
+from ..driver.loading import LoadOptions
+from ..driver.options import Options
 from ..overrides.tuning_log import Log, option_text, read_log
+from ..system.wording import counted
 from ..tuning import exchange
 from ..tuning.search import Search
 from ..tuning.session import Limits, Session
 from . import flags
 from .process import notify
-from .subject import check_placement, graph_inputs
-from .terminal import counted, duration, progress_bar, say, say_table
+from .subject import graph_inputs
+from .terminal import duration, progress_bar, say, say_table
 
 _BUDGET_SECONDS = 300
 _EXPORTED_TRIALS = 8
@@ -36,7 +39,7 @@ _EXPORTED_TRIALS = 8
 @click.option("--import", "results", type=flags.PATH, metavar="FILE", help="Enter that machine's results.json.")
 @click.option("--report", is_flag=True, help="Measure nothing; print each tried config's estimate and time.")
 @flags.inputs
-@flags.placing
+@flags.loading
 @flags.compiling
 def tune(
     model: Path,
@@ -49,21 +52,11 @@ def tune(
     **given: Any,
 ) -> None:
     """Measure other configs and fusion choices, and write a log for --tuning."""
-    options, placement, files = flags.options_of(given), flags.placement_of(given), given["input_files"]
-    check_placement(options, placement)
+    options, loading, files = flags.options_of(given), flags.load_options_of(given), given["input_files"]
     is_local = not (export or results or report)
-    if not is_local and set(placement.values()) != {None}:
-        raise UserError(
-            "--threads and --device are for measuring; give them to `python -m sketchfuse.runtime.measuring`"
-        )
+    _check_options(options, loading, is_local)
     if not (is_local or export) and (budget is not None or trials is not None or files):
         raise UserError("--budget, --trials and --input are for building trials, which --import and --report do not")
-    if is_local and options.host_architecture not in (None, platform.machine()):
-        raise UserError(
-            f"--arch: this machine cannot run {options.host_architecture}; measure on one with --export DIR"
-        )
-    if options.dump_ir:
-        raise UserError("--dump-ir is for one compilation; give it to `compile`, with --tuning")
     if budget is not None and not math.isfinite(budget):
         raise UserError("--budget must be a number of seconds")
     if is_local or export:
@@ -73,10 +66,7 @@ def tune(
     if is_local:
         flags.warn_of_unkept_package(given)
     # The log is read before anything is written, so that a file of another kind is never overwritten.
-    is_resumed = output.is_file() and output.stat().st_size > 0
-    log = read_log(output) if is_resumed or (report and not (export or results)) else Log()
-    if options.tuning_log:
-        log = replace(log, entries={**options.tuning_log.entries, **log.entries})
+    log = _first_log(output, options, must_exist=report and not (export or results))
 
     def inputs(graph: Graph) -> Mapping[str, Array]:
         if files and tensors.takes(graph, arrays := graph_inputs(files, graph)):
@@ -86,13 +76,13 @@ def tune(
             raise UserError(f"--input: the model takes {tensors.summarised(tensors.example_of_graph(graph))}")
         return graph_inputs((), graph)
 
-    most = trials if trials is not None else _EXPORTED_TRIALS if export else math.inf
-    limits = Limits(_BUDGET_SECONDS if budget is None else budget, most)
+    default_trials = _EXPORTED_TRIALS if export else math.inf
+    limits = Limits(_BUDGET_SECONDS if budget is None else budget, default_trials if trials is None else trials)
     with progress_bar() as progress, options.loaded_plugins.blamed():
         graphs = api.read_graphs(model, options, progress)
         session = Session(graphs, options, log, output, progress, notify)
         if is_local:
-            session.tune(inputs, limits, **placement)
+            session.tune(inputs, limits, loading)
         if results:
             notify(f"Read {counted(exchange.take_results(session, results), 'trial')}.")
         exported = exchange.export(session, inputs, limits, export) if export else 0
@@ -108,6 +98,28 @@ def tune(
         )
     elif is_local or results:
         say(f"Wrote {output}; give it to --tuning.")
+
+
+def _check_options(options: Options, loading: LoadOptions, is_local: bool) -> None:
+    """`is_local` says that this machine measures the trials."""
+    loading.check(options.target, "--")
+    if not is_local and not loading.is_default:
+        raise UserError(
+            "--threads and --device are for measuring; give them to `python -m sketchfuse.runtime.measuring`"
+        )
+    if is_local and options.host_architecture not in (None, platform.machine()):
+        raise UserError(
+            f"--arch: this machine cannot run {options.host_architecture}; measure on one with --export DIR"
+        )
+    if options.dump_ir:
+        raise UserError("--dump-ir is for one compilation; give it to `compile`, with --tuning")
+
+
+def _first_log(path: Path, options: Options, must_exist: bool) -> Log:
+    """What an earlier run left at the path, on top of the entries of --tuning."""
+    is_resumed = path.is_file() and path.stat().st_size > 0
+    log = read_log(path) if is_resumed or must_exist else Log()
+    return replace(log, entries={**options.tuning_log.entries, **log.entries}) if options.tuning_log else log
 
 
 def _verdict(log: Log, search: Search, is_remote: bool) -> str:

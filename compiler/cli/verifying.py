@@ -16,6 +16,7 @@ from sketchfuse.runtime import Model, PackageError
 from sketchfuse.runtime.observing import Replay, difference
 
 from ..driver import api, tensors
+from ..driver.loading import LoadOptions
 from ..driver.options import Options
 from ..driver.reproducer import write_reproducer
 from ..workbench.reference import Reference
@@ -42,7 +43,7 @@ MISMATCH = 1
 @click.option("--expect", multiple=True, metavar="OUT.npz", help="The right outputs. By default the interpreter's.")
 @click.option("--tolerance", type=click.FloatRange(0), metavar="T", help="Relative L2 error. By default 1e-4 for f32.")
 @click.option("--reproducer", type=flags.PATH, metavar="FILE.sf", help="Where a wrong kernel is written.")
-@flags.placing
+@flags.loading
 @flags.compiling
 def verify(subject: Path, expect: Sequence[str], tolerance: float | None, reproducer: Path | None, **given: Any) -> int:
     """Check outputs, and find the first kernel that is wrong."""
@@ -54,7 +55,7 @@ def verify(subject: Path, expect: Sequence[str], tolerance: float | None, reprod
     if subject.is_dir():
         return _verify_package(subject, expect, tolerance, reproducer, given)
     flags.warn_of_unkept_package(given)
-    options, placement = flags.options_of(given), flags.placement_of(given)
+    options, loading = flags.options_of(given), flags.load_options_of(given)
     graphs = graphs_of(subject, options)
     # Seeded inputs try every variant; files hold the data for one.
     tried = [graphs[api.first_asked_for(graphs, options)]] if files or expect else graphs
@@ -64,15 +65,15 @@ def verify(subject: Path, expect: Sequence[str], tolerance: float | None, reprod
         check_interpretable(graph)
     ordinary = tolerance_for(graphs[0], options)
     tolerance = ordinary if tolerance is None else tolerance
-    with compiled(graphs, options, placement) as model:
-        inquiry = _Inquiry(model, options, placement, tolerance, reproducer)
+    with compiled(graphs, options, loading) as model:
+        inquiry = _Inquiry(model, options, loading, tolerance, reproducer)
         for inputs in cases:
             outputs = Replay(model, inputs).results()
             ran = tensors.graph_that_runs(graphs, inputs)
             assert ran is not None
             reference = Reference(ran, inputs, ordinary)
             has_flips = inquiry.is_only_flips(reference, outputs, expected)
-            if _agree(outputs, expected or reference.plain, tolerance, bool(expected), has_flips):
+            if _agree(outputs, expected or reference.plain, tolerance, is_given=bool(expected), has_flips=has_flips):
                 continue
             if expected:
                 inquiry.explain_expected(reference, outputs, expected)
@@ -87,7 +88,7 @@ class _Inquiry:
 
     model: Model
     options: Options
-    placement: Mapping[str, Any]
+    loading: LoadOptions
     tolerance: float
     reproducer: Path | None
 
@@ -97,7 +98,7 @@ class _Inquiry:
             return False
         return (
             reference.accepts(expected, self.tolerance)
-            and find_cause(reference, self.options, outputs, self.tolerance, self.placement) is None
+            and find_cause(reference, self.options, outputs, self.tolerance, self.loading) is None
         )
 
     def explain_expected(
@@ -112,7 +113,8 @@ class _Inquiry:
             say("The interpreter agrees with the compiled model, so look at the inputs and the expected file.")
 
     def is_only_rounding(self, reference: Reference, outputs: Mapping[str, Array]) -> bool:
-        cause = find_cause(reference, self.options, outputs, self.tolerance, self.placement)
+        """Prints the cause of the difference from the interpreter, and says whether that is rounding alone."""
+        cause = find_cause(reference, self.options, outputs, self.tolerance, self.loading)
         if cause is None and (hidden := self._fault_on_seeded_inputs(reference)):
             say("Rounding could explain that, but not what happens on seeded inputs.")
             _say_cause(hidden, self.reproducer)
@@ -143,13 +145,13 @@ class _Inquiry:
             return None  # The model makes indices of its floats.
         if seeded.error(outputs) <= self.tolerance:
             return None
-        cause = find_cause(seeded, self.options, outputs, self.tolerance, self.placement)
+        cause = find_cause(seeded, self.options, outputs, self.tolerance, self.loading)
         return None if cause is None or cause is NO_SINGLE_FAULT or self._is_winograd(seeded, cause) else cause
 
     def _is_winograd(self, reference: Reference, cause: Culprit | str) -> bool:
         if (options := without_winograd(reference.graph, self.options, cause)) is None:
             return False
-        with compiled([reference.graph], options, self.placement) as model:
+        with compiled([reference.graph], options, self.loading) as model:
             return reference.accepts(Replay(model, reference.inputs).results(), self.tolerance)
 
     def _say_ill_conditioned(
@@ -174,7 +176,7 @@ def _verify_package(
             )
         expected = _expected(expect, [*model.outputs, *(entry["output"] for entry in model.manifest.get("state", []))])
         outputs = Replay(model, package_inputs(model, given)).results()
-    if _agree(outputs, expected, _tolerance_of(model) if tolerance is None else tolerance, True):
+    if _agree(outputs, expected, _tolerance_of(model) if tolerance is None else tolerance, is_given=True):
         return 0
     say("To find the kernel, run `sketchfuse verify` on the model's file, with the options that built this package.")
     return MISMATCH
@@ -195,9 +197,11 @@ def _agree(
     outputs: Mapping[str, Array],
     expected: Mapping[str, Array],
     tolerance: float,
+    *,
     is_given: bool,
     has_flips: bool = False,
 ) -> bool:
+    """Prints how each output compares. `is_given` says that the expected ones are the user's, not the interpreter's."""
     errors = {name: difference(outputs[name], array) for name, array in expected.items()}
     for name, array in outputs.items():
         if name not in expected:

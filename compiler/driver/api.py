@@ -62,13 +62,22 @@ def read_graphs(model: object, options: Options, progress: Progress = silent) ->
     patterns, source = options.state_patterns, source_of(model)
     graphs = with_state([read_source(source, options, bindings) for bindings in options.bindings], patterns)
     if sizes := narrower_sizes(graphs[0]):
-        narrower = replace(options, dims={**options.dims, **sizes})
-        # Nobody asked for these, so a model that is refused at such sizes, or changes its ranks, goes without them.
+        # Nobody asked for these, so a model that is refused at such sizes goes without them.
         with suppress(UserError):
+            narrower = replace(options, dims={**options.dims, **sizes})
             extra = [read_source(source, options, bindings) for bindings in narrower.bindings]
-            if all(_output_ranks(run_passes(graph, Settings())) == _output_ranks(graphs[0]) for graph in extra):
+            if all(_can_share_a_package(graph, graphs[0]) for graph in extra):
                 return with_state([*extra, *graphs], patterns)
     return graphs
+
+
+def _can_share_a_package(narrower: Graph, requested: Graph) -> bool:
+    """Whether their outputs have the same ranks. Raises `UserError` if the passes refuse the narrower graph.
+
+    Only the passes find a constant index that is out of range at these sizes. They run again when the graph is planned,
+    which is too late to leave it out.
+    """
+    return _output_ranks(run_passes(narrower, Settings())) == _output_ranks(requested)
 
 
 def _output_ranks(graph: Graph) -> dict[str, int]:
@@ -88,23 +97,31 @@ def compile_graphs(graphs: Sequence[Graph], output: PathName, options: Options, 
         write(folder)
         progress("Filling the cache", 0, 1)
 
-    # These can change through files that no key would cover. A plug-in's operators and rewrites are in the graphs.
-    is_covered = not (options.loaded_plugins.steers or options.cc) and all(map(cache.is_covered, graphs))
-    if options.no_cache or options.dump_ir or not is_covered:
+    if not _is_cacheable(graphs, options):
         write(output)
         return
     progress("Looking in the cache", 0, 1)
+    if cache.provide(_cache_key(graphs, options), output, write_for_cache):
+        # A hit plans nothing, so it has to ask for the warnings that planning would have given.
+        for graph, target in itertools.product(graphs, options.targets):
+            options.settings.fitted_to(graph, target)
+        if options.tuning_log:
+            warn_of_unused_tuning(make_plans(graphs, options.targets, options), options)
+
+
+def _is_cacheable(graphs: Sequence[Graph], options: Options) -> bool:
+    # These can change through files that no key would cover. A plug-in's operators and rewrites are in the graphs.
+    is_covered = not (options.loaded_plugins.steers or options.cc) and all(map(cache.is_covered, graphs))
+    return is_covered and not (options.no_cache or options.dump_ir)
+
+
+def _cache_key(graphs: Sequence[Graph], options: Options) -> str:
     settings = options.settings
     choices = settings.fusion.name, sorted(settings.disable), options.precision, options.fast_math, options.pack_at_load
     package = options.name, options.embed_weights, options.runner, options.host_architecture
-    files = [] if options.fusion in POLICIES else [Path(options.fusion)]
+    plan_files = [] if options.fusion in POLICIES else [Path(options.fusion)]
     tuning = sorted(options.tuning_log.choices.items()) if options.tuning_log else []
-    key = cache.fingerprint(graphs, (options.targets, choices, package, tuning, graphs[0].state), files)
-    if cache.provide(key, output, write_for_cache):
-        for pair in itertools.product(graphs, options.targets):
-            settings.fitted_to(*pair)  # For its notices.
-        if options.tuning_log:
-            warn_of_unused_tuning(make_plans(graphs, options.targets, options), options)
+    return cache.fingerprint(graphs, (options.targets, choices, package, tuning, graphs[0].state), plan_files)
 
 
 def _write(graphs: Sequence[Graph], options: Options, progress: Progress, output: PathName) -> None:
@@ -123,19 +140,27 @@ def make_plans(
     for number, (pair, part) in enumerate(zip(pairs, parts, strict=True), 1):
         progress(f"Fusing (variant {number} of {len(pairs)})" if part else "Fusing", 0, 1)
         plans.append(make_plan(*pair, options, part))
-    # The small end of a range is there for the sake of other forms. It has no say, and shares only what is cheap.
-    is_bound = [not is_part_of_a_range(graph, graphs) for graph, _ in pairs]
     for first, target in enumerate(targets if len(graphs) > 1 else ()):
         progress("Sharing weights", first, len(targets))
         numbers = range(first, len(plans), len(targets))
-        with options.loaded_plugins.blamed():
-            scheduler = make_scheduler(target, options.settings)
-            forms = common_forms([plans[number] for number in numbers if is_bound[number]], scheduler)
-            own = {at: forms if is_bound[at] else affordable(plans[at], forms, scheduler) for at in numbers}
-        for number in numbers:
-            if not keeps_to(plans[number], own[number]):
-                plans[number] = make_plan(*pairs[number], options, parts[number], own[number])
+        shared = _shared_forms(graphs, [plans[number] for number in numbers], target, options)
+        for number, graph, forms in zip(numbers, graphs, shared, strict=True):
+            if not keeps_to(plans[number], forms):
+                plans[number] = make_plan(graph, target, options, parts[number], forms)
     return plans
+
+
+def _shared_forms(graphs: Sequence[Graph], plans: Sequence[Plan], target: Target, options: Options) -> list[Forms]:
+    """For each graph's plan on one target, the forms of weights that it must keep to.
+
+    A variant for the small end of a range exists because other forms suit those sizes. So it has no say in the common
+    ones, and takes only those that cost it little.
+    """
+    variants = [(plan, is_part_of_a_range(graph, graphs)) for graph, plan in zip(graphs, plans, strict=True)]
+    with options.loaded_plugins.blamed():
+        scheduler = make_scheduler(target, options.settings)
+        common = common_forms([plan for plan, is_small_end in variants if not is_small_end], scheduler)
+        return [affordable(plan, common, scheduler) if is_small_end else common for plan, is_small_end in variants]
 
 
 def make_plan(graph: Graph, target: Target, options: Options, dump_part: str = "", forms: Forms | None = None) -> Plan:

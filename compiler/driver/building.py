@@ -19,7 +19,7 @@ from .kernels import codes_of
 from .options import Options, PathName
 
 FEW_WEIGHT_BYTES = 4 << 20
-"""Packing less than this is over sooner than a child for it has started."""
+"""Packing less than this takes less time than starting a child process for it."""
 
 
 def build_package(
@@ -40,7 +40,7 @@ def build_package(
             nullcontext(pack) if has_few_weights else ahead(pack) as packed,
             nullcontext(compile_runtime) if draft.has_cached_runtime() else ahead(compile_runtime) as runtime,
         ):
-            with memory_blamed():  # The draft would take a library that fails to load for a folder that is full.
+            with memory_blamed():  # Or `drafted` would report a library that fails to load as a full disk.
                 codes = codes_of(plans, options, partial(progress, "Building kernels"))
             variants = tuple(assemble(plan, codes) for plan in plans)
             progress("Packing weights", 0, 1)

@@ -10,6 +10,7 @@ import importlib.metadata
 import os
 import pickle
 import shutil
+import stat
 import tempfile
 import zipfile
 import zlib
@@ -38,6 +39,8 @@ MOST_KERNELS = 4096
 
 _HUGE_PAGE = 2 << 20
 """Linux keeps a file in huge pages only if it was written in pieces this large, and weights then stream faster."""
+_ZIP_MODE_SHIFT = 16
+"""A zip file keeps a Unix mode in the high half of a member's attributes."""
 _TOOLS = ("apache-tvm", "apache-tvm-ffi", "ziglang", "numpy", "ml_dtypes")
 _DAMAGE = (OSError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError)
 
@@ -137,9 +140,8 @@ def _restore(entry: Path, package: Path) -> bool:
                 file = package / Path(member.filename).name
                 with archive.open(member) as source, file.open("wb") as target:
                     shutil.copyfileobj(source, target, _HUGE_PAGE)
-                if member.external_attr >> 16 & 0o100:
-                    mode = file.stat().st_mode
-                    file.chmod(mode | (mode & 0o444) >> 2)
+                if member.external_attr >> _ZIP_MODE_SHIFT & stat.S_IXUSR:
+                    _make_executable(file)
     except _DAMAGE:
         shutil.rmtree(package)
         package.mkdir()
@@ -147,6 +149,12 @@ def _restore(entry: Path, package: Path) -> bool:
     with contextlib.suppress(OSError):
         os.utime(entry)
     return True
+
+
+def _make_executable(file: Path) -> None:
+    """For whoever may read it, which the umask has decided."""
+    mode = file.stat().st_mode
+    file.chmod(mode | (mode & 0o444) >> 2)
 
 
 def _store(package: Path, entry: Path) -> None:

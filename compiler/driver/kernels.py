@@ -5,7 +5,7 @@ import signal
 import tempfile
 import traceback
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from sketchfuse.codegen.build import Code, build_code, step_digest
 from sketchfuse.codegen.emission import backend_of
@@ -25,6 +25,12 @@ MOST_WORKERS = 8
 _SCRATCH_BYTES = 1 << 20
 
 
+class _Task(NamedTuple):
+    digest: str
+    plan: Plan
+    step: Step
+
+
 def codes_of(
     plans: Sequence[Plan],
     options: Options,
@@ -39,7 +45,7 @@ def codes_of(
     cache = KernelCache.of(options.name, options.loaded_plugins.files) if is_cached else KernelCache()
     distinct = {step_digest(plan, step): (plan, step) for plan in plans for step in (*plan.prepare, *plan.steps)}
     codes = {digest: code for digest, (_, step) in distinct.items() if (code := cache.fetch(step, digest))}
-    missing = [(digest, plan, step) for digest, (plan, step) in distinct.items() if digest not in codes]
+    missing = [_Task(digest, plan, step) for digest, (plan, step) in distinct.items() if digest not in codes]
     progress(len(codes), len(distinct))
     if not missing:
         return codes
@@ -66,12 +72,13 @@ def codes_of(
         progress(len(codes), len(distinct))
 
     backend_of(plans[0].target)  # Loads TVM here, so that every later child has it.
+    workers = 1 if like_a_trial else min(len(os.sched_getaffinity(0)), MOST_WORKERS)
     try:
-        share_out(work, len(missing), 1 if like_a_trial else min(len(os.sched_getaffinity(0)), MOST_WORKERS), deliver)
+        share_out(work, len(missing), workers, deliver)
     except ChildEnded as end:
         if end.status == -signal.SIGKILL:
             raise UserError("the process that builds kernels was killed, perhaps for lack of memory") from None
-        _blame(None if end.task is None else missing[end.task][2], f"The process that builds kernels {end}")
+        _blame(None if end.task is None else missing[end.task].step, f"The process that builds kernels {end}")
     finally:
         cache.trim()
     return codes

@@ -10,7 +10,7 @@ from sketchfuse.ir.index import Dimension, Symbol
 from ..passes.decompose import decompose
 
 SMALL_SHARE = 4
-"""The small end of a range is up to its top over this."""
+"""The small end of a range stops at its largest size divided by this."""
 FEWEST_PIXELS = 64
 """Along a side. If the small end stops short of this, the whole range is small."""
 
@@ -40,8 +40,8 @@ def _small_images(graph: Graph) -> dict[str, Dimension]:
     wide = {symbol: small for symbol in graph.symbols if (small := _small_end(symbol))}
     nodes = decompose(graph).nodes if wide else ()
     images = (node.output for node in nodes if isinstance(node.operator, ops.Convolve) and node.output.rank > 3)
-    sides = (image.shape[2:] for image in images)
-    sliding = index.symbols(*(side for both in sides if all(map(index.symbols, both)) for side in both))
+    open_images = (image for image in images if all(map(index.symbols, image.shape[2:])))
+    sliding = index.symbols(*(side for image in open_images for side in image.shape[2:]))
     return {symbol.name: wide[symbol].dimension for symbol in sliding if symbol in wide}
 
 

@@ -51,9 +51,10 @@ def with_first_state(graph: Graph, inputs: Mapping[str, Array]) -> dict[str, Arr
     """Adds zeros for each tensor of the state that is missing, as a new instance would start with."""
     given = [value for value in graph.inputs if value.name in inputs]
     sizes: dict[Any, index.Index] = {symbol: symbol.low for symbol in graph.symbols}
-    for symbol, (number, axis, factor, constant) in defining_axes(value.shape for value in given).items():
-        if symbol.low and axis < inputs[given[number].name].ndim:
-            sizes[symbol] = min(max((inputs[given[number].name].shape[axis] - constant) // factor, 0), symbol.high)
+    for symbol, place in defining_axes(value.shape for value in given).items():
+        shape = inputs[given[place.input].name].shape
+        if symbol.low and place.axis < len(shape):
+            sizes[symbol] = min(max(place.symbol_for(shape), 0), symbol.high)
 
     def zeros(value: Value) -> Array:
         return np.zeros(static([index.substitute(extent, sizes) for extent in value.shape]), value.dtype.numpy)

@@ -33,6 +33,10 @@ class Group:
         return self.job.sketch
 
     @property
+    def is_kernel(self) -> bool:
+        return self.choice is not None
+
+    @property
     def seconds(self) -> float:
         return self.choice.price if self.choice else 0
 
@@ -94,6 +98,10 @@ class Grouping:
         """The group itself, or the one that it has been merged into."""
         return self._owners[group.nodes[0]]
 
+    def is_current(self, proposal: Proposal) -> bool:
+        """Whether none of its parts has been merged into another group since."""
+        return all(self.current(part) is part for part in proposal.parts)
+
     def producers(self, group: Group) -> list[Group]:
         return self._others(group, (feeder for node in group.nodes for feeder in self._feeders[node]))
 
@@ -120,9 +128,9 @@ class Grouping:
     def adds_stages(self, *groups: Group) -> bool:
         """Whether a merge would have more loops than the most that a part has. This is far cheaper than its price."""
         parts = {self.current(group) for group in groups}
-        if sum(bool(part.sketch.roots) for part in parts) == 0:
+        if not any(part.sketch.roots for part in parts):
             return False
-        if sum(any(not isinstance(root.operator, ops.Reduce) for root in part.sketch.roots) for part in parts) > 1:
+        if sum(not _only_reduces(part) for part in parts) > 1:
             return True
         merged = analyse(self._sketch(self._nodes_of(parts)))
         most = max(len(part.job.stages) if part.job.form is Form.COMPOUND else 1 for part in parts)
@@ -189,11 +197,9 @@ class Grouping:
         if not (verdict := judge(job.sketch, self._rules)):
             return Proposal(parts, verdict)
         choice = self._scheduler.choose(job)
-        return (
-            Proposal(parts, choice)
-            if isinstance(choice, Verdict)
-            else Proposal(parts, ACCEPTED, Group(nodes, job, choice))
-        )
+        if isinstance(choice, Verdict):
+            return Proposal(parts, choice)
+        return Proposal(parts, ACCEPTED, Group(nodes, job, choice))
 
     def _others(self, group: Group, nodes: Iterable[Node]) -> list[Group]:
         return [other for other in dict.fromkeys(map(self._owners.__getitem__, nodes)) if other is not group]
@@ -228,3 +234,8 @@ class Grouping:
                 if other not in seen and low < self._ranks[other] < high:
                     seen.add(other)
                     pending.append(other)
+
+
+def _only_reduces(group: Group) -> bool:
+    """Whether all its roots, if it has any, are reductions. Only those can share their loops with other roots."""
+    return all(isinstance(root.operator, ops.Reduce) for root in group.sketch.roots)

@@ -15,7 +15,10 @@ from .grouping import Group, Grouping
 from .policies import Policy
 
 TOLERATED_LOSS = 0.25
-"""Prices take weights to come from memory. In a loop they stay in the cache, so launches count for more."""
+"""The share of its parts' price that a loop's merged block may lose.
+
+Prices take weights to come from memory. In a loop they stay in the cache, so launches count for more.
+"""
 
 CACHED_BYTES = 1 << 20
 MOST_OPERATIONS_OF_A_SMALL_STEP = 1 << 19
@@ -41,9 +44,8 @@ def merge_loop_bodies(grouping: Grouping, policy: Policy) -> None:
     for group in grouping.groups:
         by_block[graph.block_numbers[group.nodes[0].output]].append(group)
     loops = (statement for statement in host.every_statement(graph.program) if isinstance(statement, host.Repeat))
-    for block in sorted(
-        {run.block for loop in loops for run in host.every_statement(loop.body) if isinstance(run, host.Run)}
-    ):
+    repeated = (statement for loop in loops for statement in host.every_statement(loop.body))
+    for block in sorted({statement.block for statement in repeated if isinstance(statement, host.Run)}):
         parts = by_block[block]
         proposal = grouping.propose(*parts) if len(parts) > 1 else None
         if proposal and proposal.merged:

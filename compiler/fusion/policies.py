@@ -89,9 +89,8 @@ def merge_whatever_is_legal(grouping: Grouping) -> None:
 
 def _join(grouping: Grouping, group: Group, producers: list[Group]) -> None:
     for producer in reversed(producers):
-        if grouping.current(producer) is not grouping.current(group) and _is_sound(
-            proposal := grouping.propose(producer, group)
-        ):
+        is_apart = grouping.current(producer) is not grouping.current(group)
+        if is_apart and _is_sound(proposal := grouping.propose(producer, group)):
             grouping.merge(proposal)
 
 
@@ -116,11 +115,11 @@ def _merge_best(
         found = {frozenset(parts): parts for group in changed for parts in find(grouping, group)}
         offers = {proposal.parts: proposal for parts in found.values() if (proposal := grouping.propose(*parts))}
         changed = []
-        for parts, offer in sorted(offers.items(), key=lambda item: -item[1].saving):
-            if offer.saving <= least_saving or any(grouping.current(part) is not part for part in parts):
+        for offer in sorted(offers.values(), key=lambda offer: -offer.saving):
+            if offer.saving <= least_saving or not grouping.is_current(offer):
                 continue
             # An earlier merge of this sweep may have closed a path between the parts.
-            proposal = grouping.propose(*parts)
+            proposal = grouping.propose(*offer.parts)
             if proposal.merged and is_wanted(proposal.merged):
                 changed.append(grouping.merge(proposal))
 
@@ -130,16 +129,16 @@ def _kinds_among(*kinds: str) -> Callable[[Group], bool]:
 
 
 def _neighbours_in_one_domain(grouping: Grouping, group: Group) -> Iterator[tuple[Group, ...]]:
-    """Those that would need no further stage. Pricing the others is dear, and waits until their parts are whole."""
+    """Those that would need no further stage. Pricing the others is slow, and waits until their parts are whole."""
     for pair in _neighbours(grouping, group):
         if not grouping.adds_stages(*pair):
             yield pair
 
 
 def _neighbours(grouping: Grouping, group: Group) -> Iterator[tuple[Group, ...]]:
-    """Kernels. Taking in a concatenation saves nothing unless its operands come too."""
+    """Pairs of kernels. Taking in a concatenation saves nothing unless its operands come too."""
     for other in (*grouping.producers(group), *grouping.consumers(group)):
-        if group.choice and other.choice:
+        if group.is_kernel and other.is_kernel:
             yield group, other
 
 
@@ -150,32 +149,37 @@ def _all_neighbours(grouping: Grouping, group: Group) -> Iterator[tuple[Group, .
 
 def _around_concatenations(grouping: Grouping, group: Group) -> Iterator[tuple[Group, ...]]:
     """A concatenation with the maps that write its operands, and with its reader if it has only one."""
-    if group.choice:
+    if group.is_kernel:
         return
     producers, consumers = grouping.producers(group), grouping.consumers(group)
-    maps = [producer for producer in producers if producer.choice and producer.job.form is Form.MAP]
+    maps = [producer for producer in producers if producer.is_kernel and producer.job.form is Form.MAP]
     if maps == producers:
         yield group, *maps
-    if maps and len(consumers) == 1 and consumers[0].choice:
+    if maps and len(consumers) == 1 and consumers[0].is_kernel:
         yield group, *maps, *consumers
 
 
 def _nearby_maps(grouping: Grouping) -> Finder:
-    maps = [group for group in grouping.groups if group.choice and not group.sketch.roots]
+    maps = [group for group in grouping.groups if group.is_kernel and not group.sketch.roots]
     places = {group.nodes[0]: place for place, group in enumerate(maps)}
 
     def find(_: Grouping, group: Group) -> Iterator[tuple[Group, ...]]:
         own = [places[node] for node in group.nodes if node in places]
         nearby = maps[max(min(own) - MAP_REACH, 0) : max(own) + MAP_REACH + 1] if own else []
-        return ((group, other) for other in dict.fromkeys(map(grouping.current, nearby)) if other is not group)
+        return _pairs_with(grouping, group, nearby)
 
     return find
+
+
+def _pairs_with(grouping: Grouping, group: Group, others: Iterable[Group]) -> Iterator[tuple[Group, ...]]:
+    """The group with each of those that the others have since become."""
+    return ((group, other) for other in dict.fromkeys(map(grouping.current, others)) if other is not group)
 
 
 def _neighbours_and_triples(grouping: Grouping, group: Group) -> Iterator[tuple[Group, ...]]:
     """Three stages may pay where neither pair does."""
     yield from _neighbours(grouping, group)
-    if group.sketch.roots and len(consumers := grouping.consumers(group)) == 1 and consumers[0].choice:
+    if group.sketch.roots and len(consumers := grouping.consumers(group)) == 1 and consumers[0].is_kernel:
         yield from ((producer, group, *consumers) for producer in grouping.producers(group) if producer.sketch.roots)
 
 
@@ -187,10 +191,10 @@ def _triples_around_rows(grouping: Grouping, group: Group) -> Iterator[tuple[Gro
 
 def _siblings(grouping: Grouping) -> Finder:
     def family(group: Group) -> Hashable:
+        """Equal for products of one kind with one left operand."""
         roots = group.sketch.roots
-        return (
-            (roots[0].operator, roots[0].inputs[0]) if roots and isinstance(roots[0].operator, Contraction) else group
-        )
+        is_product = roots and isinstance(roots[0].operator, Contraction)
+        return (roots[0].operator, roots[0].inputs[0]) if is_product else group
 
     families: defaultdict[Hashable, list[Group]] = defaultdict(list)
     for group in grouping.groups:
@@ -201,7 +205,7 @@ def _siblings(grouping: Grouping) -> Finder:
     def find(_: Grouping, group: Group) -> Iterator[tuple[Group, ...]]:
         place = min(places[node] for node in group.nodes if node in places)
         nearby = families[family(group)][max(place - SIBLING_REACH, 0) : place + SIBLING_REACH + 1]
-        return ((group, other) for other in dict.fromkeys(map(grouping.current, nearby)) if other is not group)
+        return _pairs_with(grouping, group, nearby)
 
     return find
 

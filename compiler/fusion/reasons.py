@@ -13,11 +13,11 @@ def decisions(grouping: Grouping, policy: str) -> Iterator[Decision]:
     # Two kernels may belong together only with a third, as a product does with a softmax and the product after it.
     wider: defaultdict[Group, list[Proposal]] = defaultdict(list)
     for proposal in grouping.proposals:
-        if len(proposal.parts) > 2 and all(grouping.current(part) is part for part in proposal.parts):
+        if len(proposal.parts) > 2 and grouping.is_current(proposal):
             for part in proposal.parts:
                 wider[part].append(proposal)
     for producer, consumer in grouping.edges():
-        if producer.choice and consumer.choice:
+        if producer.is_kernel and consumer.is_kernel:
             larger = [grouping.propose(*own.parts) for own in wider[producer] if consumer in own.parts]
             verdict = _reason(grouping.propose(producer, consumer), larger, policy)
             for value in producer.sketch.outputs:

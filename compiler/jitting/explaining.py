@@ -2,13 +2,13 @@
 
 from sketchfuse.codegen.plan.planner import Plan
 
+from ..system.wording import counted
 from ..workbench.report import describe
 
 
 def explanation(plan: Plan) -> str:
     report = describe(plan)
-    count = len(report["sketches"])
-    lines = [f"{report['model']}: {count} kernel{'s' * (count != 1)} for {report['target']}"]
+    lines = [f"{report['model']}: {counted(len(report['sketches']), 'kernel')} for {report['target']}"]
     for sketch in report["sketches"]:
         operators = ", ".join(component["operator"] for component in sketch["components"])
         lines.append(f"{sketch['name']}, estimated at {sketch['estimated_seconds'] * 1e6:.1f} us: {operators}")

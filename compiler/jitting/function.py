@@ -16,6 +16,7 @@ from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.graph import Graph
 
 from ..driver import api
+from ..driver.loading import LoadOptions
 from ..driver.options import Options, PathName
 from ..driver.reading import as_asked, source_of
 from ..system.limits import memory_blamed
@@ -36,10 +37,11 @@ def jit(function: Any = None, /, *, threads: int | None = None, device: str | in
     `threads` and `device` are as in `load`, and the other options as in `compile`. Without a function, this gives
     a decorator.
     """
-    chosen = options_for_here(options, threads, device)
+    loading = LoadOptions(threads, device)
+    chosen = options_for_here(options, loading)
     if function is None:
-        return lambda function: Function(function, chosen, threads, device)
-    return Function(function, chosen, threads, device)
+        return lambda function: Function(function, chosen, loading)
+    return Function(function, chosen, loading)
 
 
 @dataclass
@@ -62,8 +64,8 @@ class _Variants:
 class Function:
     """Comes from `jit`."""
 
-    def __init__(self, function: Any, options: Options, threads: int | None, device: str | int | None) -> None:
-        self._options, self._threads, self._device = options, threads, device
+    def __init__(self, function: Any, options: Options, loading: LoadOptions) -> None:
+        self._options, self._loading = options, loading
         self._function, self._name, self._parameters = _traceable(function, options)
         if self._function is function:
             functools.update_wrapper(self, function, updated=())
@@ -120,7 +122,7 @@ class Function:
             return variants.packages[key]
         recordings = self._record(call, set(layout.numbers) - set(variants.constant))
         graphs = [recording.graph for recording in recordings]
-        model = loaded(graphs, self._options, self._threads, self._device) if graphs[0].outputs else None
+        model = loaded(graphs, self._options, self._loading) if graphs[0].outputs else None
         # Without its nodes and constants, which the package has in its own form.
         summary = replace(recordings[0], graph=Graph(self._name, (), (), {}))
         compiled = variants.packages[key] = Compiled(summary, model)

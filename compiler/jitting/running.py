@@ -34,14 +34,16 @@ class Compiled:
             leaf[...] = outputs[name] if exported is None or isinstance(leaf, np.ndarray) else exported(outputs[name])
         results = []
         for result in recording.results:
-            if type(result) is Output:
+            if isinstance(result, Output):
                 array = outputs[result.name]
                 if exported and result.python_type not in (int, float):
                     results.append(exported(array))
                 else:
                     results.append(array if result.python_type is np.ndarray else result.python_type(array[()]))
+            elif isinstance(result, Argument):
+                results.append(leaves[result.position])
             else:
-                results.append(leaves[result.position] if type(result) is Argument else result.value)  # type: ignore[union-attr]
+                results.append(result.value)
         return rebuild(recording.form, iter(results))
 
     def _refuse_overlap(self, arrays: Sequence[Any]) -> None:
@@ -52,9 +54,6 @@ class Compiled:
             if not array.flags.writeable:
                 raise UserError(f"{place}, but it is read-only")
             for other, name in names.items():
-                if (
-                    other != changed
-                    and np.may_share_memory(array, arrays[other])
-                    and np.shares_memory(array, arrays[other])
-                ):
+                may_overlap = other != changed and np.may_share_memory(array, arrays[other])
+                if may_overlap and np.shares_memory(array, arrays[other]):
                     raise UserError(f"{place}, but it shares memory with {name!r}; pass a copy of one")

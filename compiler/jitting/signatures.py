@@ -80,8 +80,9 @@ def refuse_unhashable(form: Form, parameters: Sequence[str]) -> None:
 
 
 def _name(path: Sequence[str], parameters: Sequence[str]) -> str:
-    side, key, *inner = path
-    if side == "0":
+    """The path is within the pair of a call's positional arguments and its keywords."""
+    half, key, *inner = path
+    if half == "0":
         key = parameters[int(key)] if int(key) < len(parameters) else f"argument{key}"
     return ".".join((key, *inner))
 

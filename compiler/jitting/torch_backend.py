@@ -9,7 +9,7 @@ import warnings
 import weakref
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from sketchfuse.ir.graph import Graph
 from sketchfuse.ir.index import Dimension
 from sketchfuse.runtime import Model, PackageError
 
+from ..driver.loading import LoadOptions
 from ..driver.reading import Source, as_asked, read_block
 from ..frontends.bindings import Bindings
 from ..frontends.inlining import inline
@@ -39,7 +40,9 @@ GROWTH = 4
 SMALLEST_BOUND = 16
 
 FEW_CALLS = 3
-"""A parameter that twice changes after no more calls than this is not worth packing, and becomes an input."""
+"""A parameter that changes after no more calls than this has changed early."""
+EARLY_CHANGES = 2
+"""One that has done so this often is not worth packing, and becomes an input."""
 
 _NOT_OPTIONS = ("shapes", "dims", "weights", "constants", "outputs")
 
@@ -58,10 +61,13 @@ class _Package:
     model: Model | None
     """None for a graph of nothing but views."""
     numbers: Hashable
+    """The Python numbers that are compiled in."""
     ranges: Sequence[range]
     """One for each dynamic size."""
     inputs: Sequence[tuple[str, int]]
+    """The model's, each with the position of its argument."""
     changed: Sequence[int]
+    """The positions of the arguments that the graph changes in place. Their new values are its last outputs."""
 
 
 @dataclass
@@ -69,19 +75,21 @@ class _Instance:
     """One set of parameters. Modules of one class share a graph."""
 
     packed: Sequence[int]
+    """The positions of the parameters that are compiled in."""
     watch: watching.Watch
     references: Sequence[Any]
+    """Weak ones to those parameters, kept for their callbacks, which drop this instance."""
     packages: list[_Package] = field(default_factory=list)
     calls: int = 0
 
 
 class _CompiledGraph:
     def __init__(self, graph: DynamoGraph, options: dict[str, Any]) -> None:
-        for name in options.keys() & _NOT_OPTIONS:
-            raise UserError(f"{name} is no option here, since PyTorch supplies it")
+        if refused := options.keys() & _NOT_OPTIONS:
+            raise UserError(f"{min(refused)} is no option here, since PyTorch supplies it")
         self._graph = graph
-        self._threads, self._device = options.pop("threads", None), options.pop("device", None)
-        self._options = options_for_here(options, self._threads, self._device)
+        self._loading = LoadOptions(options.pop("threads", None), options.pop("device", None))
+        self._options = options_for_here(options, self._loading)
         self._exports: dict[Hashable, Exported] = {}
         self._instances: dict[tuple[int, ...], _Instance] = {}
         self._early_changes: Counter[int] = Counter()
@@ -112,7 +120,7 @@ class _CompiledGraph:
                 instance.calls += 1
                 return instance
             self._drop(key, [instance.packed[place] for place in changed])
-        steady = [position for position in self._graph.parameters if self._early_changes[position] < 2]
+        steady = [position for position in self._graph.parameters if self._early_changes[position] < EARLY_CHANGES]
         can_watch = watching.watchable([arguments[position] for position in steady])
         packed = [position for position, is_watchable in zip(steady, can_watch, strict=True) if is_watchable]
         references = [
@@ -171,9 +179,9 @@ class _CompiledGraph:
         graph = read_block(Source(exported.model), self._options.loaded_plugins, bindings)
         constants = {names[at]: arguments[at] for at in instance.packed if at not in exported.changed}
         graph = as_asked(_with_constants(graph, constants), self._options)
-        threads = self._threads or (tensors.threads() if self._options.target == "cpu" else None)
+        threads = self._loading.threads or (tensors.threads() if self._options.target == "cpu" else None)
         return _Package(
-            loaded([graph], self._options, threads, self._device),
+            loaded([graph], self._options, replace(self._loading, threads=threads)),
             numbers,
             [range(index.bounds(extent)[0], index.largest(extent) + 1) for extent in extents.values()],
             [(name, position) for position, name in names.items() if name not in constants],

@@ -97,11 +97,6 @@ def schedule_of(entry: PlanEntry, job: Job, scheduler: Scheduler) -> Schedule | 
     return next(verdict for verdict in judged if isinstance(verdict, Verdict))
 
 
-def table_of(schedule: Schedule) -> dict[str, Any]:
-    """Its config, as TOML gives it."""
-    return {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(schedule).items()}
-
-
 def check_config(entry: PlanEntry, example: Mapping[str, Any]) -> None:
     """Refuses a field that the example lacks, or holds with another type."""
     place = f"{entry.place}, config"

@@ -25,9 +25,9 @@ _SKETCH_KEYS = {"components": list, "schedule": str, "config": dict}
 def plan_text(plan: Plan, settings: Settings) -> str:
     # The components and their names depend on which passes ran.
     copies = {"index-maps", "concat"}
-    disable = (settings.disable & {*passes.OPTIONAL, *copies}) | (
-        copies if settings.fusion.keeps_operators_apart else set()
-    )
+    disable = settings.disable & {*passes.OPTIONAL, *copies}
+    if settings.fusion.keeps_operators_apart:
+        disable |= copies
     lines = [_HEADER, f"format = {FORMAT}", f"disable = {toml_text(sorted(disable))}"]
     for step in plan.steps:
         if step.job.may_pack:

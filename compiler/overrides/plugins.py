@@ -31,6 +31,7 @@ _LISTS: Mapping[str, tuple[str, Callable[[Any], bool]]] = {
     "OPERATORS": ("operators' classes", lambda item: isinstance(item, type) and issubclass(item, Composite)),
     "REWRITES": ("functions", callable),
 }
+"""The lists that a plug-in may define: what each holds, in words and as a test."""
 _NAMES = (*_LISTS, "ONNX_OPERATORS", "COST_MODEL")
 
 

@@ -48,7 +48,7 @@ def tuned(settings: Settings, target: Target, changes: Changes) -> Settings:
         for passed_over in list(open_proposals(grouping)):
             assert passed_over.merged
             is_wanted = changes.get(site_of(FUSION, passed_over.merged.job)) is True
-            if is_wanted and _is_current(grouping, passed_over) and (proposal := grouping.propose(*passed_over.parts)):
+            if is_wanted and grouping.is_current(passed_over) and (proposal := grouping.propose(*passed_over.parts)):
                 grouping.merge(proposal)
 
     result = replace(settings, schedules=schedule)
@@ -63,16 +63,9 @@ def takes_fusion_choices(settings: Settings) -> bool:
 
 def open_proposals(grouping: Grouping) -> Iterator[Proposal]:
     """The legal merges that the policy priced and could still make."""
-    current = (
-        proposal
-        for proposal in grouping.proposals
-        if proposal and len(proposal.parts) > 1 and _is_current(grouping, proposal)
-    )
-    return (proposal for proposal in current if grouping.propose(*proposal.parts))
-
-
-def _is_current(grouping: Grouping, proposal: Proposal) -> bool:
-    return all(grouping.current(part) is part for part in proposal.parts)
+    for proposal in grouping.proposals:
+        if proposal and len(proposal.parts) > 1 and grouping.is_current(proposal) and grouping.propose(*proposal.parts):
+            yield proposal
 
 
 def usable_schedule(option: object, job: Job, scheduler: Scheduler) -> Schedule | str | None:

@@ -23,6 +23,7 @@ _TOP_KEYS = {"format": int, "confirmed": list, SKETCH: list, FUSION: list}
 _ENTRY_KEYS = {"key": str, "target": str, "about": str, "machine": str, "tried": list}
 _OPTION_KEYS: Mapping[str, Mapping[str, type]] = {SKETCH: {"schedule": str, "config": dict}, FUSION: {"fuse": bool}}
 _TIMES = ("estimated", "measured", "untuned")
+_CONFIRMED_TIMES = ("measured", "untuned")
 _CONFIRMED_KEYS = {"model": str, "plan": str, "machine": str}
 
 
@@ -143,7 +144,7 @@ def _lines(log: Log) -> Iterator[str]:
         yield "\n[[confirmed]]"
         yield from pairs(
             {"model": confirmation.model, "plan": plan, "machine": confirmation.machine}
-            | _times_table(confirmation, _TIMES[1:])
+            | _times_table(confirmation, _CONFIRMED_TIMES)
         )
     for site, entry in log.entries.items():
         yield f"\n[[{site.kind}]]"
@@ -181,7 +182,7 @@ def read_log(path: Path) -> Log:
                 raise UserError(f"{place}: the key {site.key!r} stands twice for {site.target}; remove one")
     confirmed = {}
     for table, place in _tables(document, "confirmed", f"{path}:"):
-        times = _times(table, _TIMES[1:], _CONFIRMED_KEYS, place)
+        times = _times(table, _CONFIRMED_TIMES, _CONFIRMED_KEYS, place)
         confirmed[table.get("plan", "")] = Confirmation(table.get("model", ""), table.get("machine", ""), *times)
     return Log(entries, confirmed)
 
@@ -197,7 +198,7 @@ def _entry(kind: str, table: dict[str, Any], place: str) -> tuple[Site, Entry]:
     check_keys(table, {**_ENTRY_KEYS, **_OPTION_KEYS[kind]}, place)
     if "key" not in table or "target" not in table:
         raise UserError(f"{place}: it needs the `key` and the `target` that `sketchfuse tune` wrote")
-    tried = tuple(_attempt(kind, *located) for located in _tables(table, "tried", f"{place},"))
+    tried = tuple(_attempt(kind, row, row_place) for row, row_place in _tables(table, "tried", f"{place},"))
     entry = Entry(table.get("about", ""), read_option(table, place), table.get("machine", ""), tried)
     return Site(table["target"].strip(), kind, table["key"].strip().lower()), entry
 

@@ -64,9 +64,9 @@ class Draft:
 
     def graph(self, also: Sequence[Value] = ()) -> Graph:
         """The operators that lead to the outputs, or to the values in `also`."""
-        kept = dict(enumerate((*self.outputs.values(), *also)))
-        used = remove_dead_code(Graph("sketch", (), self.nodes, {str(key): value for key, value in kept.items()}))
-        given = [value for value in dict.fromkeys((*used.readers, *kept.values())) if value not in used.producers]
+        kept = (*self.outputs.values(), *also)
+        used = self._leading_to(kept)
+        given = [value for value in dict.fromkeys((*used.readers, *kept)) if value not in used.producers]
         builder = Builder()
         values = {value: builder.input(value.name, value.type) for value in given if value.data is None}
         for value, declared in values.items():
@@ -79,6 +79,7 @@ class Draft:
                 results = builder.add_all(node.operator, *map(values.__getitem__, node.inputs), names=names)
             values |= zip(node.outputs, results, strict=True)
         outputs = {name: values[value] for name, value in self.outputs.items()}
+        # No user's name holds a NUL, so these cannot clash with an output's.
         return builder.finish(outputs | {f"\0{values[value].name}": values[value] for value in also}, "sketch")
 
     def judged(self, rules: Sequence[Rule], settings: Settings, scheduler: Scheduler) -> Draft:
@@ -90,16 +91,17 @@ class Draft:
             raise Refusal(verdict.rule, verdict.reason)
         # Any earlier result that is still unread may yet be read, or be dropped, so it need not be stored.
         try:
-            return replace(self, kernels=self._kernels(self.newest, settings, scheduler))
+            return replace(self, kernels=self._kernels(settings, scheduler))
         except Refusal:
-            if not (self.newest and self._starts_anew(self.newest)):
+            if not (self.newest and self._starts_anew()):
                 raise
         # It shares nothing with what is stored, but a later operator may join the two.
-        replace(self, outputs={})._kernels(self.newest, settings, scheduler)
+        replace(self, outputs={})._kernels(settings, scheduler)
         return self
 
-    def _kernels(self, also: Sequence[Value], settings: Settings, scheduler: Scheduler) -> int:
-        graph = self.graph(also)
+    def _kernels(self, settings: Settings, scheduler: Scheduler) -> int:
+        """How many it takes to store the outputs and the newest results. Raises `Refusal` if that has risen."""
+        graph = self.graph(self.newest)
         try:
             if isinstance(graph := run_passes(graph, settings), HostedGraph):
                 raise UserError("sorting, scattering and control need several kernels; write the model as a .sf file")
@@ -109,26 +111,34 @@ class Draft:
             raise Refusal("unsupported", str(error)) from error
         verdict = _merge_all(grouping)
         count = max(len(grouping.groups), 1)
-        if self.kernels and count > self.kernels and count > self._needed_by_first_root(settings, scheduler):
+        is_growing = 0 < self.kernels < count
+        if is_growing and not (self._follows_only_prologues() and count <= self._kernels_alone(settings, scheduler)):
             raise Refusal(verdict.rule, verdict.reason)
         return count
 
-    def _needed_by_first_root(self, settings: Settings, scheduler: Scheduler) -> int:
-        """The kernels that the latest operator takes by itself, if only its prologues came before; otherwise 0."""
+    def _follows_only_prologues(self) -> bool:
+        """Whether the latest step is an operator that reads no root's result, with nothing stored before it.
+
+        It then counts as the first operator, and may take as many kernels as it needs by itself.
+        """
         if not self.newest or self.outputs:
-            return 0
+            return False
         *earlier, latest = self.nodes
-        if any(map(is_root, decompose(Draft(tuple(earlier)).graph(latest.inputs)).nodes)):
-            return 0
-        return Draft((latest,))._kernels(self.newest, settings, scheduler)
+        return not any(map(is_root, decompose(Draft(tuple(earlier)).graph(latest.inputs)).nodes))
 
-    def _starts_anew(self, results: Sequence[Value]) -> bool:
-        def ancestors(values: Iterable[Value]) -> set[Node]:
-            return set(
-                remove_dead_code(Graph("part", (), self.nodes, {str(id(value)): value for value in values})).nodes
-            )
+    def _kernels_alone(self, settings: Settings, scheduler: Scheduler) -> int:
+        """Those of the latest operator, in a sketch of its own."""
+        return Draft(self.nodes[-1:], newest=self.newest)._kernels(settings, scheduler)
 
-        return bool(self.outputs) and ancestors(results).isdisjoint(ancestors(self.outputs.values()))
+    def _starts_anew(self) -> bool:
+        """Whether something is stored, and the newest results share no operator with it."""
+        behind_outputs = self._leading_to(self.outputs.values()).nodes
+        return bool(self.outputs) and set(self._leading_to(self.newest).nodes).isdisjoint(behind_outputs)
+
+    def _leading_to(self, values: Iterable[Value]) -> Graph:
+        """The nodes that the values depend on, as a graph that declares no inputs."""
+        outputs = {str(number): value for number, value in enumerate(values)}
+        return remove_dead_code(Graph("sketch", (), self.nodes, outputs))
 
     def _without_prologues(self, graph: Graph) -> Graph:
         """Leave out unread results that depend on no root: a later operator may compute them as it reads them."""

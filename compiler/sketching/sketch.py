@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from sketchfuse.ir import ops
 from sketchfuse.ir.arguments import checked, checked_attribute
 from sketchfuse.ir.builder import Builder
+from sketchfuse.ir.calling import one_or_all
 from sketchfuse.ir.errors import UserError, ValidationError, require
 from sketchfuse.ir.fusion.verdict import ACCEPTED, Refusal, Verdict
 from sketchfuse.ir.graph import Graph, Value
@@ -20,6 +21,7 @@ from sketchfuse.ir.types import DType, TensorType
 from sketchfuse.runtime.arrays import as_array
 from sketchfuse.runtime.errors import PackageError
 
+from ..driver.loading import LoadOptions
 from ..fusion.policies import POLICIES
 from ..planning import make_scheduler
 from ..system.limits import checked_type
@@ -56,7 +58,7 @@ class Context:
             raise UserError(f"rules must be 'ours' or 'acl', not {rules!r}")
         self.target, self.rules = target, rules
         self._rules = POLICIES["acl"].rules if rules == "acl" else ()
-        self._workshop = Workshop(target, threads, device, options)
+        self._workshop = Workshop(target, LoadOptions(threads, device), options)
         self._scheduler = make_scheduler(self._workshop.target, self._workshop.settings)
 
     def tensor(self, name: str, dtype: DType | DTypeLike, shape: Sequence[int]) -> Tensor:
@@ -109,8 +111,7 @@ class Sketch:
         if isinstance(operator, ops.Output):
             name, value = list(self._draft.outputs.items())[-1]
             return Tensor(Value(name, value.type))
-        results = tuple(Tensor(value, self) for value in self._draft.nodes[-1].outputs)
-        return results[0] if len(results) == 1 else results
+        return one_or_all([Tensor(value, self) for value in self._draft.newest])
 
     def output(self, name: str, tensor: Tensor) -> Tensor:
         """Store a result, from the middle of a chain too. Gives the user tensor, which other sketches may read."""
@@ -149,8 +150,8 @@ class Sketch:
                 f"{tensor.name!r} is virtual in another sketch; store it there with output(), and read that",
             )
             if tensor._recipe and tensor not in adopted:
-                inputs = list(map(value_of, tensor._recipe[1]))
-                draft = self._judged(draft.with_operator(tensor._recipe[0], inputs))
+                inputs = list(map(value_of, tensor._recipe.operands))
+                draft = self._judged(draft.with_operator(tensor._recipe.operator, inputs))
                 adopted[tensor] = draft.nodes[-1].output
             return adopted.get(tensor, tensor._value)
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from numbers import Number
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from sketchfuse.ir import ops
-from sketchfuse.ir.arguments import array_of, literal_type
 from sketchfuse.ir.builder import Builder
+from sketchfuse.ir.calling import number_among
 from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.graph import Value
 from sketchfuse.ir.operator import Operator
@@ -41,13 +41,18 @@ class _Identity:
         return repr(self.holds)
 
 
+class _Recipe(NamedTuple):
+    operator: Operator
+    operands: tuple[Tensor, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Tensor:
     """A user tensor, which any sketch may read, or a virtual one, which exists only within its own sketch."""
 
     _value: Value
     _sketch: Sketch | None = field(default=None, repr=False)
-    _recipe: tuple[Operator, tuple[Tensor, ...]] | None = field(default=None, repr=False)
+    _recipe: _Recipe | None = field(default=None, repr=False)
     """Arithmetic on user tensors alone has no sketch yet. It joins each one that reads its result."""
 
     __array_ufunc__ = None  # So that a NumPy scalar on the left hands over to this class.
@@ -133,7 +138,7 @@ def as_tensors(operands: tuple[Operand, ...]) -> tuple[Tensor, ...]:
         if not isinstance(number, int | float):
             kind = type(operand).__name__
             raise UserError(f"an operand is a tensor or a number, not {kind}; make one with context.constant")
-        return Tensor(Builder().constant(array_of([number], literal_type(dtypes, number)).reshape(()), name="number"))
+        return Tensor(Builder().constant(number_among(number, dtypes), name="number"))
 
     return tuple(map(convert, operands))
 
@@ -143,4 +148,4 @@ def _apply(operator: Operator, *operands: Operand) -> Tensor:
     if sketch := next((tensor._sketch for tensor in tensors if tensor._sketch), None):
         result: Tensor = sketch.add(operator, *tensors)
         return result
-    return Tensor(Builder().add(operator, *(tensor._value for tensor in tensors)), _recipe=(operator, tensors))
+    return Tensor(Builder().add(operator, *(tensor._value for tensor in tensors)), _recipe=_Recipe(operator, tensors))

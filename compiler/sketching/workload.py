@@ -17,10 +17,11 @@ from sketchfuse.codegen.step import Step
 from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.graph import Graph
 from sketchfuse.ir.types import Array, TensorType
-from sketchfuse.runtime import Model, devices, load
+from sketchfuse.runtime import Model, load
 
 from ..driver import cache
 from ..driver.building import build_package
+from ..driver.loading import LoadOptions
 from ..driver.options import Options
 from ..passes.decompose import decompose
 from ..planning import plan_graph
@@ -43,10 +44,12 @@ class AuxiliaryTensor:
 class Workshop:
     """What one context's workloads are built with, and run on."""
 
-    def __init__(self, target: str, threads: int | None, device: str | int | None, options: Mapping[str, Any]) -> None:
-        for name in sorted(options.keys() - _OPTIONS):
-            raise UserError(f"a context has no option {name!r}; it takes threads, device, {', '.join(_OPTIONS)}")
-        if target == "opencl" and device is None and devices():
+    def __init__(self, target: str, loading: LoadOptions, options: Mapping[str, Any]) -> None:
+        if unknown := options.keys() - _OPTIONS:
+            raise UserError(
+                f"a context has no option {min(unknown)!r}; it takes threads, device, {', '.join(_OPTIONS)}"
+            )
+        if loading.takes_default_device(target):
             # Unlike a package, a workload runs where it is built.
             options = {"device_profile": NATIVE, **options}
         self.options = Options(target, **options)
@@ -54,7 +57,7 @@ class Workshop:
         if others:
             raise UserError("a context builds for one arch")
         self.settings = replace(self.options.settings, fusion=AS_SKETCHED)
-        self._threads, self._device = threads, device
+        self._loading = loading
         self._models: weakref.WeakSet[Model] = weakref.WeakSet()
 
     def identify(self, graph: Graph) -> str:
@@ -66,7 +69,7 @@ class Workshop:
         if (other := next(iter(self._models), None)) is not None:
             model = load(package, share=other, id=id)
         else:
-            model = load(package, self._threads, self._device, id=id)
+            model = self._loading.load(package, id)
         self._models.add(model)
         return model
 

@@ -9,7 +9,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from sketchfuse.runtime.measuring import ending
 
@@ -17,7 +17,8 @@ from .blas import use_one_blas_thread
 from .children import end_with_parent, open_standard_streams
 
 Result = TypeVar("Result")
-Report = Callable[..., None]
+Report = Callable[[object], None]
+"""Sends a message from a child to its parent."""
 
 _TICKET_BYTES = 8
 
@@ -32,15 +33,28 @@ class ChildEnded(Exception):
         """Which of `share_out`'s tasks it was at."""
 
 
-def in_child(
-    work: Callable[[Report], Result], report: Report | None = None, patience: float = 0, quiet: bool = False
-) -> Result:
-    """What `work` returns, which must pickle. The calls that it makes to its argument reach `report` here.
+class _Started(NamedTuple):
+    task: int
+
+
+class _Finished(NamedTuple):
+    task: int
+    result: Any
+
+
+class _Returned(NamedTuple):
+    """A child's last message."""
+
+    result: Any
+
+
+def in_child(work: Callable[[Report], Result], patience: float = 0, quiet: bool = False) -> Result:
+    """What `work` returns, which must pickle.
 
     With `patience`, the child has that many seconds. A `quiet` one has no standard error. It ends with this process.
     """
     with contextlib.closing(_Child(work, patience, quiet)) as child:
-        result: Result = child.result(report)
+        result: Result = child.result()
         return result
 
 
@@ -61,12 +75,12 @@ def share_out(work: Callable[[int], Result], tasks: int, workers: int, deliver: 
             put_ticket(task + 1)
             if task >= tasks:
                 return
-            report(task)
-            report(task, work(task))
+            report(_Started(task))
+            report(_Finished(task, work(task)))
 
     with taking, returning, contextlib.ExitStack() as stack:
         put_ticket(0)
-        current: dict[Any, int | None] = {}
+        current: dict[Any, int | None] = {}  # Each child's task, or None between two.
         for _ in range(min(workers, tasks)):
             try:
                 current[stack.enter_context(contextlib.closing(_Child(serve)))] = None
@@ -79,16 +93,17 @@ def share_out(work: Callable[[int], Result], tasks: int, workers: int, deliver: 
             ready: list[Any] = wait(list(current))
             for child in ready:
                 try:
-                    is_result, content = child.receive()
+                    message = child.receive()
                 except ChildEnded as end:
                     raise ChildEnded(end.status, current[child]) from None
-                if is_result:
-                    del current[child]
-                elif len(content) == 1:
-                    current[child] = content[0]
-                else:
-                    current[child], left = None, left - 1
-                    deliver(*content)
+                match message:
+                    case _Returned():
+                        del current[child]
+                    case _Started(task):
+                        current[child] = task
+                    case _Finished(task, result):
+                        current[child], left = None, left - 1
+                        deliver(task, result)
 
 
 @contextlib.contextmanager
@@ -149,11 +164,11 @@ class _Child:
     def fileno(self) -> int:
         return self._messages.fileno()
 
-    def receive(self) -> tuple[bool, Any]:
-        """Whether the next message is the result rather than a report, and its content."""
+    def receive(self) -> object:
+        """The next report, or the `_Returned`."""
         if (message := _next(self._messages)) is not None:
-            self._is_running = not message[0]
-            return message[0], message[1]
+            self._is_running = not isinstance(message, _Returned)
+            return message
         outcome = _next(self._statuses)
         self._is_running = self._own_group  # A program that the child ran may have outlived it.
         if isinstance(outcome, OSError):
@@ -162,13 +177,10 @@ class _Child:
             raise KeyboardInterrupt
         raise ChildEnded(-signal.SIGKILL if outcome is None else outcome)
 
-    def result(self, report: Report | None = None) -> Any:
+    def result(self) -> Any:
         while True:
-            is_result, content = self.receive()
-            if is_result:
-                return content
-            if report:
-                report(*content)
+            if isinstance(message := self.receive(), _Returned):
+                return message.result
 
     def close(self) -> None:
         watcher, self._watcher = self._watcher, 0
@@ -246,4 +258,4 @@ def _serve(work: Callable[[Report], Any], writer: Connection, patience: float, q
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     # Another thread, such as the progress bar's, may have held the lock of these.
     sys.stdout = sys.stderr = os.fdopen(os.dup(2), "w", buffering=1)
-    writer.send((True, work(lambda *arguments: writer.send((False, arguments)))))
+    writer.send(_Returned(work(writer.send)))

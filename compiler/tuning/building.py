@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from sketchfuse.codegen.build import build_variant
 from sketchfuse.codegen.plan.planner import Plan
@@ -21,6 +22,12 @@ _BUILD_PATIENCE_SECONDS, _BUILD_PATIENCE_FACTOR = 30, 5
 _LONGEST_MESSAGE = 200
 
 
+class Built(NamedTuple):
+    plan: Plan
+    request: measuring.Request
+    """How to measure its package."""
+
+
 class TrialBuilder:
     """Builds one variant's packages in a folder."""
 
@@ -37,10 +44,10 @@ class TrialBuilder:
         shapes = [list(array.shape) for array in arrays]
         self._request = measuring.Request(f"{name}-untuned", "", f"{name}-inputs.npz", shapes, tolerance, ROUNDS)
 
-    def build(self, trial: Trial, label: object) -> tuple[Plan, measuring.Request] | str:
-        """The plan and how to measure it, or why it cannot be built."""
+    def build(self, trial: Trial, label: object) -> Built | str:
+        """Writes the trial's package, or says why it cannot be built."""
         if not trial.changes:
-            return self.search.space.untuned, self._request._replace(trial=self._request.untuned)
+            return Built(self.search.space.untuned, self._request._replace(trial=self._request.untuned))
         try:
             plan = self.search.space.plan(trial.changes)
         except Exception as error:
@@ -48,7 +55,7 @@ class TrialBuilder:
         name = f"{self._name}-{label}"
         patience = _BUILD_PATIENCE_SECONDS + _BUILD_PATIENCE_FACTOR * self.build_seconds
         request = self._request._replace(trial=name, rounds=CONFIRMING_ROUNDS if trial.confirms else ROUNDS)
-        return _build_apart(plan, self._options, self.folder / name, patience) or (plan, request)
+        return _build_apart(plan, self._options, self.folder / name, patience) or Built(plan, request)
 
 
 def _build_apart(plan: Plan, options: Options, folder: Path, patience: float) -> str | None:

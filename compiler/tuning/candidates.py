@@ -75,7 +75,8 @@ def next_config(
     limit = MOST_ESTIMATE * ranking[0].seconds
     listed = [choice.schedule for choice in ranking[:MOST_RANKED] if choice.seconds <= limit]
     listed = [schedule for schedule in listed if Config.of(schedule) not in seen]
-    if listed and (len(seen) % 2 or listed[0] == ranking[0].schedule):
+    is_turn_of_ranking = len(seen) % 2 == 1
+    if listed and (is_turn_of_ranking or listed[0] == ranking[0].schedule):
         return listed[0]
     centre = Config.of(best)
     same = (config for config in seen if config.schedule == centre.schedule)
@@ -126,5 +127,4 @@ def close_fusions(grouping: Grouping) -> dict[Site, Fusion]:
 
 def _is_in_doubt(proposal: Proposal) -> bool:
     """An elementwise tail saves little beside a large root, but is sure to save it."""
-
     return proposal.saving <= 0 or any(part.sketch.roots for part in proposal.parts[1:])

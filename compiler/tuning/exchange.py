@@ -29,11 +29,8 @@ def export(session: Session, inputs: Callable[[Graph], Mapping[str, Array]], lim
     for number, (search, deadline) in enumerate(session.turns(limits), 1):
         builder = TrialBuilder(search, session.options, inputs(search.space.graph), folder, f"variant{number}")
         adopted, winners = search.adopted(session.log), search.winners(session.log)
-        queue = [
-            Trial.confirming(changes)
-            for changes in ([adopted] if adopted == winners else [adopted, winners])
-            if changes
-        ]
+        to_confirm = [adopted] if adopted == winners else [adopted, winners]
+        queue = [Trial.confirming(changes) for changes in to_confirm if changes]
         waiting: list[Trial] = []
         while queue or (len(waiting) < limits.trials and time.monotonic() + builder.build_seconds < deadline):
             if (trial := queue.pop(0) if queue else search.next_trial(session.log, waiting)) is None:
@@ -43,8 +40,11 @@ def export(session: Session, inputs: Callable[[Graph], Mapping[str, Array]], lim
             if isinstance(built, str):
                 session.fail(search, trial, built)
                 continue
-            waiting += [] if trial.confirms else [trial]
-            exported.append({"request": built[1], "search": search.space.identity} | _trial_table(trial, built[0]))
+            if not trial.confirms:
+                waiting.append(trial)
+            exported.append(
+                {"request": built.request, "search": search.space.identity} | _trial_table(trial, built.plan)
+            )
             measuring.write_trials(folder / measuring.TRIALS, exported)
     return len(exported)
 

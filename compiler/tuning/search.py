@@ -25,6 +25,7 @@ ROUNDS_WON = 0.75
 SMALLEST_SHARE = 0.01
 """Sketches under this share of the largest one still being searched wait for their turn."""
 NOISE = 1.02
+"""A winning set of changes replaces the adopted one unless it takes over this many times as long."""
 
 
 class Trial(NamedTuple):

@@ -15,8 +15,10 @@ from sketchfuse.ir.types import Array
 from sketchfuse.runtime import measuring
 
 from ..driver import api
+from ..driver.loading import LoadOptions
 from ..driver.options import Options
 from ..overrides.tuning_log import Log, write_log
+from ..system.wording import counted
 from .building import TrialBuilder
 from .search import Search, Trial
 from .space import Space
@@ -49,28 +51,26 @@ class Session:
         self.log, self._path, self.options = log, path, options
         self.progress, self._notify = progress, notify
         self.searches = [
-            Search(Space(*pair, options.settings.fitted_to(*pair)))
-            for pair in itertools.product(graphs, options.targets)
+            Search(Space(graph, target, options.settings.fitted_to(graph, target)))
+            for graph, target in itertools.product(graphs, options.targets)
         ]
 
-    def tune(
-        self, inputs: Callable[[Graph], Mapping[str, Array]], limits: Limits, threads: int | None, device: str | None
-    ) -> None:
+    def tune(self, inputs: Callable[[Graph], Mapping[str, Array]], limits: Limits, loading: LoadOptions) -> None:
         self.save(self.log)
         for search, deadline in self.turns(limits):
             with tempfile.TemporaryDirectory(prefix="sketchfuse-") as name:
                 builder = TrialBuilder(search, self.options, inputs(search.space.graph), Path(name), "model")
-                run = partial(self._run, builder, threads, device)
+                run = partial(self._run, builder, loading)
                 self._search(search, run, deadline, limits.trials, builder.build_seconds)
 
-    def _run(self, builder: TrialBuilder, threads: int | None, device: str | None, trial: Trial) -> None:
+    def _run(self, builder: TrialBuilder, loading: LoadOptions, trial: Trial) -> None:
         search, built = builder.search, builder.build(trial, "trial")
         if isinstance(built, str):
             self.fail(search, trial, built)
             return
-        plan, request = built
-        result = measuring.measure(builder.folder, request, threads, device)
-        self.save(search.with_result(self.log, trial, plan, result))
+        device = None if loading.device is None else str(loading.device)
+        result = measuring.measure(builder.folder, built.request, loading.threads, device)
+        self.save(search.with_result(self.log, trial, built.plan, result))
         self._notify(f"{_name(trial)}: {result.get('failure') or _outcome(search, self.log, result, trial)}")
 
     def _search(
@@ -124,10 +124,9 @@ class Session:
 
 
 def _name(trial: Trial) -> str:
-    count = len(trial.varied)
-    if not count:
+    if not trial.varied:
         return "Untuned"
-    return f"{'Confirming' if trial.confirms else 'Trying'} {count} change{'' if count == 1 else 's'}"
+    return f"{'Confirming' if trial.confirms else 'Trying'} {counted(len(trial.varied), 'change')}"
 
 
 def _outcome(search: Search, log: Log, result: Mapping[str, Any], trial: Trial) -> str:

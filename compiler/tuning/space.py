@@ -61,6 +61,7 @@ class Space:
     target: Target
     settings: Settings
     _surveys: dict[frozenset[tuple[Site, Option]], dict[Site, Tunable]] = field(default_factory=dict)
+    """What `sketches` has found, by the fusion choices."""
 
     @cached_property
     def untuned(self) -> Plan:
@@ -113,13 +114,13 @@ class Space:
         """Those that the changes' fusion choices lead to, but for the ones whose schedule a plan file names."""
         fusions = {site: option for site, option in changes.items() if site.kind == FUSION}
         if (key := frozenset(fusions.items())) not in self._surveys:
-            steps = defaultdict(list)
+            steps: defaultdict[Site, list[Step]] = defaultdict(list)
             for kernel in kernels_of(self.plan(fusions)):
                 if not (self.settings.schedules and self.settings.schedules(kernel.step.job)):
                     steps[kernel.site].append(kernel.step)
-            self._surveys[key] = {
-                site: Tunable(step.job, candidates.ranked(step.job, self.scheduler), step.estimate.seconds * len(alike))
-                for site, alike in steps.items()
-                for step in alike[:1]
-            }
+            self._surveys[key] = {site: self._tunable(alike) for site, alike in steps.items()}
         return self._surveys[key]
+
+    def _tunable(self, alike: Sequence[Step]) -> Tunable:
+        job, seconds = alike[0].job, alike[0].estimate.seconds
+        return Tunable(job, candidates.ranked(job, self.scheduler), seconds * len(alike))

@@ -10,10 +10,11 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from sketchfuse.ir.types import Array
-from sketchfuse.runtime import Model, load
+from sketchfuse.runtime import Model
 from sketchfuse.runtime.observing import Replay, hardware
 
 from ..driver.api import Progress, compile_graphs, read_graphs, silent
+from ..driver.loading import LoadOptions
 from ..driver.options import Options
 from ..driver.tensors import example_of_package, seeded, widest_first
 from ..system.files import replacing
@@ -41,23 +42,16 @@ class Ablation:
 
 
 def ablate(
-    path: Path, variants: Mapping[str, Options], rounds: int, progress: Progress = silent, **placement: Any
+    path: Path,
+    variants: Mapping[str, Options],
+    rounds: int,
+    progress: Progress = silent,
+    threads: int | None = None,
+    device: str | None = None,
 ) -> Ablation:
-    """`placement` holds the threads or the device, for `load`."""
-    with TemporaryDirectory() as folder, ExitStack() as stack:
-        models: dict[str, Model] = {}
-        # Variants that compile to the same package are timed once: any difference between them would be noise.
-        twins: dict[str, str] = {}
-        for number, (name, options) in enumerate(variants.items()):
-            package = Path(folder, str(number))
-            compile_graphs(read_graphs(path, options, progress), package, options, progress)
-            model = stack.enter_context(load(package, **placement))
-            twins[name] = next((other for other, earlier in models.items() if earlier.manifest == model.manifest), name)
-            if twins[name] == name:
-                models[name] = model
-            else:
-                model.close()
-                shutil.rmtree(package)
+    """`threads` and `device` are as in `load`."""
+    with ExitStack() as stack:
+        models, twins = _load_distinct(path, variants, LoadOptions(threads, device), progress, stack)
         progress("Timing", 0, 1)
         replays = {name: Replay(model, seeded(example_of_package(model))) for name, model in models.items()}
         start = Clocks.now()
@@ -97,6 +91,29 @@ def ablate(
         for seconds in one_round
     ]
     return Ablation(rows, calls)
+
+
+def _load_distinct(
+    path: Path, variants: Mapping[str, Options], loading: LoadOptions, progress: Progress, stack: ExitStack
+) -> tuple[dict[str, Model], dict[str, str]]:
+    """The models to time, which the stack closes, and for each variant the name of the one that stands for it.
+
+    Variants that compile to the same package are timed once: any difference between them would be noise.
+    """
+    folder = stack.enter_context(TemporaryDirectory())
+    models: dict[str, Model] = {}
+    twins: dict[str, str] = {}
+    for number, (name, options) in enumerate(variants.items()):
+        package = Path(folder, str(number))
+        compile_graphs(read_graphs(path, options, progress), package, options, progress)
+        model = stack.enter_context(loading.load(package))
+        twins[name] = next((other for other, earlier in models.items() if earlier.manifest == model.manifest), name)
+        if twins[name] == name:
+            models[name] = model
+        else:
+            model.close()
+            shutil.rmtree(package)
+    return models, twins
 
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:

@@ -89,11 +89,9 @@ def ratio_interval(samples: Rounds, baseline: Rounds) -> tuple[float, float] | N
 def _student(freedom: int) -> float:
     """The 97.5th percentile. The series is within 0.1% past the table."""
     table = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365)
-    return (
-        table[freedom - 1]
-        if freedom <= len(table)
-        else 1.96 + 2.372 / freedom + 2.823 / freedom**2 + 2.556 / freedom**3
-    )
+    if freedom <= len(table):
+        return table[freedom - 1]
+    return 1.96 + 2.372 / freedom + 2.823 / freedom**2 + 2.556 / freedom**3
 
 
 @dataclass(frozen=True)

@@ -21,11 +21,11 @@ def title_of(sketch: Sketch) -> str:
     if "attention" in kinds_in(sketch):
         return "attention"
     working = [node for node in sketch.nodes if not is_floating(node)]
-    # An operator is spoken for by its first root, or else by its first component.
-    speakers: dict[object, Node] = {}
+    # One component stands for each operator: its first root, or else its first component.
+    stand_ins: dict[object, Node] = {}
     for node in sorted(working, key=lambda node: not is_root(node)):
-        speakers.setdefault(node.source or node, node)
-    names = [_name(node) for node in working if speakers[node.source or node] is node]
+        stand_ins.setdefault(node.source or node, node)
+    names = [_name(node) for node in working if stand_ins[node.source or node] is node]
     runs = ((name, len(list(run))) for name, run in groupby([name for name in names if name not in _SLIGHT] or names))
     title = ", ".join(name if count == 1 else f"{count} {name}s" for name, count in runs)
     return re.sub(r"\b(2 means|mean), sqrt(, reciprocal)?", "norm", title)  # As exporters spell it.

@@ -2,35 +2,28 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
-
-import numpy as np
 
 from sketchfuse.codegen.cpu.architectures import cpu_target
-from sketchfuse.codegen.package import write_package
 from sketchfuse.codegen.plan.planner import Plan
-from sketchfuse.codegen.program import ALIGNMENT, Argument, Kernel, Program, Space
 from sketchfuse.codegen.step import Step
 from sketchfuse.codegen.target import Target
 from sketchfuse.codegen.target.cpu import CpuTarget
 from sketchfuse.ir import index
 from sketchfuse.ir.graph import Graph, Value
-from sketchfuse.ir.interpreter import interpret, sizes_of_symbols
+from sketchfuse.ir.interpreter import interpret
 from sketchfuse.ir.ops.components.index_maps import IndexMap
-from sketchfuse.ir.types import Array, DType, TensorType
-from sketchfuse.runtime import load
+from sketchfuse.ir.types import Array, DType
 from sketchfuse.runtime.observing import difference
 
 from ..driver.api import make_plan
-from ..driver.building import build
+from ..driver.loading import LoadOptions
 from ..driver.options import Options
 from ..driver.reproducer import kernel_graph
 from ..passes.decompose import decompose
 from ..passes.quantised.products import may_round_activations
 from ..planning import run_passes
 from ..system.limits import require_memory
+from .probe import stored_tensors
 from .reference import Reference
 
 WINOGRAD = "winograd"
@@ -83,7 +76,7 @@ def check_interpretable(graph: Graph) -> None:
 
 
 def find_cause(
-    reference: Reference, options: Options, outputs: Mapping[str, Array], tolerance: float, placement: Mapping[str, Any]
+    reference: Reference, options: Options, outputs: Mapping[str, Array], tolerance: float, loading: LoadOptions
 ) -> Culprit | str | None:
     """Why the compiled graph's `outputs` are not the interpreter's: a kernel, a sentence, or None if only rounding."""
     # A probe returns every tensor, and so keeps none.
@@ -91,7 +84,7 @@ def find_cause(
     for plan in _plans_here(graph, options):
         if plan.blocks:
             return None if reference.accepts(outputs, tolerance) else NOT_LOCATED
-        stored = _stored_tensors(plan, options, inputs, placement)
+        stored = stored_tensors(plan, options, inputs, loading)
         if culprit := _first_wrong_kernel(plan, reference, stored, tolerance):
             return culprit
         again = {name: stored[value] for name, value in plan.graph.outputs.items()}
@@ -143,52 +136,3 @@ def _first_wrong_kernel(
         if not alone.accepts(results, tolerance):
             return Culprit(step, alone.error(results), operands)
     return None
-
-
-def _stored_tensors(
-    plan: Plan, options: Options, inputs: Mapping[str, Array], placement: Mapping[str, Any]
-) -> dict[Value, Array]:
-    """Runs the plan's own kernels, over an arena that reuses nothing and is returned as one more output."""
-    offsets, size = {}, 0
-    for storage in plan.arena:
-        offsets[storage] = size
-        size += -(-storage.bytes // ALIGNMENT) * ALIGNMENT
-    variant = build(replace(plan, arena=offsets), options)
-    arena_name = "_".join(("arena", *variant.outputs))
-
-    def moved(argument: Argument) -> Argument:
-        is_arena = argument.space is Space.ARENA
-        return replace(argument, space=Space.OUTPUT, number=len(variant.outputs)) if is_arena else argument
-
-    def exposed(kernel: Kernel) -> Kernel:
-        launches: Any = tuple(
-            replace(launch, arguments=tuple(map(moved, launch.arguments))) for launch in kernel.launches
-        )
-        return replace(kernel, launches=launches)
-
-    outputs = {**variant.outputs, arena_name: TensorType(DType.U8, (size + ALIGNMENT,))}
-    probe = replace(variant, outputs=outputs, kernels=tuple(map(exposed, variant.kernels)), arena_bytes=0)
-    with TemporaryDirectory() as folder:
-        write_package(Program(options.name, {}, (probe,)), Path(folder, "probe"), options.cc)
-        with load(Path(folder, "probe"), **placement) as model:
-            *results, arena = model.run(inputs).values()
-
-    given = [np.ascontiguousarray(inputs[value.name]) for value in plan.graph.inputs]
-    sizes = sizes_of_symbols(plan.graph, inputs)
-
-    def number(extent: index.Index) -> int:
-        return index.largest(index.substitute(extent, sizes))
-
-    tensors = {}
-    for value, view in plan.views.items():
-        storage, width = view.storage, view.dtype.size
-        if storage in offsets:
-            memory = arena[offsets[storage] :]
-        elif storage.space in (Space.INPUT, Space.OUTPUT):
-            memory = (given if storage.space is Space.INPUT else results)[storage.number].reshape(-1).view(np.uint8)
-        else:
-            continue
-        shape, strides = [number(extent) for extent in value.shape], [number(stride) * width for stride in view.strides]
-        array: Array = np.ndarray(shape, view.dtype.numpy, memory.data, number(view.offset) * width, strides)
-        tensors[value] = array.astype(value.dtype.numpy, copy=False)
-    return tensors

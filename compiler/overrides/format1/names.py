@@ -67,7 +67,8 @@ def _reached(nodes: Sequence[Node], links: _Links, is_open: Callable[[Node], boo
     """Breadth first, through open nodes only."""
     found, seen = list(nodes), set(nodes)
     for node in found:
-        found += (new := [other for other in dict.fromkeys(links(node)) if other not in seen and is_open(other)])
+        new = [other for other in dict.fromkeys(links(node)) if other not in seen and is_open(other)]
+        found += new
         seen.update(new)
     return found[len(nodes) :]
 

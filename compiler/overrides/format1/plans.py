@@ -21,7 +21,8 @@ from sketchfuse.ir.graph import Graph, Node
 from ...fusion.grouping import Group, Grouping
 from ...fusion.policies import Policy, merge_by_cost
 from ...planning import Settings, fuse, make_scheduler, run_passes
-from ..imposed import PlanEntry, PlanFile, components_of, table_of
+from ..imposed import PlanEntry, PlanFile, components_of
+from ..tuning_log import Config
 from .configs import is_retired, migrated_schedule, with_gained_fields
 from .names import Components, match_names
 
@@ -66,14 +67,14 @@ class _Migration:
     def entries(self) -> tuple[PlanEntry, ...]:
         """A plan that can be obeyed to the letter."""
         grouping, members = self._as_written() or self._regrouped()
-        kernels = (group for group in grouping.groups if group.choice)
+        kernels = (group for group in grouping.groups if group.is_kernel)
         found = {group: PlanEntry("the plan", tuple(components_of(group.sketch)), None, {}) for group in kernels}
         for entry, nodes in zip(self._entries, members, strict=True):
             groups = dict.fromkeys(map(grouping.owner, nodes)) if entry.schedule else {}
             for group in groups:
                 schedule = self._schedule(entry, group)
                 if isinstance(schedule, Schedule):
-                    found[group] = replace(found[group], schedule=schedule.name, config=table_of(schedule))
+                    found[group] = replace(found[group], schedule=schedule.name, config=Config.of(schedule).table)
                 elif len(groups) == 1:
                     self.notices.append(f"{entry.place} keeps its grouping, but not its schedule: {schedule.reason}")
         return tuple(found.values())

@@ -43,6 +43,7 @@ def _kernel_graph(report: dict[str, Any]) -> tuple[list[dict[str, Any]], list[di
     """A box for each input, kernel, concatenation and output, after all that it reads; and the tensors between."""
     boxes: list[dict[str, Any]] = []
     links: list[dict[str, Any]] = []
+    # The boxes' numbers, by whether each is a kernel and by its name. A tensor may have a kernel's name.
     places: dict[tuple[bool, str], int] = {}
 
     def key(read: dict[str, Any]) -> tuple[bool, str]:
@@ -75,8 +76,9 @@ def _drawing(stand_ins: Sequence[int], links: Sequence[dict[str, Any]]) -> dict[
     shown = {box: number for number, box in enumerate(sorted(set(stand_ins)))}
     lines: dict[tuple[int, int], list[dict[str, Any]]] = {}
     for link in links:
-        source, reader = (shown[stand_ins[end]] for end in link["ends"])
-        is_between_repeats = link["ends"][0] - stand_ins[link["ends"][0]] < link["ends"][1] - stand_ins[link["ends"][1]]
+        start, end = link["ends"]
+        source, reader = shown[stand_ins[start]], shown[stand_ins[end]]
+        is_between_repeats = start - stand_ins[start] < end - stand_ins[end]
         if source < reader and not (is_between_repeats and (source, reader) not in lines):
             lines.setdefault((source, reader), []).append(link)
     places, routes = lay_out(len(shown), lines)
