@@ -20,12 +20,12 @@ class Case:
 
 
 def onnx_runtime(kind, *operands, **attributes):
-    names = ["" if each is None else f"x{position}" for position, each in enumerate(operands)]
-    arrays = {name: each for name, each in zip(names, operands, strict=True) if name}
+    names = ["" if operand is None else f"x{position}" for position, operand in enumerate(operands)]
+    arrays = {name: operand for name, operand in zip(names, operands, strict=True) if name}
     helper = onnx.helper
     inputs = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(each.dtype), each.shape)
-        for name, each in arrays.items()
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+        for name, array in arrays.items()
     ]
     node = helper.make_node(kind, names, ["y"], **attributes)
     graph = helper.make_graph([node], "case", inputs, [helper.make_empty_tensor_value_info("y")])
@@ -50,7 +50,7 @@ def choose(rng, *choices):
 
 
 def arranged(layout, *arrays):
-    return [np.moveaxis(each, 1, -1).copy() if layout == "NHWC" and each.ndim > 1 else each for each in arrays]
+    return [np.moveaxis(array, 1, -1).copy() if layout == "NHWC" and array.ndim > 1 else array for array in arrays]
 
 
 def convolution(rng, axes, groups, per_group):
@@ -178,7 +178,7 @@ def inner_product(rng):
 
 def reorg(rng):
     stride, layout, dtype = int(rng.integers(1, 5)), choose(rng, "NCHW", "NHWC"), choose(rng, *DType)
-    shape = (*sizes(rng, 2, 1, 5), *(stride * each for each in sizes(rng, 2, 1, 4)))
+    shape = (*sizes(rng, 2, 1, 5), *(stride * extent for extent in sizes(rng, 2, 1, 4)))
     x = rng.integers(0, 2 if dtype == DType.BOOL else 100, shape).astype(np.float32)
     pair = arranged(
         layout, x.astype(dtype.numpy), onnx_runtime("SpaceToDepth", x, blocksize=stride).astype(dtype.numpy)

@@ -26,7 +26,7 @@ def compiled(graph, folder, target):
 
 def agrees_with_interpreter(model, graph):
     rng = np.random.default_rng(0)
-    inputs = {each.name: rng.standard_normal(each.shape).astype(each.dtype.numpy) for each in graph.inputs}
+    inputs = {value.name: rng.standard_normal(value.shape).astype(value.dtype.numpy) for value in graph.inputs}
     outputs = model.run(inputs)
     return largest_difference(outputs, interpret(graph, inputs)) < 1e-4
 
@@ -55,7 +55,9 @@ def test_kernels_agree_with_the_reference(make, target, tmp_path):
 @pytest.mark.parametrize("make", MAKERS)
 def test_a_sketch_takes_each_operator(make, target):
     context, case = Context(target, "acl"), make(np.random.default_rng(2))
-    tensors = [context.tensor(f"x{number}", each.dtype, each.shape) for number, each in enumerate(case.operands)]
+    tensors = [
+        context.tensor(f"x{number}", operand.dtype, operand.shape) for number, operand in enumerate(case.operands)
+    ]
     assert context.is_supported(case.operator, *tensors)
 
 

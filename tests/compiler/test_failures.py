@@ -57,7 +57,7 @@ def test_a_failure_inside_tvm_is_a_bug_with_a_reproducer(here, monkeypatch, faul
     monkeypatch.setattr("sketchfuse.codegen.tir.cpu.backend.build", build)
     message = sketchfuse(*COMPILE, "--dim", "N=2", status=70).err
     (reproducer,) = here.glob("sketchfuse-*/kernel.sf")
-    assert all(each in message for each in (str(reproducer), words, "a bug in sketchfuse")), message
+    assert all(text in message for text in (str(reproducer), words, "a bug in sketchfuse")), message
     assert sketchfuse("explain", reproducer, "--json").json["outputs"] == {"b": "f32[2, 40000]"}
     assert not (here / "package").exists()
 

@@ -138,7 +138,7 @@ def test_lossy_steps(target, tmp_path):
         casts = np.trunc(plain), plain.astype(np.float16).astype(np.float32), plain.astype(np.int32) % 256
         wanted = (*casts, x * 0, x - x, np.maximum(x, 0), x.clip(0, 2), np.minimum(plain, x), x.max(keepdims=True))
     outputs = compiled(model, {"x": x, "plain": plain}, target, tmp_path)
-    assert_same(outputs, dict(zip((each.name for each in model.graph.output), wanted, strict=True)), tolerance=0)
+    assert_same(outputs, dict(zip((output.name for output in model.graph.output), wanted, strict=True)), tolerance=0)
 
 
 def test_integers(target, tmp_path):
@@ -151,7 +151,7 @@ def test_integers(target, tmp_path):
     quotient, halved = np.int64([3, -3, -3, 3, (2**62 + 1) // (2**30 + 1)]), np.int64([3, -3, 3, -3, 2**61])
     wanted = (quotient, a % b, np.fmod(a, b), halved, a[-1:], a[-1:], b * b)
     outputs = compiled(model, {"a": a, "b": b}, target, tmp_path)
-    assert_same(outputs, dict(zip((each.name for each in model.graph.output), wanted, strict=True)))
+    assert_same(outputs, dict(zip((output.name for output in model.graph.output), wanted, strict=True)))
 
 
 def test_positions_and_padding_within_a_range(target, tmp_path):

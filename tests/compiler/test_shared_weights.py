@@ -89,7 +89,6 @@ def test_a_table_that_differs_in_one_element_keeps_its_own():
 @pytest.mark.parametrize("options", [{}, {"precision": "bf16"}, {"disable": "integers"}, {"target": "opencl"}])
 @pytest.mark.parametrize("bits", [4, 8])
 def test_a_tied_table_in_blocks_shares_its_codes(bits, options, request):
-
     if options.get("target"):
         request.getfixturevalue("opencl")
     generator, dtype = np.random.default_rng(0), {4: ml_dtypes.uint4, 8: np.uint8}[bits]

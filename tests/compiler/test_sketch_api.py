@@ -285,6 +285,6 @@ def test_a_convolution_setting_changes_the_kernel_or_is_refused(workload, target
 
 @pytest.mark.parametrize("other", [(3, 4, 4), (2, 8, 4), (2, 4, 2)])
 def test_each_number_of_the_descriptor_counts(target, other):
-    first, second = (swish(Context(target), descriptor=each).configure() for each in ((2, 4, 4), other))
+    first, second = (swish(Context(target), descriptor=descriptor).configure() for descriptor in ((2, 4, 4), other))
     assert code(first) != code(second)
     assert_agrees(second.run({"x": IMAGE})["y"], EXPECTED)

@@ -192,7 +192,7 @@ def test_the_log_outlives_a_kill_and_a_full_disk(model, tmp_path, monkeypatch):
     assert read_log(log) == before
 
     sketchfuse(*tune)
-    ((earlier,), (later,)) = (each.entries.values() for each in (before, read_log(log)))
+    ((earlier,), (later,)) = (stored.entries.values() for stored in (before, read_log(log)))
     assert later.tried[: len(earlier.tried)] == earlier.tried != later.tried
 
 

@@ -47,7 +47,7 @@ def run(search, log, trial, seconds, machine="here", whole=None):
         return search.with_result(log, trial, plan, {"machine": machine, "failure": "crashed"})
 
     def side(steps):
-        return {"whole": [sum(map(seconds, steps))] * 8, "kernels": {each.name: [seconds(each)] * 8 for each in steps}}
+        return {"whole": [sum(map(seconds, steps))] * 8, "kernels": {step.name: [seconds(step)] * 8 for step in steps}}
 
     result = {"machine": machine, "untuned": side(search.space.untuned.steps), "trial": side(plan.steps)}
     if whole is not None:
@@ -56,14 +56,10 @@ def run(search, log, trial, seconds, machine="here", whole=None):
 
 
 def searched(search, seconds, trials):
-    log = run(search, Log(), Trial({}, (), True), seconds)
+    log = run(search, Log(), Trial.confirming({}), seconds)
     for _ in range(trials):
         log = run(search, log, search.next_trial(log), seconds)
     return log
-
-
-def confirming(changes):
-    return Trial(changes, tuple(changes), True)
 
 
 def longer_unrolling_wins(step):
@@ -77,9 +73,9 @@ def climbed(search):
 
 def test_neighbours_differ_in_one_field():
     found = list(neighbours(Direct(6, 16, 4, 1, 1, "rows"), {("direct", "order"): ["rows", "panels"]}))
-    assert sorted(each.rows for name, each in found if name == "rows") == [3, 4, 5, 7, 8, 9, 12]
-    assert [each for name, each in found if name == "order"] == [Direct(6, 16, 4, 1, 1, "panels")]
-    assert [each.row_blocks for name, each in found if name == "row_blocks"] == [2]
+    assert sorted(config.rows for name, config in found if name == "rows") == [3, 4, 5, 7, 8, 9, 12]
+    assert [config for name, config in found if name == "order"] == [Direct(6, 16, 4, 1, 1, "panels")]
+    assert [config.row_blocks for name, config in found if name == "row_blocks"] == [2]
 
 
 def test_the_search_climbs_to_configs_that_no_template_offers(search, climbed):
@@ -88,7 +84,7 @@ def test_the_search_climbs_to_configs_that_no_template_offers(search, climbed):
     assert climbed.choices == {}
     for site, entry in climbed.entries.items():
         assert len(entry.attempts(search.winners(climbed).get(site))) == (0 if site.kind == FUSION else 2)
-        assert max(len(entry.attempts(each.option)) for each in entry.tried) <= 2
+        assert max(len(entry.attempts(attempt.option)) for attempt in entry.tried) <= 2
 
 
 def test_a_stored_log_resumes_where_it_stopped(search, climbed, tmp_path):
@@ -102,16 +98,16 @@ def test_a_stored_log_resumes_where_it_stopped(search, climbed, tmp_path):
 )
 def test_changes_are_kept_only_if_the_whole_model_clearly_wins(search, climbed, whole, is_kept):
     winners = search.winners(climbed)
-    log = run(search, climbed, confirming(winners), longer_unrolling_wins, whole=whole)
+    log = run(search, climbed, Trial.confirming(winners), longer_unrolling_wins, whole=whole)
     assert log.choices == (winners if is_kept else {})
 
 
 def test_earlier_choices_stay_against_worse_ones_and_go_when_they_lose(search, climbed):
     winners = search.winners(climbed)
-    log = run(search, climbed, confirming(winners), longer_unrolling_wins, whole=0.7)
+    log = run(search, climbed, Trial.confirming(winners), longer_unrolling_wins, whole=0.7)
     fewer = dict(list(winners.items())[:1])
-    assert run(search, log, confirming(fewer), longer_unrolling_wins, whole=0.9).choices == winners
-    assert run(search, log, confirming(winners), longer_unrolling_wins, whole=1.05).choices == {}
+    assert run(search, log, Trial.confirming(fewer), longer_unrolling_wins, whole=0.9).choices == winners
+    assert run(search, log, Trial.confirming(winners), longer_unrolling_wins, whole=1.05).choices == {}
 
 
 def test_a_lucky_measurement_does_not_survive_confirming(search):
@@ -121,7 +117,7 @@ def test_a_lucky_measurement_does_not_survive_confirming(search):
     log = run(search, log, trial, lambda step: 1e-4 if step.schedule in defaults else 5e-5)
     winners = search.winners(log)
     assert winners
-    assert search.survivors(run(search, log, confirming(winners), lambda step: 1e-4), winners) == {}
+    assert search.survivors(run(search, log, Trial.confirming(winners), lambda step: 1e-4), winners) == {}
 
 
 def test_a_failure_is_narrowed_down_to_its_culprit(search):
@@ -137,7 +133,7 @@ def test_a_failure_is_narrowed_down_to_its_culprit(search):
     for _ in range(5):
         log = run(search, log, search.next_trial(log), seconds)
     last = [log[site].attempts(option)[-1] for site, option in trial.changes.items()]
-    assert sorted((each.failure, each.among) for each in last) == [("", 1)] * 3 + [("crashed", 1)]
+    assert sorted((attempt.failure, attempt.among) for attempt in last) == [("", 1)] * 3 + [("crashed", 1)]
 
 
 def test_small_kernels_wait_for_large_ones(search):
@@ -147,7 +143,7 @@ def test_small_kernels_wait_for_large_ones(search):
 
 
 def test_measurements_from_another_machine_are_forgotten(search, climbed):
-    log = run(search, climbed, confirming({}), longer_unrolling_wins, machine="elsewhere")
+    log = run(search, climbed, Trial.confirming({}), longer_unrolling_wins, machine="elsewhere")
     assert max(len(entry.tried) for entry in log.entries.values()) == 1
 
 
@@ -157,7 +153,7 @@ def test_a_close_merge_is_undone_if_it_loses_and_compiling_agrees(search, tmp_pa
         return 2 * longer_unrolling_wins(step) if has_prologue else longer_unrolling_wins(step)
 
     log = searched(search, seconds, 14)
-    log = run(search, log, confirming(search.winners(log)), seconds)
+    log = run(search, log, Trial.confirming(search.winners(log)), seconds)
     assert [option for site, option in log.choices.items() if site.kind == FUSION] == [False]
     write_log(tmp_path / "log", log)
     options = Options(**OPTIONS, tuning=tmp_path / "log")
@@ -166,7 +162,7 @@ def test_a_close_merge_is_undone_if_it_loses_and_compiling_agrees(search, tmp_pa
     assert [step.schedule for step in plan.steps] == [step.schedule for step in search.space.plan(log.choices).steps]
     assert len(plan.steps) == len(search.space.untuned.steps) + 1
     assert all(step.schedule.unroll > 4 for step in plan.steps if step.sketch.roots)
-    assert [each.verdict.rule for each in plan.decisions] == ["tuning"]
+    assert [decision.verdict.rule for decision in plan.decisions] == ["tuning"]
 
 
 def test_a_merge_that_was_passed_over_is_made_if_it_wins(tmp_path):

@@ -83,14 +83,14 @@ def explained(*arguments):
 
 
 def groups(report):
-    return [[each["result"] for each in sketch["components"]] for sketch in report["sketches"]]
+    return [[component["result"] for component in sketch["components"]] for sketch in report["sketches"]]
 
 
 def test_explain_gives_each_sketch_and_each_unfused_edge(target):
     report = explained("net.sf", "--target", target, "--disable", "depth-first")
     first, second = report["sketches"]
     assert (first["nodes"], second["nodes"]) == (["c", "s", "m"], ["p", "y"])
-    assert [each["memory"] for each in first["components"]] == ["virtual", "virtual", "auxiliary"]
+    assert [component["memory"] for component in first["components"]] == ["virtual", "virtual", "auxiliary"]
     assert second["bytes"] == 4 * (6 * 9 * 7 + 7 * 6 + 6 * 9 * 6)
     (edge,) = report["unfused"]
     assert (edge["tensor"], edge["producer"], edge["consumer"]) == ("m", first["name"], second["name"])
@@ -146,8 +146,8 @@ def test_a_written_plan_gives_the_same_sketches(target, options):
     original = explained(*model, *options, "--plan", "plan.toml")
     again = explained(*model, "--fusion", "plan.toml")
     assert sorted(map(str, groups(again))) == sorted(map(str, groups(original)))
-    assert sorted(str(each["config"]) for each in again["sketches"]) == sorted(
-        str(each["config"]) for each in original["sketches"]
+    assert sorted(str(sketch["config"]) for sketch in again["sketches"]) == sorted(
+        str(sketch["config"]) for sketch in original["sketches"]
     )
 
 
