@@ -22,12 +22,15 @@ from sketchfuse.ir.ops.components.serial import Serial
 from sketchfuse.ir.ops.control import SEED_BITS, Control, defined_by, needed_nodes
 from sketchfuse.ir.types import TensorType
 
+from .symbols import check_symbol_scopes
+
 _ALIGNED_ELEMENTS = 64
 """Both halves of a carried value start on a cache line."""
 
 
 def cut_into_blocks(graph: Graph) -> Graph:
     """A `HostedGraph`, or the graph itself if it is one block."""
+    check_symbol_scopes(graph)
     if not any(isinstance(node.operator, Control | Serial) for node in graph.nodes):
         return graph
     return _Cutter(graph).cut()
@@ -162,11 +165,6 @@ class _Cutter:
             output_buffers=tuple(place.buffer for place in outputs),
             computed=tuple(self.computed),
         )
-        known = set(hosted.symbols)
-        for block in blocks.values():
-            for node in block.graph.nodes:
-                for symbol in node.symbols - known:
-                    raise UserError(f"the dimension {symbol.name!r} is in no input's shape, and no node defines it")
         return _with_blocks(hosted, [_with_own_state(blocks[draft], hosted) for draft in numbers])
 
     def _scope(self, graph: Graph, given: Sequence[_Tensor], destinations: Sequence[Place]) -> list[_Step]:
