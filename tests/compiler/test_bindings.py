@@ -98,6 +98,13 @@ def test_they_apply_to_text_too(tmp_path):
     assert_same(interpret(*read_graphs(path, options), {"x": random(3)}), {"t": 2 * random(3)})
 
 
+def test_an_input_stays_if_only_its_size_is_needed(tmp_path):
+    text = "dim N = 1..8\nmodel m(x: f32[N], k: f32[], b: f32[3]) -> (y, z) { y = b / N; z = x * k }"
+    (graph,) = read_graphs(written(tmp_path / "m.sf", text), Options(outputs="y"))
+    assert [value.name for value in graph.inputs] == ["x", "b"]
+    assert_same(interpret(graph, {"x": random(4), "b": random(3)}), {"y": random(3) / 4})
+
+
 def test_from_the_command_line(tmp_path):
     model = parse("g (float[?, 3] x, float[total] b, float k) => (y, z) { t = Mul(x, k)  y = Neg(t)  z = NonZero(b) }")
     onnx.save(model, tmp_path / "m.onnx")
