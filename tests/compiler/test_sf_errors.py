@@ -1,17 +1,23 @@
 """Bad `.sf` input gets one message that names the place and the remedy."""
 
-import contextlib
 import re
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
-from hypothesis import given
+from hypothesis import event, given
 from hypothesis import strategies as st
+from kernels import assert_close, random_inputs
+from onnx_models import parse, random
 
-from sketchfuse.compiler.frontends.sf import limits, parse_sf, read_sf
-from sketchfuse.ir import UserError
-from sketchfuse.ir.verifier import verify
+from sketchfuse.compiler.frontends.sf import limits, parse_sf, read_sf, syntax
+from sketchfuse.compiler.frontends.sf.library import operators
+from sketchfuse.compiler.passes.quantised import is_quantised
+from sketchfuse.compiler.planning import Settings, run_passes
+from sketchfuse.ir import DType, UserError, index, ops
+from sketchfuse.ir.host import HostedGraph
+from sketchfuse.ir.interpreter import interpret
 
 
 def refusal(text, **options):
@@ -112,7 +118,7 @@ def test_a_bad_file_is_explained(text, words):
         (model("y = broadcast(i, shape=[2 ** 60, 4])"), "1 TiB"),
         (model(f"y = reshape(i, shape=[{'1, ' * 20}4])"), "16 axes"),
     ],
-    ids=lambda each: each[-30:],
+    ids=lambda text: text[-30:],
 )
 def test_limits(monkeypatch, text, words):
     monkeypatch.setattr(limits, "STEPS", 20_000)
@@ -120,6 +126,28 @@ def test_limits(monkeypatch, text, words):
     message = refusal(text)
     assert words in message
     assert len(message) < 1000
+
+
+MEASURING = """
+    dim n = 0..5
+    block measuring(x, k) -> y { m = measure(k, size=n); y = x * n }
+    block using(x, k) -> y { y = x * n }
+    model m(x: f32[5], k: i64[], c: bool[]) -> (y) {"""
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "early = x * n; y = early + measuring(x, k)",
+        "y = branch(c, x, k, then=measuring, otherwise=using)",
+        "y = loop(x, k, body=measuring, carried=1, count=2) * n",
+        "y = loop(x, k, body=using, carried=1, count=2, turn=n) * n",
+        "y = loop(x, k, body=using, carried=1, count=n, turn=n)",
+    ],
+)
+def test_a_dimension_is_refused_where_it_has_no_value(body):
+    with pytest.raises(UserError, match="uses the dimension 'n', which is in no input's shape and has no value there"):
+        run_passes(parse_sf(f"{MEASURING} {body} }}"), Settings())
 
 
 def test_a_long_sum_is_not_nesting():
@@ -162,14 +190,187 @@ def test_unreadable_files(tmp_path):
             read_sf(tmp_path / source, None, tmp_path / weights)
 
 
-DEMO = (Path(__file__).parents[2] / "examples/demo.sf").read_text("utf-8")
-TOKENS = re.findall(r"[\w.]+|->|//|\S|\n", re.sub("#.*", "", DEMO))
+SEEDS = {
+    "demo": (Path(__file__).parents[2] / "examples/demo.sf").read_text("utf-8").replace("128", "8"),
+    "declarations": r"""
+        dim width = 4
+        dim tokens = 1..6
+        dim side = 2..8:2
+        weights "net.npz"
+        metadata author = "a \"b\"\n"
+        block layer = "layer.onnx"
+        model "for"("input:0": f32[tokens, width], image: f16[1, 2, side, 2 * side], k: f32[]) -> (
+            "output:0": f32[tokens, tokens] = s, half, layer1.0.z = z) {
+          w = weight f32[width, width]; steps = weight i32[2]
+          s = softmax("input:0" @ w @ transpose("input:0", order=(1, 0)) / width ** 0.5 * k)
+          half = slice(pool2d(image, kind=max, size=2, stride=2), axis=3, start=0, count=min(side // 2, 3))
+          z = layer(gather("input:0", steps, axis=1)) - layer(x=slice("input:0", axis=1, start=1, count=2))
+        }""",
+    "expressions": """
+        block dense(x, outputs, activation=relu, gain=[1, 2.5e-1]) -> (y, w) {
+          w = weight f32[outputs, x.shape[-1]] seeded(seed=3, scale=0.5, mean=.1)
+          y = activation(inner_product(x, w) * gain[1] + 1)
+        }
+        model m(x: f32[2, 6], i: i32[4]) -> (y, order, scale, picked) {
+          for width, f in [[5, 2], (3, 1)] { x, w = dense(x, max(width % 4, f)) }
+          for turn in range(1, 6, 2) { x, w = dense(-x, turn, activation=tanh) }
+          nested = constant f32[2, 1] [[1], [-inf]]
+          flat = constant f32[2, 1] [nan, 2]
+          y = where(less(nested, flat), x % 2, clamp(x, min=none, max=6) ** 2)
+          order = data_format_vec_permute(i, src=NHWC, dst=NCHW) / 2
+          n, scale = lrn(reshape(x, shape=[1, 5, 2, 1]), size=3, mode=across, workspace=true)
+          picked = concat(pad(arg_max(n, axis=1, last=false), before=[0, 0, 1, 0], after=[0, 0, 0, 0]),
+            broadcast(iota(count=1), shape=[1, 1, 2, 1]), axis=2)
+        }""",
+    "branches": """
+        dim N = 1..4
+        dim rows = 0..8
+        block twice(x, z) -> (y, z) { y = concat(x, z, axis=0) }
+        block once(x, z) -> (y, x) { w = weight f32[3, 3] seeded; y = x @ w }
+        model m(x: f32[N, 3], c: bool[]) -> (y, other) {
+          t, other = branch(c, x, exp(x), then=twice, otherwise=once, shapes=[[rows, 3], [N, 3]])
+          y = softmax(t, axis=0) / rows
+        }""",
+    "loops": """
+        dim N = 1..4
+        dim turn = 0..3
+        dim steps = 0..16
+        dim length = 1..9
+        block add_row(sum, row, gain) -> (sum, row) { sum = sum + row * gain + turn }
+        block halve(more, x) -> (again, half, half) {
+          half = x / 2
+          again = less(0.5, reshape(reduce(half, kind=max, axes=[0]), shape=[]))
+        }
+        block grow(x) -> y { y = concat(x, reduce(x, kind=sum, axes=0), axis=0) }
+        model m(x: f32[N, 3], v: f32[3]) -> (total, copies, halves, grown) {
+          total, copies = loop(v, x, exp(v), body=add_row, carried=1, scanned=1, count=N, turn=turn)
+          yes = constant bool[] true
+          more, last, halves = loop(yes, total, body=halve, carried=2, count=9, conditional=true, turns=steps)
+          grown = loop(last, body=grow, carried=1, count=2, shapes=[[length]])
+        }""",
+    "sizes from data": """
+        dim count = 0..5
+        model m(x: f32[5], n: i64[], boxes: f32[1, 5, 4]) -> (top, spread, kept, noise) {
+          m = measure(n, size=count)
+          order = arg_sort(x, count=count, descending=true)
+          top = gather(x, order) * count
+          spread = scatter(x, order, top, kind=sum) + cast(extent(of=count) + m, to=f32)
+          kept = suppress(boxes, reshape(x, shape=[1, 1, 5]), 0.5, 0, count=3)
+          noise = seed() % 7 + cumulative_sum(iota(count=count), axis=0)
+        }""",
+    "quantised": """
+        model m(x: f32[1, 2, 4, 4], a: u8[3, 4]) -> (y, z, sums, blocks) {
+          zero = constant i8[] -3
+          codes = quantize_linear(x, 0.05, zero)
+          w = constant i8[2, 2, 1, 1] [1, -128, 127, 4]
+          scales = constant f32[2] [0.5, 0.25]
+          step = constant f32[] 0.05
+          c = conv2d(dequantize_linear(codes, step, zero), dequantize_linear(w, scales, axis=0), pad=1)
+          y = quantize_linear(pool2d(relu(c), kind=max, size=2), 0.1, to=u8)
+          b, b_scale, b_zero = dynamic_quantize_linear(reshape(x, shape=[4, 8]))
+          sums = matmul_integer(a, b, b_zero, b_zero)
+          z = qlinear_conv(codes, step, zero, w, step, zero, step, zero, stride=2)
+          nibbles = constant i4[4, 2] [-8, 7, 0, 1, 2, 3, 4, 5]
+          by_block = constant bf16[2, 2] 0.5
+          blocks = matmul(x, dequantize_linear(nibbles, by_block, axis=0, block_size=2, to=f32), activation_bits=8)
+        }""",
+}
+"""Small models that between them use the whole language."""
+
+TOKEN = re.compile(r'"(?:[^"\\\n]|\\.)*"|\d*\.?\d+(?:e-?\d+)?|\w+(?:\.(?!shape)\w+)*|\.shape|\.\.|->|//|\*\*|\S|\n')
+INFIX = ("+", "-", "*", "/", "//", "%", "**", "@")
+ODD_NUMBERS = ("0", "1", "2", "3", "-1", "17", "0.5", "nan", "none", "[]")
+LARGEST_INTERPRETED = 10_000
+"""The elements of a tensor, or the turns of a loop."""
 
 
-@given(
-    st.lists(st.tuples(st.integers(0, len(TOKENS) - 1), st.sampled_from([*TOKENS, "", "-1", "nan", "[]"])), max_size=2)
-)
-def test_mutated_text_is_read_or_refused(changes):
-    tokens = dict(enumerate(TOKENS)) | dict(changes)
-    with contextlib.suppress(UserError):
-        verify(parse_sf(" ".join(tokens.values())), "parsing")
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    """For a text, beside the files that the seeds name."""
+    folder = tmp_path_factory.mktemp("seeds")
+    np.savez(folder / "net.npz", w=random(4, 4), steps=np.array([3, 1]))
+    onnx.save(parse("g (float[N, 2] x) => (y) { y = MatMul(x, w) }", w=random(2, 2)), folder / "layer.onnx")
+    return folder / "net.sf"
+
+
+def tokens_of(text):
+    return TOKEN.findall(re.sub("#.*", "", text))
+
+
+def replacements(tokens, place):
+    """Other tokens of the same kind, with which the text is often still a model. There are none for punctuation."""
+    token, following = tokens[place], tokens[place + 1 : place + 2]
+    dimensions = re.findall(r"dim (\w+)", " ".join(tokens))
+    if token in INFIX:
+        return INFIX
+    if token in tuple(DType):
+        return list(DType)
+    if re.match(r"\.?\d", token) or token in dimensions:
+        return [*ODD_NUMBERS, *dimensions]
+    if following == ["("]:
+        return sorted(operators()) if token in operators() else []
+    variables = re.findall(r"\n (\w+) [=,]", " ".join(tokens[:place]))
+    return [*variables, *dimensions] if token in ("x", *variables) and following != ["="] else []
+
+
+@st.composite
+def damaged_texts(draw):
+    """A seed, in which a token or two are replaced or dropped, or a line has moved."""
+    tokens = tokens_of(SEEDS[draw(st.sampled_from(list(SEEDS)))])
+    for _ in range(draw(st.sampled_from([1, 1, 2]))):
+        damage = draw(st.sampled_from(["alike", "alike", "alike", "any", "line"]))
+        if damage == "alike":
+            place = draw(st.sampled_from([place for place in range(len(tokens)) if replacements(tokens, place)]))
+            tokens[place] = draw(st.sampled_from(replacements(tokens, place)))
+        elif damage == "any":
+            tokens[draw(st.integers(0, len(tokens) - 1))] = draw(st.sampled_from(["", *tokens]))
+        else:
+            lines = " ".join(tokens).split("\n")
+            source = draw(st.integers(0, len(lines) - 1))
+            lines.insert(max(source + draw(st.sampled_from([-2, -1, 1, 2])), 0), lines.pop(source))
+            tokens = tokens_of("\n".join(lines))
+    return " ".join(tokens)
+
+
+def is_quick(graph):
+    nodes = [node for part in graph.with_bodies() for node in part.nodes]
+    counts = [node.operator.count for node in nodes if isinstance(node.operator, ops.Loop)]
+    sizes = [value.type.elements for node in nodes for value in (*node.inputs, *node.outputs)]
+    return None not in counts and all(index.largest(size) <= LARGEST_INTERPRETED for size in (*counts, *sizes))
+
+
+def check_passes(graph):
+    """The graph is verified after each pass. One with no host program and no rounding to codes keeps its results."""
+    result = run_passes(graph, Settings())
+    if is_quick(graph):
+        inputs = random_inputs(graph, {symbol.name: symbol.sizes[-1] for symbol in graph.symbols})
+        wanted = interpret(graph, inputs)
+        if not isinstance(result, HostedGraph) and not is_quantised(result):
+            assert_close(interpret(result, inputs), wanted, 1e-3)
+
+
+@pytest.mark.parametrize("name", SEEDS)
+def test_a_seed_is_a_valid_model(name, path):
+    check_passes(parse_sf(" ".join(tokens_of(SEEDS[name])), path=path))
+
+
+def test_the_seeds_use_the_whole_grammar():
+    grammar = syntax._parser()
+    used = {token.type for text in SEEDS.values() for token in grammar.lex(text)}
+    assert {terminal.name for terminal in grammar.terminals} - used == set(grammar.ignore_tokens)
+    forms = {tree.data for text in SEEDS.values() for tree in syntax.Text("", text).parse().iter_subtrees()}
+    rules = {rule.alias or rule.origin.name for rule in grammar.rules if rule.alias or not rule.options.expand1}
+    assert {rule for rule in rules if not rule.startswith("_")} <= forms
+
+
+@given(damaged_texts())
+def test_damaged_text_is_compiled_or_refused(path, text):
+    outcome = "refused by the reader"
+    try:
+        graph = parse_sf(text, path=path)
+        outcome = "refused later"
+        check_passes(graph)
+        outcome = "through the passes"
+    except UserError:
+        pass
+    event(outcome)
