@@ -37,7 +37,7 @@ def cut_into_blocks(graph: Graph) -> Graph:
 
 
 def in_each_block(graph: Graph, run: Callable[[Graph], Graph]) -> Graph:
-    """Apply a pass."""
+    """Apply a pass to a straight graph, or to each block of one that has been cut."""
     if not isinstance(graph, HostedGraph):
         return run(graph)
     blocks = [block if block.serial else replace(block, graph=run(block.graph)) for block in graph.blocks]
@@ -109,6 +109,8 @@ class _Scope:
 
 @dataclass(eq=False)
 class _Tensor:
+    """A value in one scope. A body that reads it has another value for the same tensor."""
+
     value: Value
     scope: _Scope | None = None
     level: int = 0
@@ -124,6 +126,8 @@ class _Tensor:
 
 @dataclass(eq=False)
 class _Work:
+    """A node that some block will hold."""
+
     node: Node
     operands: Sequence[_Tensor]
     number: int
@@ -169,14 +173,15 @@ class _Cutter:
 
     def _scope(self, graph: Graph, given: Sequence[_Tensor], destinations: Sequence[Place]) -> list[_Step]:
         """The steps that leave the graph's results at the destinations."""
-        scope, steps = _Scope(), list[_Step]()
+        scope, draws = _Scope(), list[_Step]()
         tensors = dict(zip(graph.inputs, given, strict=True)) | {value: _Tensor(value) for value in graph.constants}
         wanted = dict(zip(graph.outputs.values(), destinations, strict=True))
         for node in needed_nodes(graph.nodes, graph.returned):
             operands = [tensors[value] for value in node.inputs]
-            level = max([0, *map(scope.level, operands), *(scope.symbols.get(each, 0) for each in node.symbols)])
+            level = max([0, *map(scope.level, operands), *(scope.symbols.get(symbol, 0) for symbol in node.symbols)])
             if isinstance(node.operator, ops.Seed):
-                results = self._seed(node, scope, steps)
+                draw, results = self._seed(node, scope)
+                draws.append(draw)
             elif isinstance(node.operator, Control | Serial):
                 results = self._cut_at(node, operands, scope, level, wanted)
             else:
@@ -188,7 +193,7 @@ class _Cutter:
                 _store(tensor, place, scope)
             if tensor.scope is scope and tensor.work and tensor.work.home:
                 tensor.place = tensor.place or place
-        return steps + [step for draft in scope.drafts for step in (draft, *draft.then)]
+        return draws + [step for draft in scope.drafts for step in (draft, *draft.then)]
 
     def _work(self, node: Node, operands: Sequence[_Tensor], scope: _Scope, level: int) -> Sequence[_Tensor]:
         from_sizes = all(operand.follows_from_sizes for operand in operands)
@@ -211,14 +216,15 @@ class _Cutter:
             case ops.Branch():
                 then.append(self._branch(node, operator, operands, scope, places))
             case ops.Loop():
-                then += self._loop(node, operator, operands, scope, places)
+                steps, ends = self._loop(node, operator, operands, scope, places[operator.carried :])
+                then += steps
+                places[: operator.carried] = ends
             case _:
                 then.append(self._serial(node, operands, scope, places[0]))
         return [_Tensor(value, scope, level + 1, place=at) for value, at in zip(node.outputs, places, strict=True)]
 
-    def _seed(self, node: Node, scope: _Scope, steps: list[_Step]) -> Sequence[_Tensor]:
+    def _seed(self, node: Node, scope: _Scope) -> tuple[host.Draw, Sequence[_Tensor]]:
         low, high = (self._new_symbol("seed", (1 << SEED_BITS) - 1) for _ in range(2))
-        steps.append(host.Draw(low, high))
         # As one dimension it would overflow a device's 32-bit subscripts.
         builder = Builder()
         with builder.origin(*node.origins):
@@ -226,10 +232,10 @@ class _Cutter:
             shifted = builder.add(ops.ShiftLeft(), upper, builder.constant(SEED_BITS, upper.dtype))
             whole = builder.add(ops.Or(), shifted, builder.add(ops.Extent(index.of(low))))
         tensors: dict[Value, _Tensor] = {}
-        for each in builder.nodes:
-            operands = [tensors.get(value) or _Tensor(value) for value in each.inputs]
-            (tensors[each.output],) = self._work(each, operands, scope, 0)
-        return [tensors[whole]]
+        for part in builder.nodes:
+            operands = [tensors.get(value) or _Tensor(value) for value in part.inputs]
+            (tensors[part.output],) = self._work(part, operands, scope, 0)
+        return host.Draw(low, high), [tensors[whole]]
 
     def _serial(self, node: Node, operands: Sequence[_Tensor], scope: _Scope, place: Place) -> _Draft:
         def stored(position: int, tensor: _Tensor) -> _Tensor:
@@ -241,7 +247,8 @@ class _Cutter:
         draft = _Draft()
         work = _Work(node, list(itertools.starmap(stored, enumerate(operands))), next(self.numbers), draft, False)
         work.results = [_Tensor(node.output, work=work)]
-        draft.stores += [(work.results[0], place)] if node.output.type.elements != 0 else []
+        if node.output.type.elements != 0:
+            draft.stores.append((work.results[0], place))
         return draft
 
     def _branch(
@@ -254,23 +261,24 @@ class _Cutter:
         return _Nested(partial(host.Choose, _place_of(operands[0], scope)), bodies)
 
     def _loop(
-        self, node: Node, loop: ops.Loop, operands: Sequence[_Tensor], scope: _Scope, places: list[Place]
-    ) -> list[_Step]:
-        """Puts the places in which the carried values end into `places`."""
+        self, node: Node, loop: ops.Loop, operands: Sequence[_Tensor], scope: _Scope, stacks: Sequence[Place]
+    ) -> tuple[list[_Step], list[Place]]:
+        """The loop's steps, and the places in which its carried values end. It stacks its rows at `stacks`."""
         name, carried, formals = _origin(node), loop.carried, loop.body.inputs
         types, results = [value.type for value in node.inputs], [value.type for value in loop.body.outputs.values()]
         turns = None if loop.turns is None else index.symbols(loop.turns)[0]
         turn = None if loop.turn is None else self._define(index.symbols(loop.turn)[0])
         if turn is None and (loop.scanned or results[carried:]):
             turn = self._new_symbol("turn", max(turns.high if turns else index.largest(loop.count or 0), 1))
+        # A turn reads each carried value from the half of its buffer that `half` names, and writes the other half.
         half = self._new_symbol("half", 1)
-        destinations = []
+        current, destinations = [], []
         for at in range(carried):
-            room = max(index.largest(each.elements) for each in (types[at], formals[at].type, results[at]))
+            room = max(index.largest(type.elements) for type in (types[at], formals[at].type, results[at]))
             room = index.ceiling_divide(room, _ALIGNED_ELEMENTS) * _ALIGNED_ELEMENTS
             buffer = Buffer(node.outputs[at].name, types[at].dtype, 2 * room)
             _store(operands[at], Place(buffer), scope)
-            places[at] = Place(buffer, index.of(half) * room)
+            current.append(Place(buffer, index.of(half) * room))
             destinations.append(Place(buffer, (1 - index.of(half)) * room))
 
         def row_of(whole: Place, row: TensorType) -> Place:
@@ -278,20 +286,20 @@ class _Cutter:
             return Place(whole.buffer, whole.offset + index.of(turn) * row.elements)
 
         scanned = range(carried, carried + loop.scanned)
-        sources = [*places[:carried], *(row_of(_place_of(operands[at], scope), formals[at].type) for at in scanned)]
+        sources = [*current, *(row_of(_place_of(operands[at], scope), formals[at].type) for at in scanned)]
         given = [_Tensor(formal, place=place) for formal, place in zip(formals, sources, strict=False)]
-        destinations += map(row_of, places[carried:], results[carried:])
+        destinations += map(row_of, stacks, results[carried:])
         body = self._scope(loop.body, [*given, *operands[len(given) :]], destinations)
         first: dict[Symbol, Dimension] = {half: 0, **loop.sizes_from(types, types)}
         body.append(host.Assign({half: 1 - index.of(half), **loop.sizes_from(results, types)}, name))
-        repeat = partial(host.Repeat, loop.count, places[0] if loop.conditional else None, turn, turns, node=name)
-        return [host.Assign(first, name), _Nested(repeat, [body])]
+        repeat = partial(host.Repeat, loop.count, current[0] if loop.conditional else None, turn, turns, node=name)
+        return [host.Assign(first, name), _Nested(repeat, [body])], current
 
     def _new_symbol(self, name: str, high: int) -> Symbol:
         return self._define(Symbol(self.symbol_names.unique(name), 0, high))
 
     def _define(self, symbol: Symbol) -> Symbol:
-        if symbol.name in (each.name for each in (*self.graph.symbols, *self.computed)):
+        if symbol.name in (known.name for known in (*self.graph.symbols, *self.computed)):
             raise UserError(f"the dimension {symbol.name!r} is defined twice; give each its own name")
         self.computed.append(symbol)
         return symbol
@@ -323,6 +331,7 @@ def _place_of(tensor: _Tensor, scope: _Scope) -> Place:
 
 
 def _own_place(tensor: _Tensor) -> Place:
+    """Where the tensor lies. If it has no place yet, the block that computes it is told to store it."""
     if tensor.place is None:
         assert tensor.work and tensor.work.home
         tensor.place = _new_place(tensor.value.name, tensor.value.type)
@@ -331,6 +340,7 @@ def _own_place(tensor: _Tensor) -> Place:
 
 
 def _finish(draft: _Draft, name: str) -> Block:
+    """Gathers the work behind what a draft stores. What other blocks compute becomes its inputs."""
     values: dict[_Tensor, Value] = {}
     sources: dict[Value, Place] = {}
     works: set[_Work] = set()

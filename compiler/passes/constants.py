@@ -20,10 +20,14 @@ MOST_FOLDED_BYTES = 1 << 30
 """All results together, beyond a multiple of the model's own constants. They are held until the pass ends."""
 
 MOST_MULTIPLICATIONS = 1 << 34
+"""A larger product is left for run time."""
+
+_FREE_GROWTH = 8
+"""The multiple of the constants' own bytes that counts against neither limit: a cast from 1 byte to 8."""
 
 
 def fold_constants(graph: Graph) -> Graph:
-    left = MOST_FOLDED_BYTES + 8 * sum(_distinct(np.asarray(value.data)).nbytes for value in graph.constants)
+    left = MOST_FOLDED_BYTES + _FREE_GROWTH * sum(_distinct(np.asarray(value.data)).nbytes for value in graph.constants)
 
     def fold(rewriter: Rewriter, node: Node) -> Value | None:
         nonlocal left
@@ -66,7 +70,7 @@ def _is_too_costly(node: Node, operands: list[Array], most_bytes: int) -> bool:
         if index.largest(depth * node.output.type.elements) > MOST_MULTIPLICATIONS:
             return True
     largest = max((node.output.type.largest_bytes, *(operand.nbytes for operand in operands)))
-    return largest > MOST_GROWTH_BYTES + 8 * sum(_distinct(operand).nbytes for operand in operands)
+    return largest > MOST_GROWTH_BYTES + _FREE_GROWTH * sum(_distinct(operand).nbytes for operand in operands)
 
 
 def _distinct(data: Array) -> Array:

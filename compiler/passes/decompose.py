@@ -11,7 +11,8 @@ from .rewriting import Rewriter, rewrite
 
 
 def decompose(graph: Graph) -> Graph:
-    graph = replace(graph, nodes=tuple(map(_with_source, check_constant_scales(graph).nodes)))
+    check_constant_scales(graph)
+    graph = replace(graph, nodes=tuple(map(_with_source, graph.nodes)))
     while any(isinstance(node.operator, Composite) for node in graph.nodes):
         graph = rewrite(graph, _expand)
     return graph
@@ -22,7 +23,7 @@ def _with_source(node: Node) -> Node:
         return node
     origins = node.origins or (node.outputs[0].name,)
     return replace(
-        node, origins=origins, source=Source(origins[0], node.operator, tuple(each.type for each in node.inputs))
+        node, origins=origins, source=Source(origins[0], node.operator, tuple(value.type for value in node.inputs))
     )
 
 

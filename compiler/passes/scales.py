@@ -6,6 +6,7 @@ reason, a matmul whose operands are both scaled by a number needs only one of th
 """
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,6 +25,13 @@ LARGEST_SCALE = 1e9
 
 SMALLEST_MOVED = 1 / 64
 """A scale from this to 1 can move from one operand of a product to the other, and neither overflow nor lose much."""
+
+
+class _Step(NamedTuple):
+    """An addition or a multiplication of a constant, which keeps the shape of its other operand."""
+
+    operand: Value
+    constant: Array
 
 
 def fold_scales(graph: Graph) -> Graph:
@@ -57,25 +65,30 @@ def _fold(rewriter: Rewriter, node: Node) -> Value | None:
     producer = _sole_producer(rewriter, operand)
     if producer is None or not isinstance(producer.operator, ops.Add) or not (earlier := _constant_step(producer)):
         return None
-    product = rewriter.producer(earlier[0])
+    product = rewriter.producer(earlier.operand)
     if product is None or not isinstance(product.operator, Contraction):
         return None
-    is_rounding = min(constant.size, earlier[1].size) == 1 and earlier[1].any()
-    if is_rounding or not _is_small(constant, earlier[1]):
+    # A shift by one number, beside another shift, may be there for the way it rounds.
+    is_rounding = min(constant.size, earlier.constant.size) == 1 and earlier.constant.any()
+    if is_rounding or not _is_small(constant, earlier.constant):
         return None
-    return _redo(rewriter, producer, earlier[0], rewriter.constant(earlier[1] + constant, name="shift"))
+    return _redo(rewriter, producer, earlier.operand, rewriter.constant(earlier.constant + constant, name="shift"))
 
 
 def _scale_once(rewriter: Rewriter, product: Node) -> Value | None:
     """PyTorch's attention scales both queries and keys, and a cache holds far more keys than a run has queries."""
     left, right = (_sole_producer(rewriter, value) for value in product.inputs)
     steps = [_constant_step(node) for node in (left, right) if node and isinstance(node.operator, ops.Mul)]
-    scaled = [step for step in steps if step and step[1].size == 1 and SMALLEST_MOVED <= abs(step[1].item()) <= 1]
+    scaled = [step for step in steps if step and _is_movable(step.constant)]
     if left is None or len(scaled) < 2:
         return None
     (queries, first), (keys, second) = scaled
     scale = rewriter.constant((first * second).reshape(()), name="scale")
     return rewriter.add(product.operator, _redo(rewriter, left, queries, scale), keys)
+
+
+def _is_movable(scale: Array) -> bool:
+    return scale.size == 1 and bool(SMALLEST_MOVED <= abs(scale.item()) <= 1)
 
 
 def _scale(rewriter: Rewriter, value: Value, scale: Array) -> Value | None:
@@ -89,7 +102,7 @@ def _scale(rewriter: Rewriter, value: Value, scale: Array) -> Value | None:
             return None
         return _redo(rewriter, producer, producer.inputs[0], rewriter.constant(weights, name=producer.inputs[1].name))
     step = _constant_step(producer)
-    if step is None or not isinstance(producer.operator, ops.Add) or not _is_small(step[1], scale):
+    if step is None or not isinstance(producer.operator, ops.Add) or not _is_small(step.constant, scale):
         return None
     operand, shift = step
     scaled = _scale(rewriter, operand, scale)
@@ -123,13 +136,12 @@ def _sole_producer(rewriter: Rewriter, value: Value) -> Node | None:
     return None if rewriter.is_shared(value) else rewriter.producer(value)
 
 
-def _constant_step(node: Node) -> tuple[Value, Array] | None:
-    """The operand and the constant of an addition or multiplication that keeps its operand's shape."""
+def _constant_step(node: Node) -> _Step | None:
     if isinstance(node.operator, ops.Add | ops.Mul) and node.output.dtype in (DType.F32, DType.F64):
         limit = LARGEST_SHIFT if isinstance(node.operator, ops.Add) else LARGEST_SCALE
         for operand, constant in (node.inputs, node.inputs[::-1]):
             if constant.data is not None and operand.shape == node.output.shape and constant.data.size:
-                return (operand, constant.data) if np.abs(constant.data).max() < limit else None
+                return _Step(operand, constant.data) if np.abs(constant.data).max() < limit else None
     return None
 
 

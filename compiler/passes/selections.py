@@ -10,6 +10,7 @@ from sketchfuse.ir import index, ops
 from sketchfuse.ir.graph import Graph, Node, Value
 from sketchfuse.ir.interpreter import evaluate
 from sketchfuse.ir.ops.components.elementwise import Elementwise
+from sketchfuse.ir.ops.components.index_maps import replace_at
 
 from .rewriting import Rewriter, rewrite
 
@@ -81,6 +82,8 @@ def _is_only_for(graph: Graph, value: Value, results: set[Value]) -> bool:
 
 
 def _meet(graph: Graph, slices: Sequence[Node]) -> bool:
+    """Whether elementwise work leads from all of them to one tensor."""
+
     def reached(start: Value) -> set[Value]:
         found, newest = {start}, {start}
         for _ in range(DEEPEST):
@@ -111,8 +114,9 @@ def _slice(rewriter: Rewriter, whole: Value, operator: ops.Slice, private: set[V
             if value.data is not None and all(isinstance(count, int) for count in (own.start, own.count)):
                 return rewriter.constant(evaluate(own, [value.data])[0], name=value.name)
             return rewriter.add(own, value)
+        # Some columns of a product need all of its left operand, and some rows all of its right one.
         kept = {-1: 0, -2: 1}.get(axis) if isinstance(node.operator, ops.MatMul) else None
-        inputs = [each if number == kept else operand(each, axis, value) for number, each in enumerate(node.inputs)]
+        inputs = [old if number == kept else operand(old, axis, value) for number, old in enumerate(node.inputs)]
         with rewriter.origin(*node.origins, source=node.source):
             return rewriter.add(node.operator, *inputs, name=value.name)
 
@@ -124,11 +128,8 @@ def _picks_few(graph: Graph, node: Node) -> bool:
     maker, axis = graph.producers.get(table), _axis(node)
     if maker is None or not isinstance(maker.operator, Elementwise) or not _is_only_for(graph, table, {node.output}):
         return False
-    others = [
-        (own, wanted) for n, (own, wanted) in enumerate(zip(table.shape, positions.shape, strict=True)) if n != axis
-    ]
     is_few = 2 * index.likely(positions.shape[axis]) <= index.likely(table.shape[axis])
-    return is_few and all(own == wanted for own, wanted in others)
+    return is_few and replace_at(table.shape, axis, 1) == replace_at(positions.shape, axis, 1)
 
 
 def _gather(rewriter: Rewriter, gather: Node, value: Value, depth: int) -> Value:

@@ -107,7 +107,7 @@ def _absorb_padding(rewriter: Rewriter, convolve: ops.Convolve, source: Value, w
         return None
     bare, *fills = node.inputs
     before, after, shape = (
-        turn.destination(each, ()) if turn else each for each in (pad.before, pad.after, bare.shape)
+        turn.destination(by_axis, ()) if turn else by_axis for by_axis in (pad.before, pad.after, bare.shape)
     )
     is_zero = (fills[0].data if fills else 0) == convolve.fill
     is_fixed = all(isinstance(count, int) for count in (*before, *after, *shape[2:]))

@@ -74,7 +74,9 @@ def _floating_behind(graph: Graph, value: Value) -> tuple[Node, ...]:
     node = graph.producers.get(value)
     if node is None or not is_floating(node):
         return ()
-    return tuple(dict.fromkeys((*(each for operand in node.inputs for each in _floating_behind(graph, operand)), node)))
+    return tuple(
+        dict.fromkeys((*(earlier for operand in node.inputs for earlier in _floating_behind(graph, operand)), node))
+    )
 
 
 def _is_fixed(graph: Graph, value: Value) -> bool:

@@ -5,13 +5,13 @@ from sketchfuse.ir.graph import Graph
 from sketchfuse.ir.ops.composites.quantised import check_scales
 
 
-def check_constant_scales(graph: Graph) -> Graph:
+def check_constant_scales(graph: Graph) -> None:
     varying = set(graph.inputs)
     for node in graph.nodes:
-        varying.update(() if varying.isdisjoint(node.inputs) else node.outputs)
+        if not varying.isdisjoint(node.inputs):
+            varying.update(node.outputs)
         try:
             check_scales(node.operator, node.inputs, varying.isdisjoint(node.inputs[:1]))
         except ValidationError as error:
             name = (*node.origins, node.outputs[0].name)[0]
             raise UserError(f"node {name!r} ({node.operator.name}): {error}") from None
-    return graph

@@ -17,6 +17,7 @@ from sketchfuse.ir.types import Array, DType
 from ..rewriting import Rewriter, rewrite
 
 DEEPEST_FOLD = 8
+"""How many nodes a division may pass on its way to a constant."""
 
 
 def fold_divisions(graph: Graph) -> Graph:
@@ -65,6 +66,7 @@ def _divided(rewriter: Rewriter, value: Value, divisor: Array, depth: int) -> Va
     if node is None or depth == 0:
         return None
     operator, inputs = node.operator, list(node.inputs)
+    # Dividing the operands at any one of these sets of positions divides the result.
     choices: list[tuple[int, ...]]
     if isinstance(operator, ops.Dequantize):
         choices = [(1,)] if inputs[1].is_constant and inputs[1].dtype == DType.F32 else []

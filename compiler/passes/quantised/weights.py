@@ -18,6 +18,7 @@ BLOCK = 32
 FEWEST_WEIGHTS = 4096
 """A smaller matrix would save little, and is often one whose digits matter, such as a rotary table."""
 _CODES_OF_THE_LARGEST = (-8, -7, -7.5, -8.5, -9)
+"""The values that a block's largest weight is scaled to, in turn, before the block is rounded."""
 _LARGEST_ERROR = 1 / 8
 """Of a 4-bit weight, over its block's largest. Taking that to exactly -8 always keeps within it."""
 _BLOCKS_AT_A_TIME = 1024
@@ -34,10 +35,10 @@ def quantize_weights(graph: Graph, scheme: str) -> Graph:
             return None
         if (weights, axis) not in made:
             # A tied table gives a language model its logits, whose errors no later layer averages out.
-            parts = in_blocks(np.asarray(weights.data), axis, DType.I8 if weights in tied else SCHEMES[scheme])
+            codes, scales = in_blocks(np.asarray(weights.data), axis, DType.I8 if weights in tied else SCHEMES[scheme])
             operands = (
-                rewriter.constant(part, name=weights.name + end)
-                for part, end in zip(parts, ("", ".scale"), strict=True)
+                rewriter.constant(codes, name=weights.name),
+                rewriter.constant(scales, name=f"{weights.name}.scale"),
             )
             made[weights, axis] = rewriter.add(ops.DequantizeLinear(axis, BLOCK, weights.dtype), *operands)
         position = node.inputs.index(weights)
@@ -67,9 +68,9 @@ def in_blocks(weights: Array, axis: int, dtype: DType) -> tuple[Array, Array]:
         columns = np.ascontiguousarray(blocks[part].T)
         scales[part] = _best_scales(columns) if dtype == DType.I4 else np.abs(columns).max(0) / 127
         codes[part] = _codes(columns, scales[part].astype(np.float32), dtype).T
-    parts = codes.reshape(*rows.shape[:-1], -1)[..., :length].astype(dtype.numpy), scales.reshape(*rows.shape[:-1], -1)
-    first, second = (np.ascontiguousarray(np.moveaxis(part, -1, axis)) for part in parts)
-    return first, second
+    codes = codes.reshape(*rows.shape[:-1], -1)[..., :length].astype(dtype.numpy)
+    scales = scales.reshape(*rows.shape[:-1], -1)
+    return np.ascontiguousarray(np.moveaxis(codes, -1, axis)), np.ascontiguousarray(np.moveaxis(scales, -1, axis))
 
 
 def _codes(blocks: Array, scales: Array, dtype: DType) -> Array:
