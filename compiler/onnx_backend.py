@@ -45,21 +45,23 @@ class PreparedModel(BackendRep):
         if kwargs:
             raise UserError(f"run takes no options; give {', '.join(kwargs)} to prepare")
         arrays = self._by_name(inputs)
-        is_compiled = self._package is not None and self._shapes == {name: each.shape for name, each in arrays.items()}
-        if not is_compiled or not all(np.array_equal(arrays[name], each) for name, each in self._deciding.items()):
+        is_compiled = self._package is not None and self._shapes == {
+            name: array.shape for name, array in arrays.items()
+        }
+        if not is_compiled or not all(np.array_equal(arrays[name], array) for name, array in self._deciding.items()):
             self._compile(arrays)
-        outputs = self._package.run({name: each for name, each in arrays.items() if name not in self._deciding})
-        names = [each.name for each in self._model.graph.output]
+        outputs = self._package.run({name: array for name, array in arrays.items() if name not in self._deciding})
+        names = [output.name for output in self._model.graph.output]
         results: tuple[Any, ...] = namedtupledict("Outputs", names)(*(outputs[name] for name in names))
         return results
 
     def _by_name(self, inputs: Any) -> dict[str, Array]:
-        names = [each.name for each in model_inputs(self._model.graph)]
+        names = [declared.name for declared in model_inputs(self._model.graph)]
         given = [inputs] if isinstance(inputs, np.ndarray) else inputs
         if len(given) != len(names) or (isinstance(given, Mapping) and set(given) != set(names)):
             raise UserError(f"the model takes {len(names)} inputs: {', '.join(map(repr, names))}")
         values = [given[name] for name in names] if isinstance(given, Mapping) else given
-        arrays = (read_tensor(each, None) if isinstance(each, onnx.TensorProto) else each for each in values)
+        arrays = (read_tensor(value, None) if isinstance(value, onnx.TensorProto) else value for value in values)
         return dict(zip(names, map(np.asarray, arrays), strict=True))
 
     def _compile(self, arrays: Mapping[str, Array]) -> None:
@@ -67,10 +69,10 @@ class PreparedModel(BackendRep):
         with tempfile.TemporaryDirectory() as folder:
             source, package = Path(folder, "model.onnx"), Path(folder, "package")
             onnx.save(model, source)
-            compile(source, package, shapes={name: each.shape for name, each in remaining.items()}, **self._options)
+            compile(source, package, shapes={name: array.shape for name, array in remaining.items()}, **self._options)
             self._package = load(package)
-        self._shapes = {name: each.shape for name, each in arrays.items()}
-        self._deciding = {name: each.copy() for name, each in arrays.items() if name not in remaining}
+        self._shapes = {name: array.shape for name, array in arrays.items()}
+        self._deciding = {name: array.copy() for name, array in arrays.items() if name not in remaining}
 
 
 class SketchfuseBackend(Backend):

@@ -95,7 +95,7 @@ class Bindings:
 
     def chosen_outputs(self, tensors: Collection[str]) -> list[str]:
         """A tensor's name may hold a comma itself."""
-        names = [name for each in self.outputs for name in ([each] if each in tensors else each.split(","))]
+        names = [name for given in self.outputs for name in ([given] if given in tensors else given.split(","))]
         for name in names:
             if name not in tensors:
                 raise UserError(f"--outputs: the model has no tensor {name!r}{suggestion(name, tensors)}")

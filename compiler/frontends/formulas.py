@@ -44,9 +44,10 @@ def formula(text: str, names: Sequence[str], size_of: Callable[[str], Dimension]
             case ast.Call(ast.Name("min" | "max" as name), [left, right], []):
                 return (index.minimum if name == "min" else index.maximum)(value(left), value(right))
             case ast.BinOp(left, kind, right) if type(kind) in _ARITHMETIC:
-                if isinstance(kind, ast.FloorDiv | ast.Mod) and not index.at_most(1, value(right)):
+                first, second = value(left), value(right)
+                if isinstance(kind, ast.FloorDiv | ast.Mod) and not index.at_most(1, second):
                     raise UserError(f"--dim {owner}: a divisor in {text!r} may be 0")
-                result: Dimension = _ARITHMETIC[type(kind)](value(left), value(right))
+                result: Dimension = _ARITHMETIC[type(kind)](first, second)
                 return result
         raise refusal
 

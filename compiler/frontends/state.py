@@ -76,7 +76,7 @@ def _appended_axis(graph: Graph, output: str, input: str) -> int | None:
 
 def _marked(graph: Graph, pairs: Mapping[str, str], axes: Sequence[int | None]) -> Graph:
     kept = [_input(graph, name) for name in pairs.values()]
-    for (name, before), axis in zip(zip(pairs, kept, strict=True), axes, strict=True):
+    for name, before, axis in zip(pairs, kept, axes, strict=True):
         _check_types(name, graph.outputs[name], before, axis)
     inputs = [value for value in graph.inputs if value not in kept]
     outputs = {name: value for name, value in graph.outputs.items() if name not in pairs}

@@ -52,7 +52,9 @@ def variant_bindings(
         used = {extent for shape in axes.values() for extent in shape if isinstance(extent, str)}
 
         def size_of(name: str, users: tuple[str, ...] = ()) -> Dimension:
-            used.update([name] if users else [])
+            """`users` are the dimensions whose formulas are waiting for this one."""
+            if users:
+                used.add(name)
             if name in users:
                 raise UserError(f"--dim {name}: its formula depends on itself")
             if name not in known:
@@ -92,15 +94,15 @@ def _axes(name: str, given: Sequence[int | str] | str, names: Sequence[str]) -> 
     place, example = f"--shape {name}", "1x3x224x224, or Nx3xHxW with a --dim for each name"
     items: Any = given
     if isinstance(given, str):
-        known = "".join(f"{re.escape(each)}|" for each in sorted(names, key=len, reverse=True))
+        known = "".join(f"{re.escape(dimension)}|" for dimension in sorted(names, key=len, reverse=True))
         item = rf"({known}\d+)(?:{_SEPARATOR}|$)"
         text = given.strip("[]() ")
         if not re.fullmatch(f"(?:{item})*", text):
             return list(_whole_numbers(given, place, example))
-        items = [each if each in names else int(each) for each in re.findall(item, text)]
-    if not isinstance(items, Sequence) or not any(isinstance(each, str) for each in items):
+        items = [word if word in names else int(word) for word in re.findall(item, text)]
+    if not isinstance(items, Sequence) or not any(isinstance(word, str) for word in items):
         return list(_whole_numbers(items, place, example))
-    return [each if each in names else _whole_numbers([each], place, example)[0] for each in items]
+    return [word if word in names else _whole_numbers([word], place, example)[0] for word in items]
 
 
 def _choices(name: str, given: Sizes) -> tuple[Dimension, ...]:

@@ -70,10 +70,8 @@ class _View:
         shape, strides = (
             [_evaluated(size, sizes) for size in part] for part in (self.example.shape, self.example.stride())
         )
-        offset = _evaluated(self.example.storage_offset(), sizes) - _evaluated(
-            self.base_example.storage_offset(), sizes
-        )
-        return base.as_strided(shape, strides, base.storage_offset() + offset)
+        start, base_start = (_evaluated(tensor.storage_offset(), sizes) for tensor in (self.example, self.base_example))
+        return base.as_strided(shape, strides, base.storage_offset() + start - base_start)
 
 
 class DynamoGraph:
@@ -196,10 +194,7 @@ class DynamoGraph:
         values = self._computing(*map(argument, range(len(self._examples))))
         for value, result in zip(values, self._computed.values(), strict=True):
             if not isinstance(value, torch.Tensor):
-                kinds = ((bool | torch.SymBool, torch.bool), (int | torch.SymInt, torch.int64), (object, torch.float64))
-                outputs.append(
-                    torch.scalar_tensor(value, dtype=next(dtype for kind, dtype in kinds if isinstance(value, kind)))
-                )
+                outputs.append(torch.scalar_tensor(value, dtype=_type_of_number(value)))
             elif value.dtype != result.example.dtype:
                 raise UserError(
                     f"exporting turns a result of {result.example.dtype} into {value.dtype}, as autocast may"
@@ -241,6 +236,12 @@ def _is_parameter(node: Any) -> bool:
     example = node.meta["example_value"]
     is_held = isinstance(example, torch.nn.Parameter) or "_dynamo_static_input_type" in node.meta.get("tensor_dict", ())
     return is_held and all(_expression(extent).is_number for extent in example.shape) and example.numel() > 0
+
+
+def _type_of_number(number: Any) -> Any:
+    if isinstance(number, bool | torch.SymBool):
+        return torch.bool
+    return torch.int64 if isinstance(number, int | torch.SymInt) else torch.float64
 
 
 def _shares_memory(node: Any, tensor: Any) -> bool:

@@ -69,7 +69,8 @@ def refusing(problem: str) -> Iterator[None]:
         cause: BaseException = error
         while cause.__cause__ is not None:
             cause = cause.__cause__
-        raise UserError(f"{problem}: {str(cause).strip().partition(chr(10))[0] or type(cause).__name__}") from error
+        first_line = str(cause).strip().partition("\n")[0]
+        raise UserError(f"{problem}: {first_line or type(cause).__name__}") from error
     finally:
         for logger, level in zip(loggers, levels, strict=True):
             logger.setLevel(level)

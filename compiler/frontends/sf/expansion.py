@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -36,6 +36,9 @@ _LITERALS: Mapping[str, Term] = {"true": True, "false": False, "none": None, "in
 _INFIX = {"+": "add", "-": "sub", "*": "mul", "/": "div", "%": "mod", "**": "pow", "@": "matmul"}
 _SEEDING = {"seed": int, "scale": float, "mean": float}
 
+Wanted = Literal["tensor", "size", "word", "anything"]
+"""Settles what a name means where it could mean several things. A block's keyword argument may be anything."""
+
 
 @dataclass(frozen=True)
 class Scope:
@@ -48,8 +51,7 @@ class Scope:
     """The turn of each enclosing loop, such as `.2`."""
     statement: str = ""
     """The full name of the statement's first result."""
-    wants: str = "tensor"
-    """Settles what a name means: `tensor`, `size`, `word`, or `anything` for a block's keyword argument."""
+    wants: Wanted = "tensor"
 
     @property
     def is_unrolled(self) -> bool:
@@ -58,7 +60,7 @@ class Scope:
     def full_name(self, name: str) -> str:
         return f"{self.prefix}{name}{self.suffix}"
 
-    def wanting(self, wants: str) -> Scope:
+    def wanting(self, wants: Wanted) -> Scope:
         return self if wants == self.wants else replace(self, wants=wants)
 
 
@@ -134,9 +136,9 @@ class Expansion:
             raise Fault(tree, f"a size must be a whole number from 0 up, not {describe(term)}{hint}")
         return term
 
-    def type(self, tree: Tree, scope: Scope) -> TensorType:
+    def tensor_type(self, tree: Tree, scope: Scope) -> TensorType:
         with at(tree):
-            shape = tuple(self.extent(each, scope) for each in tree.children[1:])
+            shape = tuple(self.extent(extent, scope) for extent in tree.children[1:])
             return checked_type(TensorType(element_type(tree), shape))
 
     @contextmanager
@@ -186,10 +188,10 @@ class Expansion:
         return term
 
     def _list(self, tree: Tree, scope: Scope) -> Term:
-        items = tuple(self.evaluate(each, scope) for each in tree.children)
+        items = tuple(self.evaluate(item, scope) for item in tree.children)
         for place, item in zip(tree.children, items, strict=True):
             # Otherwise `a = [a, a]` in a loop would double a list at each turn.
-            if place.data != "list" and isinstance(item, tuple) and any(isinstance(each, tuple) for each in item):
+            if place.data != "list" and isinstance(item, tuple) and any(isinstance(part, tuple) for part in item):
                 raise Fault(place, "a list of lists can go into another list only if it is written out there")
         return items
 
@@ -226,23 +228,28 @@ class Expansion:
         if not is_function and name not in self._blocks and name not in known:
             raise UserError(f"unknown operator {name!r}{suggestion(name, (*known, *self._blocks, *self._models))}")
         inner = scope if is_function and scope.wants == "size" else scope.wanting("tensor")
-        arguments = [self.evaluate(each, inner) for each in positional]
+        arguments = [self.evaluate(argument, inner) for argument in positional]
         if name in self._blocks:
             return self._expand(tree, name, arguments, keywords, scope, names)
-        if is_function and (name not in known or not any(isinstance(each, Value) for each in arguments)):
+        if is_function and (name not in known or not any(isinstance(argument, Value) for argument in arguments)):
             require(not keywords, f"{name} takes no attributes")
             return terms.FUNCTIONS[name](*arguments)
-        kind = known[name]
-        types = {key: str if each is Graph else each for key, each in attribute_types(kind).items()}
-        attributes = self._attributes(name, keywords, types, scope)
+        return self._apply(self._operator(tree, known[name], arguments, keywords, scope), arguments, scope, names)
+
+    def _operator(
+        self, call: Tree, kind: type[Operator], operands: Sequence[Term], keywords: Mapping[str, Tree], scope: Scope
+    ) -> Operator:
+        name, types = kind.name, attribute_types(kind)
+        # An attribute that is a graph is written as the name of a block.
+        bodies = [key for key in types if types[key] is Graph]
+        attributes = self._attributes(name, keywords, {**types, **dict.fromkeys(bodies, str)}, scope)
         for field in dataclasses.fields(kind):
             given = field.name in attributes or field.default is not dataclasses.MISSING
             require(given, f"{name} needs the attribute {field.name}, as in {name}(..., {field.name}=...)")
-        blocks = {key: attributes.pop(key) for key, each in attribute_types(kind).items() if each is Graph}
-        if blocks:
-            operator = with_bodies(kind, attributes, blocks, arguments, self.builder, partial(self._body, tree, scope))
-            return self._apply(operator, arguments, scope, names)
-        return self._apply(kind(**attributes), arguments, scope, names)
+        if not bodies:
+            return kind(**attributes)
+        blocks = {key: attributes.pop(key) for key in bodies}
+        return with_bodies(kind, attributes, blocks, operands, self.builder, partial(self._body, call, scope))
 
     def _body(self, call: Tree, scope: Scope, block: str, inputs: Sequence[Value]) -> Term:
         """A body is expanded once, so its tensors and weights go by their own names."""
@@ -270,9 +277,9 @@ class Expansion:
         if scope.is_unrolled and len(self.builder.nodes) >= limits.OPERATORS:
             raise UserError(limits.too_many_operators())
         names = names or [f"{scope.statement}.{operator.name}"]
-        dtypes = [each.dtype for each in arguments if isinstance(each, Value)]
-        operands = [self._operand(each, dtypes, scope) for each in arguments]
-        types = _result_types(operator, *(each.type for each in operands))
+        dtypes = [argument.dtype for argument in arguments if isinstance(argument, Value)]
+        operands = [self._operand(argument, dtypes, scope) for argument in arguments]
+        types = _result_types(operator, *(operand.type for operand in operands))
         names = names if len(names) == len(types) else [names[0]] * len(types)
         results = tuple(map(Value, map(self.builder.unique, names), types))
         self.builder.nodes.append(Node(operator, tuple(operands), results, origins=(results[0].name,)))
@@ -280,9 +287,8 @@ class Expansion:
 
     def _operand(self, term: Term, beside: Sequence[DType], scope: Scope) -> Value:
         if isinstance(term, index.Expression):
-            term = self._apply(
-                ops.Cast(literal_type(beside, 0)), [self._apply(ops.Extent(term), [], scope, ())], scope, ()
-            )
+            size = self._apply(ops.Extent(term), [], scope, ())
+            term = self._apply(ops.Cast(literal_type(beside, 0)), [size], scope, ())
         if isinstance(term, Value):
             return term
         if not isinstance(term, int | float):
@@ -301,7 +307,7 @@ class Expansion:
         is_body: bool = False,
     ) -> Term:
         _, parameters, results, body = self._blocks[name].children
-        defaults = {spelling(each.children[0]): each.children[1] for each in parameters.children}
+        defaults = {spelling(parameter.children[0]): parameter.children[1] for parameter in parameters.children}
         require(len(arguments) <= len(defaults), f"{name!r} takes ({', '.join(defaults)}), but got {len(arguments)}")
         variables = dict(zip(defaults, arguments, strict=False))
         for parameter, keyword in keywords.items():
@@ -312,7 +318,7 @@ class Expansion:
             variables[parameter] = self.evaluate(keyword.children[1], scope.wanting("anything"))
         for parameter, default in defaults.items():
             require(parameter in variables or default is not None, f"{name!r} needs the argument {parameter!r}")
-        path = self._calls.unique(names[0] if names else f"{scope.statement}.{name}")
+        path = self._call_path(name, scope, names)
         inner = Scope(variables, scope.prefix if is_body else f"{path}.", statement=path)
         try:
             for parameter, default in defaults.items():
@@ -338,13 +344,17 @@ class Expansion:
         graph = self._library.read_onnx(file, Bindings.of_call(operands, self._data_bound))
         if scope.is_unrolled and len(self.builder.nodes) + len(graph.nodes) > limits.OPERATORS:
             raise UserError(limits.too_many_operators())
-        path = self._calls.unique(names[0] if names else f"{scope.statement}.{name}")
+        path = self._call_path(name, scope, names)
         results: Term = one_or_all(inline(self.builder, graph, operands, f"{path}."))
         return results
 
+    def _call_path(self, block: str, scope: Scope, names: Sequence[str]) -> str:
+        """What the full names within a call start with."""
+        return self._calls.unique(names[0] if names else f"{scope.statement}.{block}")
+
     def _weight(self, tree: Tree, scope: Scope) -> Value:
         declared, seeded = tree.children
-        name, type = scope.statement, self.type(declared, scope)
+        name, type = scope.statement, self.tensor_type(declared, scope)
         require(name not in self._weight_names, f"the weight {name!r} is declared twice; give each its own name")
         self._weight_names.add(name)
         static(type.shape, "a weight's shape")
@@ -362,7 +372,7 @@ class Expansion:
 
     def _constant(self, tree: Tree, scope: Scope) -> Value:
         declared, expression = tree.children
-        type = self.type(declared, scope)
+        type = self.tensor_type(declared, scope)
         array, term = self._allocate(type), self.evaluate(expression, scope.wanting("size"))
         with at(expression):
             values = array_of(terms.as_numbers(term, array.shape), type.dtype)

@@ -51,8 +51,8 @@ def check_growth(body: Tree, blocks: Mapping[str, Tree], operators: Collection[s
 
 def _variables(tree: Tree) -> set[str]:
     """Any of these may hold a word, and so stand for another operator or block."""
-    targets = (name for each in tree.find_data("targets") for name in each.children)
-    return set(map(spelling, (*targets, *(each.children[0] for each in tree.find_data("parameter")))))
+    targets = (name for left_side in tree.find_data("targets") for name in left_side.children)
+    return set(map(spelling, (*targets, *(parameter.children[0] for parameter in tree.find_data("parameter")))))
 
 
 def _turns(items: Tree, hidden: Collection[str]) -> int:

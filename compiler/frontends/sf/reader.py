@@ -61,6 +61,7 @@ def _graph(file: Tree, path: Path, bindings: Bindings, weights: Mapping[str, Arr
         raise Fault(others[0], "a file holds one model; make the others blocks")
     name, inputs, outputs, body = model.children
     blocks = _by_name(_items(file, "block"))
+    # These are only for the refusal of a name that is declared twice: among a block's parameters, or as a block.
     for block in blocks.values():
         _by_name(block.children[1].children)
     _by_name(item for item in file.children if item.data in ("block", "imported"))
@@ -71,11 +72,11 @@ def _graph(file: Tree, path: Path, bindings: Bindings, weights: Mapping[str, Arr
     expansion = Expansion(blocks, models, weights, library, bindings.data_bound)
     scope = Scope(dict(_inputs(_by_name(inputs.children), _by_name(_items(file, "dim")), bindings, expansion)))
     expansion.run(body, scope)
-    results = {key: _output(each, scope, expansion) for key, each in _by_name(outputs.children).items()}
+    results = {key: _output(output, scope, expansion) for key, output in _by_name(outputs.children).items()}
     if not results:
         raise Fault(outputs, "a model needs at least one output")
     expansion.fill_constants()
-    metadata = {key: spelling(each.children[1]) for key, each in _by_name(_items(file, "metadata")).items()}
+    metadata = {key: spelling(line.children[1]) for key, line in _by_name(_items(file, "metadata")).items()}
     graph = expansion.builder.finish(results, spelling(name), metadata)
     symbols = {*graph.symbols, *computed_symbols(graph)}
     for key, line in _by_name(_items(file, "dim")).items():
@@ -118,7 +119,7 @@ def _inputs(
     inputs: Mapping[str, Tree], dims: Mapping[str, Tree], bindings: Bindings, expansion: Expansion
 ) -> dict[str, Value]:
     """Declare the inputs, settling each named dimension by `--shape`, else `--dim`, else its `dim` line."""
-    extents = {name: each.children[1].children[1:] for name, each in inputs.items()}
+    extents = {name: declaration.children[1].children[1:] for name, declaration in inputs.items()}
     shaped = {
         spelling(extent): size
         for name, shape in bindings.shapes.items()
@@ -140,15 +141,15 @@ def _inputs(
         formulas[f"({size})"] = size
         return f"({size})"
 
-    open_shapes = {name: list(map(declared, each)) for name, each in extents.items()}
+    open_shapes = {name: list(map(declared, shape)) for name, shape in extents.items()}
     named = {extent for shape in open_shapes.values() for extent in shape}
     # Names that are neither in an input nor on a `dim` line go through, for `bind` to refuse.
     passed = {name: size for name, size in given.items() if name in named or name not in dims}
     shapes = replace(bindings, dimensions=passed | formulas).bind(open_shapes)
     values = {}
-    for name, each in inputs.items():
-        with at(each.children[1]):
-            type = checked_type(TensorType(element_type(each.children[1]), shapes[name]))
+    for name, declaration in inputs.items():
+        with at(declaration.children[1]):
+            type = checked_type(TensorType(element_type(declaration.children[1]), shapes[name]))
         values[name] = expansion.builder.input(name, type)
     return values
 
@@ -167,6 +168,6 @@ def _default(line: Tree, expansion: Expansion) -> index.Dimension:
 def _output(output: Tree, scope: Scope, expansion: Expansion) -> Value:
     name, declared, source = output.children
     value = expansion.tensor(source or name, scope)
-    if declared is not None and (wanted := expansion.type(declared, Scope({}))) != value.type:
+    if declared is not None and (wanted := expansion.tensor_type(declared, Scope({}))) != value.type:
         raise Fault(declared, f"the output {spelling(name)!r} is {value.type}, not {wanted}")
     return value

@@ -138,7 +138,11 @@ def _unexpected(token: Token, accepted: set[str], opened: list[Token]) -> str:
         return f'{token.value!r} is a reserved word; as a name, write "{token}"'
     else:
         # Most words are also names, and any value can be carried on. Listing those hides the likely repair.
-        soft = {each for each in accepted if "NAME" in accepted and each.lower() in (*_TOP_LEVEL, "weight", "seeded")}
+        soft = {
+            terminal
+            for terminal in accepted
+            if "NAME" in accepted and terminal.lower() in (*_TOP_LEVEL, "weight", "seeded")
+        }
         noise = _INFIX | {"LSQB", "LPAR"} if "PLUS" in accepted else {"QUOTED", "CONSTANT"} if soft else set()
         wanted = " or ".join(sorted(set(map(word, accepted - soft - noise)) - {"'.shape'"}))
     found = _TOKEN_WORDS["_END"] if token == "\n" else repr(token.value[:40])
@@ -149,4 +153,4 @@ def _unexpected(token: Token, accepted: set[str], opened: list[Token]) -> str:
 
 
 def _printable(text: str) -> str:
-    return "".join(each if each.isprintable() else " " if each.isspace() else "?" for each in text)
+    return "".join(letter if letter.isprintable() else " " if letter.isspace() else "?" for letter in text)

@@ -65,7 +65,7 @@ def bounded(result: Any) -> Any:
 def calculate(symbol: str, left: Any, right: Any) -> Any:
     """Python's arithmetic, on numbers and bounded dimensions."""
     refusal = ValidationError(f"{symbol!r} does not apply to {describe(left)} and {describe(right)}")
-    if symbol not in _ARITHMETIC or not all(is_dimension(each) or isinstance(each, float) for each in (left, right)):
+    if symbol not in _ARITHMETIC or not all(is_dimension(side) or isinstance(side, float) for side in (left, right)):
         raise refusal
     if isinstance(left, index.Expression) or isinstance(right, index.Expression):
         if symbol in ("/", "**") or not (is_dimension(left) and is_dimension(right)):
@@ -73,7 +73,7 @@ def calculate(symbol: str, left: Any, right: Any) -> Any:
         if symbol in ("//", "%"):
             require(index.largest(right) > 0 and index.at_most(0, right), "a dimension's divisor must be positive")
     elif symbol == "**" and right > 64:
-        left = float(left)
+        left = float(left)  # It then overflows at once, where a whole number would fill the memory.
     try:
         result = _ARITHMETIC[symbol](left, right)
     except (ZeroDivisionError, OverflowError):
@@ -84,7 +84,7 @@ def calculate(symbol: str, left: Any, right: Any) -> Any:
 
 
 def _range(*bounds: Any) -> range:
-    require(1 <= len(bounds) <= 3 and all(type(each) is int for each in bounds), "range takes 1 to 3 whole numbers")
+    require(1 <= len(bounds) <= 3 and all(type(bound) is int for bound in bounds), "range takes 1 to 3 whole numbers")
     require(bounds[2:] != (0,), "a range's step cannot be 0")
     numbers = range(*bounds)
     require(not numbers[limits.OPERATORS :], f"a range is limited to {limits.OPERATORS:,} numbers")
@@ -119,12 +119,12 @@ def as_numbers(term: Term, shape: tuple[int, ...]) -> list[Any]:
     """A constant's values in row-major order, from one number, a flat list, or lists nested as its shape is."""
     items: list[Any] = [term]
     if isinstance(term, tuple | range):
-        nested = any(isinstance(each, tuple | range) for each in term)
+        nested = any(isinstance(item, tuple | range) for item in term)
         for extent in shape if nested else (math.prod(shape),):
             for item in items:
                 if not isinstance(item, tuple | range) or len(item) != extent:
                     raise UserError(f"expected a list of {extent}, but found {describe(item)}")
-            items = [each for item in items for each in item]
+            items = [part for item in items for part in item]
     for item in items:
         if not isinstance(item, int | float):
             raise UserError(f"a constant holds numbers, not {describe(item)}")

@@ -54,4 +54,5 @@ def fill_seeded(array: Array, name: str, seed: int = 0, scale: float = 1.0, mean
     for start in range(0, flat.size, _CHUNK):
         part = flat[start : start + _CHUNK]
         with np.errstate(over="ignore", invalid="ignore"):
-            part[:] = (bits.random_raw(part.size) >> 40).astype(np.float64) * (reach / (1 << 23)) + (mean - reach)
+            top_24_bits = bits.random_raw(part.size) >> 40
+            part[:] = top_24_bits.astype(np.float64) * (reach / (1 << 23)) + (mean - reach)
