@@ -1,6 +1,8 @@
 """Makes branches and loops from functions that append the nodes of their bodies."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -100,7 +102,7 @@ def loop(
     """The last carried values, and the rows stacked. With one turn there is no loop at all."""
     if count != 1:
         return conditional_loop(sizes, step, initial, scanned, count)
-    turn = step(Term.of(sizes.builder, 0, DType.I64), initial, [each.squeeze([0]) for each in scanned])
+    turn = step(Term.of(sizes.builder, 0, DType.I64), initial, [whole.squeeze([0]) for whole in scanned])
     return list(turn.carried), [row.reshape((1, *row.shape)) for row in turn.rows]
 
 
@@ -114,54 +116,75 @@ def conditional_loop(
     limit: Term | None = None,
 ) -> tuple[list[Term], list[Term]]:
     """As `loop`, but it ends early if `starts` or a turn's `goes_on` is false. `limit` is a count that is data."""
-    builder = sizes.builder
-    most = limits(count)[1] if count is not None else limits(sizes.element(limit))[1] if limit else float("inf")
-    deciding = [each.value for each in (limit, starts) if each and builder.depends_on_data(each.value)]
+    builder, most_turns = sizes.builder, _most_turns(sizes, count, limit)
+    deciding = [term.value for term in (limit, starts) if term and builder.depends_on_data(term.value)]
     true = Term.of(builder, True, DType.BOOL)
-    first_test = (starts or true).reshape(()) & (limit > 0) if limit else (starts or true).reshape(())
-    number = None if count is None else sizes.new("turn", 0, int(most) - 1 if most else 0)
+    first_test = (starts or true).reshape(())
+    first_test = first_test & (limit > 0) if limit else first_test
+    number = None if count is None else sizes.new("turn", 0, max(int(most_turns) - 1, 0))
     # Without a count, the number of turns has no bound, so it is carried as data.
-    extra = [] if number is not None else [Term.of(builder, 0, DType.I64)]
-    shapes = [term.shape for term in initial]
-    for _ in range(_MOST_ATTEMPTS):
+    counters = [Term.of(builder, 0, DType.I64)] if number is None else []
+
+    def attempt(shapes: Sequence[Shape]) -> _Attempt:
         types = [term.value.type.with_shape(shape) for term, shape in zip(initial, shapes, strict=True)]
-        carried = [_formal(sizes, "carried", type) for type in (*types, *(term.value.type for term in extra))]
+        carried = [_formal(sizes, "carried", type) for type in (*types, *(term.value.type for term in counters))]
         rows = [_formal(sizes, "row", term.value.type.with_shape(term.shape[1:])) for term in scanned]
         with sizes.body() as nodes:
             counter = carried[-1] if number is None else Term.of(builder, number, DType.I64)
             turn = step(counter, carried[: len(initial)], rows)
             test = (turn.goes_on or true).reshape(())
             test = test & (counter + 1 < limit) if limit else test
-            is_conditional = count is None or not all(_is_true(sizes, each) for each in (first_test, test))
-            results = [*[test] * is_conditional, *turn.carried, *(counter + 1 for _ in extra), *turn.rows]
-            tested = [_formal(sizes, "goes_on", CONDITION)] * is_conditional
-            body = _Body.of((term.value for term in (*tested, *carried, *rows)), nodes, results)
-        wider = _wider_shapes(sizes, initial, shapes, turn.carried, most, deciding)
-        if wider is None:
+            is_conditional = count is None or not (_is_true(sizes, first_test) and _is_true(sizes, test))
+            formals, results = [*carried, *rows], [*turn.carried, *(counter + 1 for _ in counters), *turn.rows]
+            if is_conditional:
+                formals, results = [_formal(sizes, "goes_on", CONDITION), *formals], [test, *results]
+            return _Attempt(_Body.of((term.value for term in formals), nodes, results), turn, is_conditional)
+
+    shapes = first_shapes = [term.shape for term in initial]
+    for _ in range(_MOST_ATTEMPTS):
+        body, turn, is_conditional = attempt(shapes)
+        wider = _wider_shapes(sizes, initial, shapes, turn.carried, most_turns, deciding)
+        if wider == shapes:
             break
         shapes = wider
     else:
         raise Unsupported("the shapes of its carried values follow no pattern")
+
     turns = None
     if is_conditional and turn.rows:
-        turns = sizes.new("turns", 0, sizes.bound(most, "the length of its stacked outputs", deciding))
-    operands = [*[first_test] * is_conditional, *initial, *extra]
+        turns = sizes.new("turns", 0, sizes.bound(most_turns, "the length of its stacked outputs", deciding))
+    tests = [first_test] if is_conditional else []
+    operands = [*tests, *initial, *counters]
     is_numbered = number is not None and any(not node.symbols.isdisjoint(index.symbols(number)) for node in body.nodes)
     operator = ops.Loop(
         body.graph(builder.unique("body"), body.captured),
-        len(operands),
-        len(scanned),
-        count,
-        is_conditional,
-        number if is_numbered else None,
-        turns,
-        tuple(term.shape for term in (*tested, *carried)) if shapes != [term.shape for term in initial] else (),
+        carried=len(operands),
+        scanned=len(scanned),
+        count=count,
+        conditional=is_conditional,
+        turn=number if is_numbered else None,
+        turns=turns,
+        shapes=() if shapes == first_shapes else tuple(formal.shape for formal in body.formals[: len(operands)]),
     )
     values = builder.add_all(operator, *(term.value for term in (*operands, *scanned)), *body.captured)
     for value in values:
         checked_type(value.type)
-    terms = [Term(builder, value) for value in values]
-    return terms[is_conditional:][: len(initial)], terms[len(operands) :]
+    results = [Term(builder, value) for value in values]
+    return results[len(tests) : len(tests) + len(initial)], results[len(operands) :]
+
+
+class _Attempt(NamedTuple):
+    """A loop's body, for one guess at the shapes of the carried values."""
+
+    body: _Body
+    turn: Turn
+    is_conditional: bool
+
+
+def _most_turns(sizes: Sizes, count: Dimension | None, limit: Term | None) -> float:
+    if count is not None:
+        return limits(count)[1]
+    return limits(sizes.element(limit))[1] if limit else math.inf
 
 
 def _formal(sizes: Sizes, name: str, type: TensorType) -> Term:
@@ -173,6 +196,16 @@ def _is_true(sizes: Sizes, condition: Term) -> bool:
     return is_number(element) and bool(element)
 
 
+class _Change(NamedTuple):
+    """Of one extent of a carried value."""
+
+    start: Dimension
+    """Before the loop."""
+    before: Dimension
+    """Before a turn, and then after it."""
+    after: Dimension
+
+
 def _wider_shapes(
     sizes: Sizes,
     initial: Sequence[Term],
@@ -180,27 +213,28 @@ def _wider_shapes(
     results: Sequence[Term],
     most_turns: float,
     deciding: Sequence[Value],
-) -> list[Shape] | None:
-    """Shapes with a symbol for each way in which an extent changes in a turn, or None if `shapes` have those."""
-    changes: dict[Hashable, Dimension] = {}
-    axes: list[list[tuple[Dimension, Dimension, Dimension]]] = []
+) -> list[Shape]:
+    """`shapes`, with a symbol for each way in which an extent changes in a turn."""
+    by_value: list[list[_Change]] = []
     for first, shape, result in zip(initial, shapes, results, strict=True):
         if (result.dtype, result.rank) != (first.dtype, first.rank):
             raise Unsupported(f"a carried value starts as {first.value.type}, but becomes {result.value.type}")
-        axes.append(list(zip(first.shape, shape, result.shape, strict=True)))
-    for start, now, then in (axis for each in axes for axis in each):
-        if (start, now, then) in changes or start == now == then:
-            continue
-        if now != start and now not in changes.values():
-            changes[start, now, then] = now
-            continue
-        (low, high), (least_growth, growth) = limits(start), limits(then - now)
-        reach = high + growth * most_turns if growth > 0 else high
-        # The first turn's growth is only a guess at the others'. Each turn checks.
-        if reach > LARGEST_INFERRED_BOUND:
-            reach = sizes.bound(reach, "the size of a value that it carries", deciding)
-        changes[start, now, then] = sizes.new(
-            "size", int(low) if least_growth >= 0 else 0, int(max(reach, high, (sizes.data_bound or 0) * (growth > 0)))
-        )
-    wider = [tuple(changes.get(axis, axis[1]) for axis in each) for each in axes]
-    return None if wider == list(shapes) else wider
+        by_value.append(list(map(_Change, first.shape, shape, result.shape)))
+    symbols: dict[_Change, Dimension] = {}
+    for change in itertools.chain(*by_value):
+        if change not in symbols and not change.start == change.before == change.after:
+            # A symbol from an earlier attempt stays, unless extents that shared it turn out to change differently.
+            is_kept = change.before != change.start and change.before not in symbols.values()
+            symbols[change] = change.before if is_kept else _symbol_for(sizes, change, most_turns, deciding)
+    return [tuple(symbols.get(change, change.before) for change in changes) for changes in by_value]
+
+
+def _symbol_for(sizes: Sizes, change: _Change, most_turns: float, deciding: Sequence[Value]) -> Dimension:
+    (low, high), (least_growth, growth) = limits(change.start), limits(change.after - change.before)
+    # The first turn's growth is only a guess at the others'. Each turn checks.
+    reach = high + growth * most_turns if growth > 0 else high
+    if reach > LARGEST_INFERRED_BOUND:
+        reach = sizes.bound(reach, "the size of a value that it carries", deciding)
+    if growth > 0:
+        reach = max(reach, sizes.data_bound or 0)
+    return sizes.new("size", int(low) if least_growth >= 0 else 0, int(max(reach, high)))

@@ -80,9 +80,13 @@ class Call:
     def refit(self, x: Term, shape: Iterable[Dimension]) -> Term:
         """`x`, which must have this shape. Where that cannot be proved, each run checks."""
         wanted = tuple(shape)
-        fitted = self.builder.refit(x.value, wanted)
+        fitted = self.try_refit(x, wanted)
         require(fitted.shape == wanted, f"an operand of {x.value.type} must have the shape {shape_text(wanted)}")
-        return Term(self.builder, fitted)
+        return fitted
+
+    def try_refit(self, x: Term, shape: Iterable[Dimension]) -> Term:
+        """As `refit`, but leaves `x` as it is if it can never have the shape, for the caller to say what is wrong."""
+        return Term(self.builder, self.builder.refit(x.value, tuple(shape)))
 
     def fixed(self, name: str, *, decides_shape: bool = True) -> Array | None:
         """An operand that must be known while compiling."""
@@ -109,7 +113,8 @@ class Call:
         """An attribute or an operand, as a flat list of numbers, dimensions and unknowns. Empty if it is absent."""
         operand = self.operand(name)
         if operand is None:
-            return () if self[name] is None else self[name] if isinstance(self[name], tuple) else (self[name],)
+            attribute = () if self[name] is None else self[name]
+            return attribute if isinstance(attribute, tuple) else (attribute,)
         count = operand.value.type.elements
         if not isinstance(count, int):
             raise Unsupported(f"the length of its {name!r} {NEEDS_FIXED_SIZES}")
@@ -142,7 +147,7 @@ class Call:
 
     def extents(self, name: str) -> tuple[Dimension, ...]:
         """As `dimensions`, for a shape. A formula may be negative, but only at sizes that the model cannot take."""
-        return tuple(each if isinstance(each, int) else index.maximum(each, 0) for each in self.dimensions(name))
+        return tuple(size if isinstance(size, int) else index.maximum(size, 0) for size in self.dimensions(name))
 
     def integers(self, name: str) -> tuple[int, ...]:
         return self._whole(name, self.numbers(name))

@@ -126,7 +126,7 @@ def _corner(operator: Operator, dtypes: Sequence[DType], result: DType, operands
 
 def _evaluated(operator: Operator, dtypes: Sequence[DType], operands: Sequence[Any]) -> Array:
     with np.errstate(all="ignore"):
-        arrays = [np.asarray(each).astype(dtype.numpy) for each, dtype in zip(operands, dtypes, strict=True)]
+        arrays = [np.asarray(operand).astype(dtype.numpy) for operand, dtype in zip(operands, dtypes, strict=True)]
     return evaluate(operator, arrays)[0]
 
 
@@ -135,31 +135,37 @@ def _keeps(source: DType, target: DType) -> bool:
 
 
 def _by_table(operator: Operator, dtypes: Sequence[DType], operands: Sequence[Element]) -> Element | None:
-    varying = [each for each in operands if not is_number(each)]
-    arguments = {each.argument if isinstance(each, Unknown) else fitting.argument_of(each) for each in varying}
+    varying = [operand for operand in operands if not is_number(operand)]
+    arguments = {
+        operand.argument if isinstance(operand, Unknown) else fitting.argument_of(operand) for operand in varying
+    }
     argument = arguments.pop()
     if arguments or argument is None:
         return None
-    tables = [
-        each if is_number(each) else each.table if isinstance(each, Unknown) else fitting.table_of(each)
-        for each in operands
-    ]
+    tables = [operand if is_number(operand) else _table_of(operand) for operand in operands]
     if any(table is None for table in tables):
         return None
     table = _evaluated(operator, dtypes, tables)
     if (table == table[0]).all():
         return table[0].item()
     formula = None if table.dtype == bool else fitting.fitted(argument, table.astype(np.float64))
-    finite = table[table == table]
-    if formula is not None or not finite.size:
+    not_nan = table[table == table]
+    if formula is not None or not not_nan.size:
         return formula
-    return Unknown(finite.min().item(), finite.max().item(), argument, table)
+    return Unknown(not_nan.min().item(), not_nan.max().item(), argument, table)
+
+
+def _table_of(element: Unknown | index.Expression) -> Array | None:
+    return element.table if isinstance(element, Unknown) else fitting.table_of(element)
 
 
 def _by_algebra(operator: Operator, dtypes: Sequence[DType], operands: Sequence[Element]) -> Element | None:
-    if any(isinstance(each, Unknown) or (isinstance(each, float) and not each.is_integer()) for each in operands):
+    if any(
+        isinstance(operand, Unknown) or (isinstance(operand, float) and not operand.is_integer())
+        for operand in operands
+    ):
         return None
-    whole = [each if isinstance(each, index.Expression) else int(each) for each in operands]
+    whole = [operand if isinstance(operand, index.Expression) else int(operand) for operand in operands]
     if type(operator) in _EXACT_IN_INTEGERS:
         return _EXACT_IN_INTEGERS[type(operator)](*whole)
     return _unary(operator, *whole) if len(whole) == 1 else _binary(operator, dtypes[0], *whole[:2])

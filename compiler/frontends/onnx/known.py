@@ -30,6 +30,9 @@ from .recording import Recorder
 from .refusals import Unsupported
 
 _LARGEST_SYMBOLIC = 1024
+"""Of a larger tensor that is not all numbers, only the limits are kept."""
+_COUNTED_IN_ANY_TYPE = 100
+"""A sum's limits are a product in its own element type, which must hold the number of terms."""
 _MOST_TOLD_APART = 64
 """In a tensor of no more elements, each unknown one is an object of its own, and can be followed to its uses."""
 _ELEMENTWISE = (Elementwise, ops.Clamp, ops.Relu)
@@ -93,29 +96,29 @@ class Evaluator:
         held: Description = self._known[value]
         if isinstance(held, Unknown) or held.dtype != object:
             return held
-        learnt = [self._known.get(each, each) if isinstance(each, Unknown) else each for each in held.flat]
+        learnt = [self._known.get(item, item) if isinstance(item, Unknown) else item for item in held.flat]
         return np.array(learnt, object).reshape(held.shape)
 
     def _steps_to(self, wanted: Value) -> list[Node]:
-        steps: dict[Node, int] = {}
+        steps: set[Node] = set()
         pending = [wanted]
         while pending:
             value = pending.pop()
-            number, node = self._builder.producers.get(value, (0, None))
+            node = self._builder.producers.get(value)
             if node is None or node in steps or value in self._known or isinstance(node.operator, Control):
                 continue
             if isinstance(node.operator, _FOLLOWED_THROUGH_DATA) or not self._builder.depends_on_data(value):
-                steps[node] = number
+                steps.add(node)
                 pending += node.inputs
-        return sorted(steps, key=steps.__getitem__)
+        return sorted(steps, key=self._builder.order.__getitem__)
 
     def _evaluate(self, node: Node, operands: Sequence[Description]) -> Sequence[Description]:
         counts = [value.type.elements for value in node.outputs]
         is_fixed = all(isinstance(extent, int) for value in node.outputs for extent in value.shape)
-        arrays = [each for each in operands if not isinstance(each, Unknown)]
+        arrays = [operand for operand in operands if not isinstance(operand, Unknown)]
         if is_fixed and len(arrays) == len(operands):
             most = max(map(index.largest, counts))
-            if most <= LARGEST_FOLD and not node.is_symbolic and all(each.dtype != object for each in arrays):
+            if most <= LARGEST_FOLD and not node.is_symbolic and all(array.dtype != object for array in arrays):
                 return evaluate(node.operator, arrays)
             if most <= _LARGEST_SYMBOLIC and (result := self._by_element(node, arrays)) is not None:
                 return [_narrowed(np.asarray(result, object), node.output.dtype)]
@@ -125,9 +128,9 @@ class Evaluator:
         operator, dtypes = node.operator, tuple(value.dtype for value in node.inputs)
         if isinstance(operator, ops.Extent):
             return operator.of
-        if node.is_symbolic or any(each.size > _LARGEST_SYMBOLIC for each in operands):
+        if node.is_symbolic or any(array.size > _LARGEST_SYMBOLIC for array in operands):
             return None
-        objects = [each.astype(object) for each in operands]
+        objects = [array.astype(object) for array in operands]
         match operator:
             case Lookup():
                 return operator.evaluate(objects[0], operands[1]) if operands[1].dtype != object else None
@@ -165,7 +168,7 @@ def _by_limits(node: Node, result: Value, operands: Sequence[Description]) -> Un
         return Unknown(0, max(index.largest(operator.count) - 1, 0))
     if not isinstance(operator, _FOLLOWED_THROUGH_DATA):
         return Unknown.of(result.dtype)
-    given = [any_element(each) or Unknown(0, 0) for each in operands]
+    given = [any_element(operand) or Unknown(0, 0) for operand in operands]
     match operator:
         case Lookup():
             sources: list[Element] = [given[0]]
@@ -179,7 +182,7 @@ def _by_limits(node: Node, result: Value, operands: Sequence[Description]) -> Un
             axes = operator.axes if isinstance(operator, ops.Reduce) else [operator.axis]
             fewest, most = index.bounds(index.product(node.inputs[0].shape[axis] for axis in set(axes)))
             terms = Unknown(max(fewest, 0) if isinstance(operator, ops.Reduce) else 1, most)
-            is_exact = most <= 100 or result.dtype.size >= 4
+            is_exact = most <= _COUNTED_IN_ANY_TYPE or result.dtype.size >= 4
             sources = [
                 elements.by_limits(ops.Mul(), dtypes * 2, [*given, terms]) if is_exact else Unknown.of(result.dtype)
             ]

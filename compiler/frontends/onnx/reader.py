@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
@@ -57,8 +58,19 @@ def read_onnx(
 
 def model_inputs(graph: GraphProto) -> list[onnx.ValueInfoProto]:
     """The inputs that a caller gives. Older exporters list the weights among them too."""
-    weights = {each.name for each in graph.initializer} | {each.values.name for each in graph.sparse_initializer}
-    return [each for each in graph.input if each.name not in weights]
+    weights = dict(_weights(graph))
+    return [declared for declared in graph.input if declared.name not in weights]
+
+
+def _weights(graph: GraphProto) -> Iterator[tuple[str, onnx.TensorProto | onnx.SparseTensorProto]]:
+    yield from ((weight.name, weight) for weight in graph.initializer)
+    yield from ((weight.values.name, weight) for weight in graph.sparse_initializer)
+
+
+@dataclass(frozen=True)
+class _Owner:
+    operator: str
+    node: str
 
 
 @dataclass(frozen=True)
@@ -73,8 +85,8 @@ class Scope:
     """The optional inputs that the call left out."""
     prefix: str = ""
     depth: int = 0
-    owner: tuple[str, str] | None = None
-    """Within a standard operator's body, that operator and its node: the user wrote nothing smaller."""
+    owner: _Owner | None = None
+    """Set within a standard operator's body, since the user wrote nothing smaller than that operator."""
 
 
 class _BodyFailed(Exception):
@@ -87,7 +99,10 @@ class Reader:
     ) -> None:
         self.model, self.path, self.bindings = model, path, bindings
         self.vendor_operators = {(known.domain, known.name): known for known in (*VENDOR_OPERATORS, *vendor_operators)}
-        self.functions = {(schemas.domain_of(each.domain), each.name, each.overload): each for each in model.functions}
+        self.functions = {
+            (schemas.domain_of(function.domain), function.name, function.overload): function
+            for function in model.functions
+        }
         self.builder = Recorder()
         self.sizes = Sizes(self.builder, Evaluator(self.builder), bindings.data_bound)
         self.tensor_names: dict[Value, str] = {}
@@ -131,8 +146,11 @@ class Reader:
     def _output_names(self) -> list[str]:
         graph = self.model.graph
         if not self.bindings.outputs:
-            return [each.name for each in graph.output]
-        names = (*(each.name for each in graph.input), *(name for node in graph.node for name in node.output if name))
+            return [output.name for output in graph.output]
+        names = (
+            *(declared.name for declared in graph.input),
+            *(name for node in graph.node for name in node.output if name),
+        )
         tensors = {text(name): name for name in names}
         return [tensors[name] for name in self.bindings.chosen_outputs(tensors)]
 
@@ -148,19 +166,18 @@ class Reader:
         except Unsupported as refusal:
             self.refusals.append(Refusal(what, f"{kind} {name!r}", str(refusal), refusal.deciding_inputs))
         except UserError as error:
-            self.errors.append(
-                f"{kind} {name!r}{f' ({what})' if kind == 'node' and what.isprintable() else ''}: {error}"
-            )
+            operator = f" ({what})" if kind == "node" and what.isprintable() else ""
+            self.errors.append(f"{kind} {name!r}{operator}: {error}")
 
     def _inputs(self, outputs: Sequence[str]) -> dict[str, Held | None]:
-        bindings, inputs = self.bindings, {text(each.name): each for each in model_inputs(self.model.graph)}
+        bindings, inputs = self.bindings, {text(declared.name): declared for declared in model_inputs(self.model.graph)}
         unused: set[str] = set()
         if bindings.outputs:
             needed = structure.needed_tensors(self.model.graph.node, outputs)
-            unused = {name for name, each in inputs.items() if each.name not in needed}
+            unused = {name for name, declared in inputs.items() if declared.name not in needed}
         try:
             declared_shapes = {
-                name: _declared_shape(each.type, name in bindings.shapes) for name, each in inputs.items()
+                name: _declared_shape(declared.type, name in bindings.shapes) for name, declared in inputs.items()
             }
             shapes = bindings.bind(declared_shapes, unused)
             if not bindings.is_part:
@@ -169,7 +186,7 @@ class Reader:
             # That the model cannot be compiled at all, if so, is worth hearing first.
             self.errors.append(str(error))
             shapes = {}
-        tensors: dict[str, Held | None] = {each.name: None for each in inputs.values()}
+        tensors: dict[str, Held | None] = {declared.name: None for declared in inputs.values()}
         for name, declared in inputs.items():
             type = None
             with self._blaming("Input", "input", name):
@@ -184,10 +201,9 @@ class Reader:
         return tensors
 
     def _graph(self, graph: GraphProto, scope: Scope, outputs: Sequence[str] | None = None) -> Results:
-        dense, sparse = graph.initializer, graph.sparse_initializer
-        outputs = [each.name for each in graph.output] if outputs is None else outputs
+        outputs = [output.name for output in graph.output] if outputs is None else outputs
         needed = structure.needed_tensors(graph.node, outputs)
-        for name, stored in (*((each.name, each) for each in dense), *((each.values.name, each) for each in sparse)):
+        for name, stored in _weights(graph):
             if name not in needed:
                 continue
             scope.tensors[name] = None
@@ -207,7 +223,7 @@ class Reader:
                 continue
             what = f"{domain}.{text(node.op_type)}" if domain else text(node.op_type)
             results: Results = ()
-            blamed = f"{scope.owner[0]}, which needs {what}" if scope.owner else what
+            blamed = f"{scope.owner.operator}, which needs {what}" if scope.owner else what
             with self._blaming(blamed, "node", names[position]), self.builder.origin(names[position]):
                 wanted = [bool(name) and name in needed for name in node.output]
                 results = self._node(node, names[position], scope, wanted)
@@ -225,7 +241,7 @@ class Reader:
     def _name_nodes(self, nodes: Sequence[NodeProto], scope: Scope) -> list[str]:
         """Each node's own name if it has one that is free, or else its operator and position."""
         if scope.owner:
-            return [scope.owner[1]] * len(nodes)
+            return [scope.owner.node] * len(nodes)
         unique = self.node_names.unique
         given = [unique(scope.prefix + text(node.name)) if node.name else None for node in nodes]
         return [name or unique(f"{scope.prefix}{text(nodes[at].op_type)}_{at}") for at, name in enumerate(given)]
@@ -233,38 +249,36 @@ class Reader:
     def _node(self, node: NodeProto, name: str, scope: Scope, wanted: Sequence[bool]) -> Results:
         function = self.functions.get(structure.callee_key(node))
         attributes = _attributes(node, scope)
-        given = [each in scope.tensors and each != "" for each in node.input]
-        values = [scope.tensors.get(each) if each else None for each in node.input]
-        for each, is_given in zip(node.input, given, strict=True):
-            require(is_given or not each or each in scope.omitted, f"reads {text(each)!r}, which nothing defines")
+        given = [tensor != "" and tensor in scope.tensors for tensor in node.input]
+        values = [scope.tensors.get(tensor) if tensor else None for tensor in node.input]
+        for tensor, is_given in zip(node.input, given, strict=True):
+            require(is_given or not tensor or tensor in scope.omitted, f"reads {text(tensor)!r}, which nothing defines")
+        is_known = all(value or not is_given for is_given, value in zip(given, values, strict=True))
         if function:
             operands = {position: values[position] for position, is_given in enumerate(given) if is_given}
             return self._call(function, node, attributes, operands, replace(scope, prefix=f"{name}/"))
         if vendor := self.vendor_operators.get((schemas.domain_of(node.domain), text(node.op_type))):
             vendor.check_inputs(given)
-            is_known = all(value or not is_given for is_given, value in zip(given, values, strict=True))
             return self._vendor_node(node, vendor, attributes, _tensors(values), scope, wanted) if is_known else ()
         schema = self._schema(node, name, scope)
         schemas.check_node(node, schema, attributes, given)
         attributes = schemas.defaults_of(schema) | attributes
-        if any(is_given and value is None for is_given, value in zip(given, values, strict=True)):
+        if not is_known:
             # A branch may be one that is never taken, so it alone is no ground to refuse the model.
             self._survey(structure.subgraphs(node) if self.refusals or node.op_type != "If" else (), name, scope)
             return ()
         if node.op_type == "Identity":
             return values
         if node.op_type not in schemas.TRANSLATED:
-            inner = replace(scope, owner=scope.owner or (node.op_type, name))
+            inner = replace(scope, owner=scope.owner or _Owner(node.op_type, name))
             return self._expand(node, schema, attributes, _tensors(values), inner)
         call = Call(
             self.sizes,
             schema.since_version,
-            _tensors(values)
-            if node.op_type in TRANSLATIONS
-            else [each if isinstance(each, Value) else None for each in values],
+            _tensors(values) if node.op_type in TRANSLATIONS else _without_sequences(values),
             {formal.name: position for position, formal in enumerate(schema.inputs)},
-            {key: schemas.attribute_value(attribute, self.path) for key, attribute in attributes.items()},
-            wanted if node.op_type in _SKIP_UNUSED_OUTPUTS else [bool(each) for each in node.output],
+            self._attribute_values(attributes),
+            wanted if node.op_type in _SKIP_UNUSED_OUTPUTS else list(map(bool, node.output)),
             self.bindings.keeps_state,
         )
         if node.op_type in control.TRANSLATIONS:
@@ -276,7 +290,7 @@ class Reader:
     def _body(
         self, node: NodeProto, name: str, call: Call, scope: Scope, graph: GraphProto, inputs: Sequence[Held]
     ) -> Sequence[Held]:
-        formals = [each.name for each in model_inputs(graph)]
+        formals = [declared.name for declared in model_inputs(graph)]
         require(len(formals) == len(inputs), f"its body takes {len(formals)} inputs, not {len(inputs)}")
         tensors = scope.tensors.new_child(dict(zip(formals, inputs, strict=True)))
         prefix = scope.prefix if node.op_type == "If" else f"{name}/"
@@ -297,15 +311,17 @@ class Reader:
         scope: Scope,
         wanted: Sequence[bool],
     ) -> Results:
-        given = {key: schemas.attribute_value(attribute, self.path) for key, attribute in attributes.items()}
         version = scope.opsets.get(vendor.domain, 1)
-        settings = vendor.with_defaults(given)
+        settings = vendor.with_defaults(self._attribute_values(attributes))
         call = Call(self.sizes, version, values, vendor.positions, settings, wanted, self.bindings.keeps_state)
         results = _translate(vendor.translate, call)
         for position, is_wanted in enumerate(wanted):
             if is_wanted and not (position < len(results) and results[position]):
                 raise Unsupported(f"its output {position} is not supported")
         return results
+
+    def _attribute_values(self, attributes: Mapping[str, AttributeProto]) -> dict[str, Any]:
+        return {name: schemas.attribute_value(attribute, self.path) for name, attribute in attributes.items()}
 
     def _schema(self, node: NodeProto, name: str, scope: Scope) -> schemas.Schema:
         try:
@@ -317,7 +333,7 @@ class Reader:
     def _survey(self, graphs: Sequence[GraphProto], name: str, scope: Scope) -> None:
         """List what is unsupported inside bodies that cannot be entered."""
         for graph in graphs:
-            unknown = dict.fromkeys((*scope.tensors, *(each.name for each in graph.input)))
+            unknown = dict.fromkeys((*scope.tensors, *(declared.name for declared in graph.input)))
             with suppress(UserError), self.sizes.body():
                 self._graph(graph, replace(scope, tensors=ChainMap(unknown), prefix=f"{name}/", depth=scope.depth + 1))
 
@@ -338,9 +354,9 @@ class Reader:
         first = next(iter(dtypes.values()), None)
 
         def narrowed(result: Value, dtype: DType | None) -> Value:
-            return (
-                Term(self.builder, result).cast(dtype).value if dtype and dtype.arithmetic == result.dtype else result
-            )
+            if dtype is None or dtype.arithmetic != result.dtype:
+                return result
+            return Term(self.builder, result).cast(dtype).value
 
         pairs = zip(_tensors(results), schema.outputs, strict=False)
         return [result and narrowed(result, dtypes.get(formal.type_str, first)) for result, formal in pairs]
@@ -361,7 +377,7 @@ class Reader:
             tensors=ChainMap(tensors),
             omitted=frozenset(function.input) - tensors.keys(),
             opsets={**outer.opsets, **schemas.opsets_of(function.opset_import)},
-            arguments={**{text(each.name): each for each in function.attribute_proto}, **attributes},
+            arguments={**{text(default.name): default for default in function.attribute_proto}, **attributes},
             depth=outer.depth + 1,
         )
         results = self._nodes(function.node, function.output, scope)
@@ -371,8 +387,12 @@ class Reader:
 
 
 def _tensors(held: Results) -> list[Value | None]:
-    require(all(each is None or isinstance(each, Value) for each in held), "takes tensors, not sequences")
-    return [each if isinstance(each, Value) else None for each in held]
+    require(all(item is None or isinstance(item, Value) for item in held), "takes tensors, not sequences")
+    return _without_sequences(held)
+
+
+def _without_sequences(held: Results) -> list[Value | None]:
+    return [item if isinstance(item, Value) else None for item in held]
 
 
 def _translate(translation: Translation, call: Call) -> Results:
@@ -386,8 +406,8 @@ def _translate(translation: Translation, call: Call) -> Results:
 def _attributes(node: NodeProto, scope: Scope) -> dict[str, AttributeProto]:
     """A node's attributes, with those that refer to its function's taken from the call."""
     found = {
-        text(each.name): scope.arguments.get(each.ref_attr_name) if each.ref_attr_name else each
-        for each in node.attribute
+        text(attribute.name): scope.arguments.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
+        for attribute in node.attribute
     }
     return {name: attribute for name, attribute in found.items() if attribute is not None}
 
@@ -400,4 +420,6 @@ def _declared_shape(type: onnx.TypeProto, is_given: bool) -> Declared:
             return dimension.dim_value if dimension.dim_value >= (1 if is_given else 0) else None
         return None if dimension.dim_param in ("", "?", "-1", "None") else text(dimension.dim_param)
 
-    return [extent(each) for each in type.tensor_type.shape.dim] if type.tensor_type.HasField("shape") else None
+    return (
+        [extent(dimension) for dimension in type.tensor_type.shape.dim] if type.tensor_type.HasField("shape") else None
+    )

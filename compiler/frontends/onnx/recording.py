@@ -4,7 +4,6 @@ With ranges, two extents that are equal in every valid run may be spelled differ
 Such an operand is refitted, and each run then checks.
 """
 
-import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -22,19 +21,20 @@ from sketchfuse.ir.types import Shape
 class Recorder(Builder):
     def __init__(self) -> None:
         super().__init__()
-        self.producers: dict[Value, tuple[int, Node]] = {}
-        """With each node's place in the order in which they were added."""
+        self.producers: dict[Value, Node] = {}
+        self.order: dict[Node, int] = {}
+        """Numbers the nodes as they are added, those of bodies too."""
         self._data: dict[Value, frozenset[Value]] = {}
-        self._numbers = itertools.count()
+        """For each result, the inputs and the results of control operators that it depends on."""
 
     def add_all(self, operator: Operator, *inputs: Value, names: Sequence[str] = ()) -> tuple[Value, ...]:
-        if not all(isinstance(extent, int) for value in inputs for extent in value.shape) or isinstance(
-            operator, ops.Reshape | ops.Broadcast
-        ):
+        is_fixed = all(isinstance(extent, int) for value in inputs for extent in value.shape)
+        if not is_fixed or isinstance(operator, ops.Reshape | ops.Broadcast):
             inputs = tuple(self._agreeing(operator, list(inputs)))
         outputs = super().add_all(operator, *inputs, names=names)
         data = frozenset(outputs if isinstance(operator, Control) else ()).union(*map(self._data_behind, inputs))
-        self.producers |= dict.fromkeys(outputs, (next(self._numbers), self.nodes[-1]))
+        self.producers |= dict.fromkeys(outputs, self.nodes[-1])
+        self.order[self.nodes[-1]] = len(self.order)
         self._data |= dict.fromkeys(outputs, data)
         return outputs
 
@@ -43,7 +43,7 @@ class Recorder(Builder):
 
     def inputs_behind(self, value: Value) -> list[str]:
         """The names of the model's inputs on whose data the value depends."""
-        return sorted(each.name for each in self._data_behind(value).intersection(self.inputs))
+        return sorted(source.name for source in self._data_behind(value).intersection(self.inputs))
 
     @contextmanager
     def aside(self) -> Iterator[list[Node]]:
@@ -55,7 +55,7 @@ class Recorder(Builder):
             self.nodes = outer
 
     def refit(self, value: Value, shape: Shape) -> Value:
-        """As it is where that cannot be, so that the operator which needs the shape says what is wrong."""
+        """Unchanged if it can never have that shape, so that the operator which needs the shape says what is wrong."""
         is_possible = len(shape) == value.rank and all(map(may_be_equal, shape, value.shape))
         return self.add(ops.Refit(tuple(shape)), value) if is_possible and tuple(shape) != value.shape else value
 
@@ -100,7 +100,7 @@ class Recorder(Builder):
     def _with_elements_of(self, x: Value, shape: Shape) -> Value:
         """The axes that differ are merged into one, which is taken to hold what those of `shape` do."""
         old, new = list(x.shape), list(shape)
-        if new.count(-1) == 1 and (others := index.product(each for each in new if each != -1)) != 0:
+        if new.count(-1) == 1 and (others := index.product(extent for extent in new if extent != -1)) != 0:
             new[new.index(-1)] = x.type.elements // others
         if -1 in new or index.product(new) == x.type.elements or not index.symbols(*old, *new):
             return x

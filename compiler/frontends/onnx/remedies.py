@@ -25,9 +25,9 @@ def errors(messages: Sequence[str]) -> list[str]:
 
 def constants(deciding: Sequence[str], inputs: Sequence[Value]) -> list[str]:
     settings = [
-        each for each in inputs if each.name in deciding and index.largest(each.type.elements) <= _LARGEST_SETTING
+        value for value in inputs if value.name in deciding and index.largest(value.type.elements) <= _LARGEST_SETTING
     ]
-    options = " ".join(f"--constant {shell_word(f'{each.name}=VALUE')}" for each in settings[:_MOST_LISTED])
+    options = " ".join(f"--constant {shell_word(f'{value.name}=VALUE')}" for value in settings[:_MOST_LISTED])
     return [f"an input that is the same in every run can be fixed: {options}"] if settings else []
 
 

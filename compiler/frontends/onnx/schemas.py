@@ -34,7 +34,7 @@ def domain_of(name: str) -> str:
 
 
 def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    return {domain_of(each.domain): each.version for each in imports}
+    return {domain_of(opset.domain): opset.version for opset in imports}
 
 
 def is_too_old(name: str, opset: int) -> bool:
@@ -96,7 +96,7 @@ def check_node(
 
 
 def defaults_of(schema: Schema) -> dict[str, AttributeProto]:
-    return {name: each.default_value for name, each in schema.attributes.items() if each.default_value.type}
+    return {name: formal.default_value for name, formal in schema.attributes.items() if formal.default_value.type}
 
 
 def attribute_value(attribute: AttributeProto, model_path: Path | None) -> Any:
@@ -104,7 +104,7 @@ def attribute_value(attribute: AttributeProto, model_path: Path | None) -> Any:
     if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
         return read_tensor(value, model_path)
     if isinstance(value, list):
-        return tuple(text(each) if isinstance(each, bytes) else each for each in value)
+        return tuple(text(item) if isinstance(item, bytes) else item for item in value)
     return text(value) if isinstance(value, bytes) else value
 
 
@@ -117,7 +117,7 @@ def function_body(
 ) -> FunctionProto:
     """The body that the onnx library gives an operator."""
     versions = schema.function_opset_versions or schema.context_dependent_function_opset_versions
-    version = max((each for each in versions if each <= opset), default=min(versions))
+    version = max((known for known in versions if known <= opset), default=min(versions))
     if schema.function_opset_versions:
         return _parse(schema.get_function_with_opset_version(version))
     inputs = [f"input{position}" if value else "" for position, value in enumerate(values)]

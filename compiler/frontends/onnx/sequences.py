@@ -10,6 +10,7 @@ from sketchfuse.ir.graph import Value
 from sketchfuse.ir.ops.composites.terms import Term
 from sketchfuse.ir.types import DType, normalise_axis
 
+from ..shaping import joined, stacked
 from .call import Call
 from .known import NEEDS_FIXED_SIZES
 from .limits import LONGEST_SEQUENCE
@@ -76,8 +77,7 @@ def _joined(call: Call, tensors: Sequence[Value], axis: int, is_new: bool) -> Te
     require(tensors, "the sequence is empty")
     terms = [Term(call.builder, tensor) for tensor in tensors]
     axis = normalise_axis(axis, terms[0].rank + is_new)
-    first, *others = (term.reshape((*term.shape[:axis], *[1] * is_new, *term.shape[axis:])) for term in terms)
-    return first.apply(ops.Concat(axis), *others) if others else first
+    return stacked(terms, axis) if is_new else joined(terms, axis)
 
 
 def _split(call: Call, operands: Sequence[Held | None]) -> Held:
@@ -85,18 +85,18 @@ def _split(call: Call, operands: Sequence[Held | None]) -> Held:
     axis = normalise_axis(call["axis"], x.rank)
     if given and given.rank:
         return _listed([part.value for part in split(call, x, axis, call.dimensions("split"))])
-    (each,), extent = call.dimensions("split") or (1,), x.shape[axis]
-    require(index.at_most(1, each), "the parts cannot be empty")
-    count = index.ceiling_divide(extent, each)
+    (size,), extent = call.dimensions("split") or (1,), x.shape[axis]
+    require(index.at_most(1, size), "the parts cannot be empty")
+    count = index.ceiling_divide(extent, size)
     if not isinstance(count, int):
         raise Unsupported(f"the length of its sequence {NEEDS_FIXED_SIZES}")
     require(count <= LONGEST_SEQUENCE, f"a sequence may hold {LONGEST_SEQUENCE} tensors at most")
-    parts = split(call, x, axis, [index.minimum(each, extent - at * each) for at in range(count)])
+    parts = split(call, x, axis, [index.minimum(size, extent - at * size) for at in range(count)])
     return _listed([(part if given or call["keepdims"] else part.squeeze([axis])).value for part in parts])
 
 
 def _is_present(operands: Sequence[Held | None]) -> bool:
-    return any(isinstance(each, Value | Listed) for each in operands)
+    return any(isinstance(operand, Value | Listed) for operand in operands)
 
 
 def _element(call: Call, operands: Sequence[Held | None]) -> Held:

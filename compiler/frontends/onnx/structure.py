@@ -35,7 +35,7 @@ def check_expansion(graph: GraphProto, functions: Mapping[FunctionKey, FunctionP
             key = callee_key(node)
             if key in functions and (key, depth) not in sizes:
                 sizes[key, depth] = count(functions[key].node, depth + 1)
-            total += sizes.get((key, depth), 0) + sum(count(each.node, depth + 1) for each in subgraphs(node))
+            total += sizes.get((key, depth), 0) + sum(count(body.node, depth + 1) for body in subgraphs(node))
         return total
 
     check_node_count(count(graph.node, 0))
@@ -59,7 +59,7 @@ def running_order(nodes: Sequence[NodeProto]) -> Sequence[int]:
     """The nodes' positions, producers first. ONNX demands that order, but tools that edit graphs often break it."""
     producers = {name: position for position, node in enumerate(nodes) for name in node.output if name}
     needs = [{producers[name] for name in _reads(node) if name in producers} for node in nodes]
-    if all(need < position for position, each in enumerate(needs) for need in each):
+    if all(need < position for position, earlier in enumerate(needs) for need in earlier):
         return range(len(nodes))
     try:
         return list(graphlib.TopologicalSorter(dict(enumerate(needs))).static_order())
@@ -80,7 +80,7 @@ def needed_tensors(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> set[st
 def _reads(node: NodeProto) -> Iterator[str]:
     yield from node.input
     for graph in subgraphs(node):
-        local = {name for inner in graph.node for name in inner.output} | {each.name for each in graph.input}
-        local |= {each.name for each in graph.initializer}
-        names = (*(name for inner in graph.node for name in _reads(inner)), *(each.name for each in graph.output))
+        local = {name for inner in graph.node for name in inner.output} | {formal.name for formal in graph.input}
+        local |= {weight.name for weight in graph.initializer}
+        names = (*(name for inner in graph.node for name in _reads(inner)), *(output.name for output in graph.output))
         yield from (name for name in names if name not in local)

@@ -54,9 +54,11 @@ def _aligned_to_the_end(model: onnx.ModelProto) -> onnx.ModelProto:
     """
     graph = onnx.shape_inference.infer_shapes(model).graph
     shaped = (
-        each for each in (*graph.input, *graph.value_info, *graph.output) if each.type.tensor_type.HasField("shape")
+        tensor
+        for tensor in (*graph.input, *graph.value_info, *graph.output)
+        if tensor.type.tensor_type.HasField("shape")
     )
-    ranks = {each.name: len(each.type.tensor_type.shape.dim) for each in shaped}
+    ranks = {tensor.name: len(tensor.type.tensor_type.shape.dim) for tensor in shaped}
     for position, node in reversed(list(enumerate(model.graph.node))):
         settings = {attribute.name: attribute for attribute in node.attribute}
         has_axis = {"broadcast", "axis"} <= settings.keys()

@@ -43,3 +43,8 @@ class VendorOperator:
             if name in given and default is not None:
                 require(isinstance(given[name], kind), f"attribute {name!r} must be of type {kind.__name__}")
         return {**self.attributes, **given}
+
+
+def microsoft_operator(name: str, translate: Translation, inputs: str, **attributes: object) -> VendorOperator:
+    """`inputs` has spaces between the names."""
+    return VendorOperator("com.microsoft", name, translate, inputs.split(), attributes)

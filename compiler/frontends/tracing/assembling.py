@@ -13,9 +13,9 @@ from sketchfuse.ir.ops.components.index_maps import replace_at
 from sketchfuse.ir.ops.composites.terms import Term
 from sketchfuse.ir.types import DType, static
 
+from ..shaping import flat, joined, padded
 from .arrays import Trace, Traced
-from .memory import joined
-from .operands import as_traced, axes_of, axis_of, extent_of, flat, listed, promoted, shape_of
+from .operands import as_traced, axes_of, axis_of, extent_of, listed, promoted, shape_of, with_axis
 from .views import along, at_least, expand_dims, moveaxis
 
 
@@ -50,7 +50,7 @@ def tile(trace: Trace, A: Any, reps: Any) -> Term:
 
 def repeat(trace: Trace, a: Any, repeats: Any, axis: Any = None) -> Term:
     x, counts = trace.term(a), shape_of(repeats)
-    x, axis = (flat(x), 0) if axis is None else (x, axis_of(axis, x.rank))
+    x, axis = with_axis(x, axis)
     if len(counts) == 1:
         return x.repeat(axis, counts[0])
     (extent,) = static([x.shape[axis]], "an axis with a count for each element")
@@ -70,9 +70,7 @@ def roll(trace: Trace, a: Any, shift: Any, axis: Any = None) -> Term:
         # A padding that wraps around is address arithmetic, where a concatenation would be stored.
         distance = extent_of(distance)
         before, after = (distance, 0) if not isinstance(distance, int) or distance >= 0 else (0, -distance)
-        none = (0,) * x.rank
-        wrapped = x.apply(ops.Pad(replace_at(none, rolled, before), replace_at(none, rolled, after), "wrap"))
-        x = wrapped.slice(rolled, after, extent)
+        x = padded(x, rolled, before, after, mode="wrap").slice(rolled, after, extent)
     return x
 
 
@@ -86,12 +84,12 @@ def pad(trace: Trace, array: Any, pad_width: Any, mode: str = "constant", *, con
     if mode != "constant":
         require(mode in ("edge", "reflect", "wrap"), f"np.pad cannot be traced in the mode {mode!r}")
         return x.apply(ops.Pad(before, after, mode))  # type: ignore[arg-type]
-    if len(fills := listed(constant_values)) == 1 and len(fills := listed(fills[0])) == 1:
+    fills = [fill for row in listed(constant_values) for fill in listed(row)]
+    if len(fills) == 1:
         return x.apply(ops.Pad(before, after), trace.term(fills[0], x.dtype.numpy))
-    none = (0,) * x.rank
     for axis, (first, last) in enumerate(zip(*_per_side(constant_values, x.rank), strict=True)):
-        x = x.apply(ops.Pad(replace_at(none, axis, before[axis]), none), trace.term(first, x.dtype.numpy))
-        x = x.apply(ops.Pad(none, replace_at(none, axis, after[axis])), trace.term(last, x.dtype.numpy))
+        x = padded(x, axis, before[axis], 0, trace.term(first, x.dtype.numpy))
+        x = padded(x, axis, 0, after[axis], trace.term(last, x.dtype.numpy))
     return x
 
 

@@ -20,10 +20,10 @@ def define_operator(function: Callable[..., Any]) -> type[Composite]:
     an annotation or a default to give its type.
     """
     parameters = inspect.signature(function, eval_str=True).parameters.values()
-    if not function.__name__.isidentifier() or any(each.kind is each.VAR_KEYWORD for each in parameters):
+    if not function.__name__.isidentifier() or any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         raise UserError("an operator is made from a function with a name, and with no ** parameter")
-    operands = [each for each in parameters if each.kind is not each.KEYWORD_ONLY]
-    attributes = [_field(function, each) for each in parameters if each.kind is each.KEYWORD_ONLY]
+    operands = [parameter for parameter in parameters if parameter.kind is not parameter.KEYWORD_ONLY]
+    attributes = [_field(function, parameter) for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY]
 
     def decompose(self: Composite, builder: Builder, *values: Value) -> tuple[Value, ...]:
         return applied(builder, function, values, vars(self))

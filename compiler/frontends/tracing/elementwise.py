@@ -55,18 +55,16 @@ def clip(
     trace: Trace, a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None
 ) -> Term | Traced:
     array = as_traced(trace, a)
-    limits = {"maximum": a_min if min is None else min, "minimum": a_max if max is None else max}
+    low, high = a_min if min is None else min, a_max if max is None else max
     if array.dtype.kind in "iu":
         # A limit that the type cannot reach is no limit.
         ends = np.iinfo(array.dtype)
-        if type(limits["maximum"]) is int and limits["maximum"] <= ends.min:
-            del limits["maximum"]
-        if type(limits["minimum"]) is int and limits["minimum"] >= ends.max:
-            del limits["minimum"]
-    limits = {name: limit for name, limit in limits.items() if limit is not None}
+        low = None if type(low) is int and low <= ends.min else low
+        high = None if type(high) is int and high >= ends.max else high
+    limits = {formula: limit for formula, limit in (("maximum", low), ("minimum", high)) if limit is not None}
     result, *terms = promoted(trace, array, *limits.values())
-    for name, term in zip(limits, terms, strict=True):
-        result = FORMULAS[name](result, term)
+    for formula, term in zip(limits, terms, strict=True):
+        result = FORMULAS[formula](result, term)
     return delivered(result, out)
 
 

@@ -40,7 +40,7 @@ def _absolute(x: Term) -> Term:
     return x.apply(ops.Abs()) if x.dtype.is_signed else x
 
 
-def is_nan(x: Term) -> Term:
+def _is_nan(x: Term) -> Term:
     return ~x.equals(x)
 
 
@@ -121,11 +121,11 @@ def _arc_tangent(y: Term, x: Term) -> Term:
 
 
 def _skipping_nan(pick: Formula) -> Formula:
-    return lambda x, y: is_nan(x).select(y, is_nan(y).select(x, pick(x, y)))
+    return lambda x, y: _is_nan(x).select(y, _is_nan(y).select(x, pick(x, y)))
 
 
 def _heaviside(x: Term, at_zero: Term) -> Term:
-    return x.equals(0).select(at_zero, is_nan(x).select(x, (x > 0).cast(x.dtype)))
+    return x.equals(0).select(at_zero, _is_nan(x).select(x, (x > 0).cast(x.dtype)))
 
 
 _maximum, _minimum = _plain(ops.Maximum(), ops.Or()), _plain(ops.Minimum(), ops.And())
@@ -173,7 +173,7 @@ FORMULAS: Mapping[str, Formula] = {
     "invert": operator.invert,
     "isfinite": _is_finite,
     "isinf": _is_infinite,
-    "isnan": is_nan,
+    "isnan": _is_nan,
     "left_shift": _plain(ops.ShiftLeft()),
     "less": operator.lt,
     "less_equal": operator.le,

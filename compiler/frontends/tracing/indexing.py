@@ -18,7 +18,7 @@ from sketchfuse.ir.types import DType, Shape, broadcast_shapes, shape_text
 
 from .arrays import Number, Trace, Traced, formula_of
 from .memory import Lens, Part, Units
-from .operands import as_traced, axis_of, extent_of, flat, store
+from .operands import as_traced, axis_of, extent_of, store, with_axis
 from .views import moveaxis
 
 
@@ -245,7 +245,7 @@ def _as_positions(term: Term) -> Term:
 
 def take(trace: Trace, a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Term:
     x, positions = trace.term(a), _as_positions(trace.term(indices))
-    x, axis = (flat(x), 0) if axis is None else (x, axis_of(axis, x.rank))
+    x, axis = with_axis(x, axis)
     require(mode in ("raise", "wrap", "clip"), "mode must be raise, wrap or clip")
     if mode == "wrap":
         positions = positions.apply(ops.Mod(), x.shape[axis])
@@ -256,7 +256,7 @@ def take(trace: Trace, a: Any, indices: Any, axis: Any = None, *, mode: str = "r
 
 def take_along_axis(trace: Trace, arr: Any, indices: Any, axis: Any = -1) -> Term:
     x, positions = trace.term(arr), _as_positions(trace.term(indices))
-    x, axis = (flat(x), 0) if axis is None else (x, axis_of(axis, x.rank))
+    x, axis = with_axis(x, axis)
     require(x.rank == positions.rank, "the array and the indices need the same number of axes")
     others = broadcast_shapes(replace_at(x.shape, axis, 1), replace_at(positions.shape, axis, 1))
     x, positions = (term.broadcast(replace_at(others, axis, term.shape[axis])) for term in (x, positions))

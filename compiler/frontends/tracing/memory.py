@@ -16,6 +16,8 @@ from sketchfuse.ir.index import Dimension, Index
 from sketchfuse.ir.ops.composites.terms import Term
 from sketchfuse.ir.types import Shape
 
+from ..shaping import joined
+
 
 @dataclass(frozen=True)
 class Part:
@@ -100,11 +102,6 @@ class Memory:
         self.term, self.formula = _written(self.read(), lenses, part), None
         for relative in self.relatives:
             relative.is_in_doubt = relative is not self
-
-
-def joined(terms: Sequence[Term], axis: int) -> Term:
-    first, *others = terms
-    return first.apply(ops.Concat(axis), *others) if others else first
 
 
 def _written(whole: Term, lenses: Sequence[Lens], part: Term) -> Term:

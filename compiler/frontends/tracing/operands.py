@@ -12,6 +12,7 @@ from sketchfuse.ir.index import Dimension
 from sketchfuse.ir.ops.composites.terms import Term
 from sketchfuse.ir.types import DType, Shape, normalise_axis
 
+from ..shaping import flat
 from .arrays import Number, Trace, Traced
 from .memory import Memory
 
@@ -46,6 +47,11 @@ def axis_of(axis: Any, rank: int) -> int:
     return normalise_axis(operator.index(axis), rank)
 
 
+def with_axis(x: Term, axis: Any) -> tuple[Term, int]:
+    """For a function that works along one axis, or on all the elements in a row if the axis is None."""
+    return (flat(x), 0) if axis is None else (x, axis_of(axis, x.rank))
+
+
 def axes_of(axes: Any, rank: int) -> tuple[int, ...]:
     """One axis, several, or None for all."""
     found = tuple(range(rank)) if axes is None else tuple(axis_of(axis, rank) for axis in listed(axes))
@@ -67,10 +73,6 @@ def listed(given: Any) -> list[Any]:
     """An argument that takes one thing or a sequence of them."""
     is_one = given.ndim == 0 if isinstance(given, Traced | np.ndarray) else not isinstance(given, Iterable)
     return [given] if is_one else list(given)
-
-
-def flat(term: Term) -> Term:
-    return term.reshape([term.value.type.elements])
 
 
 def store(target: Any, value: Term) -> Traced:

@@ -11,8 +11,9 @@ from sketchfuse.ir.errors import require
 from sketchfuse.ir.ops.composites.terms import Term
 from sketchfuse.ir.types import shape_text, static
 
+from ..shaping import flat
 from .arrays import Trace, Traced
-from .operands import as_numbers, as_traced, axes_of, delivered, flat, promoted
+from .operands import as_numbers, as_traced, axes_of, delivered, promoted
 from .views import moveaxis
 
 

@@ -15,8 +15,9 @@ from sketchfuse.ir.ops.components.reductions import Kind
 from sketchfuse.ir.ops.composites.terms import Term
 from sketchfuse.ir.types import DType
 
+from ..shaping import flat
 from .arrays import Trace, Traced
-from .operands import as_numbers, as_traced, axes_of, axis_of, delivered, flat, listed, stand_in
+from .operands import as_numbers, as_traced, axes_of, axis_of, delivered, listed, stand_in, with_axis
 
 
 @dataclass(frozen=True)
@@ -152,7 +153,7 @@ def position(
 
 def cumsum(trace: Trace, a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Term | Traced:
     x = trace.term(a, np.cumsum(stand_in(a), dtype=dtype).dtype)
-    x, axis = (flat(x), 0) if axis is None else (x, axis_of(axis, x.rank))
+    x, axis = with_axis(x, axis)
     return delivered(x.apply(ops.CumulativeSum(axis)), out)
 
 

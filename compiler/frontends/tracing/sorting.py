@@ -8,18 +8,18 @@ from sketchfuse.ir import ops
 from sketchfuse.ir.ops.composites.terms import Term
 
 from .arrays import Trace, Traced
-from .operands import as_numbers, axes_of, axis_of, flat
+from .operands import as_numbers, axes_of, with_axis
 from .views import moveaxis
 
 
 def argsort(trace: Trace, a: Traced, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Term:
     """It is always stable, which serves for any `kind`."""
-    x = as_numbers(a.term)
-    return flat(x).apply(ops.ArgSort(0)) if axis is None else x.apply(ops.ArgSort(axis_of(axis, x.rank)))
+    x, axis = with_axis(as_numbers(a.term), axis)
+    return x.apply(ops.ArgSort(axis))
 
 
 def sort(trace: Trace, a: Traced, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Term:
-    x, along = (flat(a.term), 0) if axis is None else (a.term, axis_of(axis, a.ndim))
+    x, along = with_axis(a.term, axis)
     return x.apply(ops.GatherElements(along), argsort(trace, a, axis))
 
 

@@ -16,7 +16,7 @@ from sketchfuse.ir.ops.composites.terms import Term
 from sketchfuse.ir.types import DType
 
 from .arrays import Trace, formula_of, spelled
-from .formulas import FORMULAS
+from .formulas import FORMULAS, Formula
 from .indexing import update_at
 from .operands import as_traced, stand_in, store
 from .products import PRODUCTS
@@ -24,6 +24,7 @@ from .products import PRODUCTS
 _LARGEST_FORMULA = 64
 """In atoms. Each remainder doubles a formula, and a hash of subscripts takes many."""
 
+_BY_NAME: Mapping[str, Formula] = {**FORMULAS, **PRODUCTS}
 _COMPARISONS = (np.less, np.less_equal, np.equal, np.not_equal, np.greater, np.greater_equal)
 _REDUCTIONS: Mapping[np.ufunc, Any] = {
     np.add: np.sum,
@@ -63,7 +64,7 @@ def call_ufunc(trace: Trace, ufunc: np.ufunc, method: str, *operands: Any, **key
     name = ufunc.__name__
     # Anybody can make a ufunc and give it one of these names.
     is_known = any(getattr(sys.modules.get(module), name, None) is ufunc for module in ("numpy", "scipy.special"))
-    if method != "__call__" or not is_known or not (name in FORMULAS or name in PRODUCTS):
+    if method != "__call__" or not is_known or name not in _BY_NAME:
         called = spelled(ufunc) if method == "__call__" else f"{spelled(ufunc)}.{method}"
         raise UserError(f"{called} cannot be traced; docs/jit.md lists what can")
     for keyword in keywords.keys() - {"out", "where", "dtype", "casting"}:
@@ -92,9 +93,7 @@ def _apply(
     if ufunc in _COMPARISONS and all(kind.kind in "iu" for kind in dtypes):
         result = _compare_integers(trace, ufunc, operands, dtypes)
     else:
-        result = {**FORMULAS, **PRODUCTS}[ufunc.__name__](*map(trace.term, operands, dtypes)).cast(
-            DType.of(result_type)
-        )
+        result = _BY_NAME[ufunc.__name__](*map(trace.term, operands, dtypes)).cast(DType.of(result_type))
     if where is not True:
         require(out is not None, f"{spelled(ufunc)} with where= needs out=, for the other elements")
         result = trace.term(where, bool).select(result.cast(DType.of(out.dtype)), trace.term(out))

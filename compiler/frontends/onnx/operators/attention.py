@@ -9,10 +9,10 @@ import math
 from sketchfuse.ir import index, ops
 from sketchfuse.ir.errors import require
 from sketchfuse.ir.index import Dimension
-from sketchfuse.ir.ops.components.index_maps import replace_at
 from sketchfuse.ir.ops.composites.terms import Term
 from sketchfuse.ir.types import DType, static
 
+from ...shaping import padded
 from ..call import Call, Translation
 from ..tensors import element_type
 from .layers import swap_last_axes
@@ -22,7 +22,7 @@ def _attention(call: Call) -> list[Term]:
     query, key, value = call.operands[:3]
     require(query.rank == key.rank == value.rank and query.rank in (3, 4), "Q, K and V need three axes each, or four")
     query = by_head(query, call["q_num_heads"])
-    key, value = (by_head(each, call["kv_num_heads"]) for each in (key, value))
+    key, value = (by_head(x, call["kv_num_heads"]) for x in (key, value))
     past_key, past_value, fresh = call.operand("past_key"), call.operand("past_value"), key.shape[2]
     require((past_key is None) == (past_value is None), "past_key and past_value go together")
     if past_key and past_value:
@@ -30,10 +30,10 @@ def _attention(call: Call) -> list[Term]:
     heads, shared, depth = static((query.shape[1], key.shape[1], query.shape[3]), "the count and size of heads")
     require(shared and depth and heads % shared == 0, f"{shared} key heads do not serve {heads} query heads")
 
-    keys, values = (each.widened().repeat(1, heads // shared) for each in (key, value))
+    keys, values = (x.widened().repeat(1, heads // shared) for x in (key, value))
     scores = query.widened().apply(ops.MatMul(), swap_last_axes(keys))
     scores *= 1 / math.sqrt(depth) if call["scale"] is None else call["scale"]
-    capped = (scores / call["softcap"]).apply(ops.Tanh()) * call["softcap"] if call["softcap"] > 0 else scores
+    capped = soft_capped(scores, call["softcap"])
     bias = _bias(call, scores, key.shape[2] - fresh)
     biased = capped if bias is None else capped + bias
     require(biased.shape == scores.shape, "attn_mask must broadcast to [batch, heads, queries, keys]")
@@ -57,6 +57,11 @@ def by_head(x: Term, heads: int | None) -> Term:
         return x
     require(heads and heads > 0, "with three axes, q_num_heads and kv_num_heads must be given")
     return x.reshape((*x.shape[:2], heads or 1, x.shape[2] // (heads or 1))).transpose((0, 2, 1, 3))
+
+
+def soft_capped(scores: Term, cap: float) -> Term:
+    """A cap of 0 is none."""
+    return (scores / cap).apply(ops.Tanh()) * cap if cap > 0 else scores
 
 
 def _has_window(call: Call) -> bool:
@@ -83,9 +88,8 @@ def _bias(call: Call, scores: Term, cached: Dimension) -> Term | None:
         # From opset 24 on, a mask that is too short hides the keys that it lacks. Before, it broadcasts.
         is_short = mask.rank > 0 and mask.shape[-1] != keys and index.at_most(mask.shape[-1], keys)
         if is_short and (call.version >= 24 or mask.shape[-1] != 1):
-            nothing, fill = (0,) * mask.rank, 0 if mask.dtype == DType.BOOL else -math.inf
             mask = mask if mask.dtype == DType.BOOL else mask.cast(scores.dtype)
-            mask = mask.apply(ops.Pad(nothing, replace_at(nothing, -1, keys - mask.shape[-1])), fill)
+            mask = padded(mask, -1, 0, keys - mask.shape[-1], 0 if mask.dtype == DType.BOOL else -math.inf)
         if mask.dtype == DType.BOOL:
             allowed.append(mask)
     added = mask.cast(scores.dtype) if mask and mask.dtype != DType.BOOL else None

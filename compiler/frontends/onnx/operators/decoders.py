@@ -8,10 +8,11 @@ from sketchfuse.ir.index import Dimension
 from sketchfuse.ir.ops.composites.terms import Term
 from sketchfuse.ir.types import DType, static
 
+from ...shaping import joined, padded, stacked
 from ..call import Call
 from ..refusals import Unsupported
 from ..vendor import VendorOperator
-from .attention import by_head
+from .attention import by_head, soft_capped
 from .layers import swap_last_axes
 
 _UNSUPPORTED_INPUTS = ("k_scale", "v_scale", "q_norm_weight", "k_norm_weight", "query_seqlens")
@@ -42,10 +43,10 @@ def _rotated(call: Call, x: Term, places: Term, is_interleaved: bool) -> Term:
     )
     parts = [real * cos - imaginary * sin, imaginary * cos + real * sin]
     if is_interleaved:
-        first, second = (part.reshape((*part.shape, 1)) for part in parts)
-        parts = [first.apply(ops.Concat(4), second).reshape((*x.shape[:3], 2 * half))]
-    first, *others = parts + ([wide.slice(3, 2 * half, depth - 2 * half)] if 2 * half < depth else [])
-    return (first.apply(ops.Concat(3), *others) if others else first).cast(x.dtype)
+        parts = [stacked(parts, 4).reshape((*x.shape[:3], 2 * half))]
+    if 2 * half < depth:
+        parts.append(wide.slice(3, 2 * half, depth - 2 * half))
+    return joined(parts, 3).cast(x.dtype)
 
 
 def _rotary_embedding(call: Call) -> Term:
@@ -82,8 +83,8 @@ def _operands_by_head(call: Call) -> list[Term]:
     return [query, *(call.refit(part, (query.shape[0], counts[1], *query.shape[2:])) for part in others)]
 
 
-def _zero_if(call: Call, holds: Term) -> Term:
-    """A lookup, which fails the run wherever the condition does not hold."""
+def _checked_zero(call: Call, holds: Term) -> Term:
+    """Zeros, from a lookup that is out of range, and so fails the run, wherever the condition does not hold."""
     return call.term(0, DType.I64).broadcast((2,)).apply(ops.Gather(), holds.select(call.term(0, DType.I64), 2))
 
 
@@ -92,8 +93,8 @@ def _written_at(call: Call, past: Term, new: Term, earlier: Term, capacity: Dime
     fresh, offsets = new.shape[2], Term.positions(call.builder, capacity, 1) - earlier
     spread = offsets.apply(ops.Maximum(), 0).apply(ops.Minimum(), fresh - 1)
     moved = new.apply(ops.GatherElements(2), spread.broadcast((*new.shape[:2], capacity, new.shape[3])))
-    padded = past.apply(ops.Pad((0, 0, 0, 0), (0, 0, capacity - past.shape[2], 0)))
-    return (offsets < 0).select(padded, (offsets < fresh).select(moved, 0))
+    kept = padded(past, 2, 0, capacity - past.shape[2])
+    return (offsets < 0).select(kept, (offsets < fresh).select(moved, 0))
 
 
 def _weights(call: Call, scores: Term) -> Term:
@@ -126,7 +127,7 @@ def _group_query_attention(call: Call) -> list[Term]:
     # so if its cache is to be a state, that is an error, and the new keys are simply appended.
     appends = call.keeps_state and batch == 1 and capacity == stored + fresh
     is_sound = earlier.equals(stored) if appends else (earlier <= stored) & (earlier + fresh <= capacity)
-    earlier = _zero_if(call, is_sound) + (stored if appends else earlier)
+    earlier = _checked_zero(call, is_sound) + (stored if appends else earlier)
     places = earlier + Term.positions(call.builder, fresh, 1)
     if call["do_rotary"]:
         turns = call.operand("position_ids") or places.reshape((batch, fresh))
@@ -141,16 +142,15 @@ def _group_query_attention(call: Call) -> list[Term]:
     sharing = index.largest(heads // key.shape[1])
     scores = query.widened().apply(ops.MatMul(), swap_last_axes(keys.widened().repeat(1, sharing)))
     scores *= call["scale"] or 1 / math.sqrt(max(index.largest(depth), 1))
-    if call["softcap"] > 0:
-        scores = (scores / call["softcap"]).apply(ops.Tanh()) * call["softcap"]
+    scores = soft_capped(scores, call["softcap"])
     if bias := call.operand("attention_bias"):
         require(bias.rank == 4, "attention_bias must have four axes")
         bias = call.refit(bias, (*bias.shape[:2], fresh, total)).widened()
-        scores += bias.apply(ops.Pad((0, 0, 0, 0), (0, 0, 0, capacity - total)))
+        scores += padded(bias, 3, 0, capacity - total)
     distance = places - Term.positions(call.builder, capacity)
-    visible = (
-        (distance >= 0) & (distance < call["local_window_size"]) if call["local_window_size"] > 0 else distance >= 0
-    )
+    visible = distance >= 0
+    if call["local_window_size"] > 0:
+        visible &= distance < call["local_window_size"]
     weights = _weights(call, scores + visible.select(0, scores.like(-math.inf)))
     result = weights.apply(ops.MatMul(), values.widened().repeat(1, sharing)).transpose((0, 2, 1, 3))
     return [result.reshape((batch, fresh, heads * depth)).cast(call.x.dtype), keys, values]

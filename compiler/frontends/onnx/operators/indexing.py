@@ -9,6 +9,7 @@ from sketchfuse.ir.ops.components.index_maps import PadMode, replace_at
 from sketchfuse.ir.ops.composites.terms import Term
 from sketchfuse.ir.types import DType, normalise_axis, static
 
+from ...shaping import joined
 from ..call import Call, Translation
 from ..elements import Unknown
 from .elementwise import direct
@@ -20,7 +21,7 @@ def _slice(call: Call) -> Term:
     result, starts, ends = call.x, call.elements("starts"), call.elements("ends")
     axes = [normalise_axis(axis, result.rank) for axis in call.integers("axes") or range(len(starts))]
     steps = call.elements("steps") or (1,) * len(starts)
-    require(all(each.dtype.is_integer for each in call.operands[1:]), "starts, ends and steps must hold integers")
+    require(all(bounds.dtype.is_integer for bounds in call.operands[1:]), "starts, ends and steps must hold integers")
     require(len(starts) == len(ends) == len(axes) == len(steps), "starts, ends, axes and steps differ in length")
     require(len(set(axes)) == len(axes) and 0 not in steps, "an axis is named twice, or a step is zero")
     for at, (axis, start, end, step) in enumerate(zip(axes, starts, ends, steps, strict=True)):
@@ -74,21 +75,16 @@ def _split(call: Call) -> list[Term]:
     extent, sizes = call.x.shape[axis], call.dimensions("split", call.x.shape[axis])
     require(call["num_outputs"] in (None, parts), f"num_outputs is not the {parts} outputs that the node has")
     if not sizes:
-        each = index.ceiling_divide(extent, parts)
-        sizes = (*(each,) * (parts - 1), each if call.version < 18 else index.maximum(extent - each * (parts - 1), 0))
+        size = index.ceiling_divide(extent, parts)
+        sizes = (*(size,) * (parts - 1), size if call.version < 18 else index.maximum(extent - size * (parts - 1), 0))
     require(len(sizes) == parts, f"the sizes do not cut {extent} elements into {parts} parts")
     return split(call, call.x, axis, sizes)
 
 
 def split(call: Call, x: Term, axis: int, sizes: Sequence[Dimension]) -> list[Term]:
-    whole = Term(call.builder, call.builder.refit(x.value, replace_at(x.shape, axis, sum(sizes))))
+    whole = call.try_refit(x, replace_at(x.shape, axis, sum(sizes)))
     require(whole.shape[axis] == sum(sizes), f"the sizes do not cut {x.shape[axis]} elements into {len(sizes)} parts")
     return [whole.slice(axis, sum(sizes[:at]), size) for at, size in enumerate(sizes)]
-
-
-def _concat(call: Call) -> Term:
-    first, *others = call.operands
-    return first.apply(ops.Concat(call["axis"]), *others) if others else first
 
 
 def _pad(call: Call) -> Term:
@@ -150,12 +146,12 @@ def rows_named_by(call: Call, tuples: Term, shape: Sequence[Dimension]) -> Term:
 
 def _part(call: Call, x: Term, axis: int, position: int) -> Term:
     """One slice. Subscripts have often just been joined, and taking the part that went in saves storing them."""
-    _, node = call.builder.producers.get(x.value, (0, None))
+    node = call.builder.producers.get(x.value)
     operands = [Term(call.builder, value) for value in node.inputs] if node else []
     match node and node.operator:
         case ops.Transpose(order):
             return _part(call, operands[0], order[axis], position).transpose(order)
-        case ops.Concat(joined) if joined % x.rank == axis and all(each.shape[axis] == 1 for each in operands):
+        case ops.Concat(along) if along % x.rank == axis and all(part.shape[axis] == 1 for part in operands):
             return operands[position]
     return x.slice(axis, position, 1)
 
@@ -169,7 +165,7 @@ def _triangle(call: Call) -> Term:
 
 
 TRANSLATIONS: dict[str, Translation] = {
-    "Concat": _concat,
+    "Concat": lambda call: joined(call.operands, call["axis"]),
     "Gather": direct(ops.Gather, "axis"),
     "GatherElements": direct(ops.GatherElements, "axis"),
     "GatherND": _gather_nd,

@@ -1,6 +1,6 @@
 """Matrix products, convolutions and pooling."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal
 
@@ -21,11 +21,15 @@ from .elementwise import direct
 
 
 def matrix_product(left: Term, right: Term) -> Term:
-    """NumPy's matmul, in which a vector stands for one row or one column."""
+    return as_matrices(left, right, lambda rows, columns: rows.apply(ops.MatMul(), columns))
+
+
+def as_matrices(left: Term, right: Term, multiply: Callable[[Term, Term], Term]) -> Term:
+    """As in NumPy's matmul, a vector stands for one row or one column."""
     require(left.rank and right.rank, "cannot multiply a scalar")
     rows = left.reshape((1, *left.shape)) if left.rank == 1 else left
     columns = right.reshape((*right.shape, 1)) if right.rank == 1 else right
-    return rows.apply(ops.MatMul(), columns).squeeze(axis for axis, each in ((-2, left), (-1, right)) if each.rank == 1)
+    return multiply(rows, columns).squeeze(axis for axis, side in ((-2, left), (-1, right)) if side.rank == 1)
 
 
 def swap_last_axes(x: Term) -> Term:
@@ -35,7 +39,7 @@ def swap_last_axes(x: Term) -> Term:
 def gemm(call: Call) -> Term:
     left, right, *addend = call.operands
     require(right.rank == 2 and (left.rank == 2 or call.version >= 29), "A and B must be matrices")
-    left, right = (swap_last_axes(each) if call[flag] else each for each, flag in ((left, "transA"), (right, "transB")))
+    left, right = (swap_last_axes(x) if call[flag] else x for x, flag in ((left, "transA"), (right, "transB")))
     alpha, beta = call["alpha"], call["beta"] if addend else 0.0
     if left.dtype != left.dtype.arithmetic and (alpha, beta) != (1, 0):
         # A 16-bit product may overflow where the result does not. A linear layer is one operator, so one kernel
@@ -56,31 +60,46 @@ def setting(call: Call, name: str, count: int, default: int) -> tuple[int, ...]:
     values: tuple[int, ...] = call[name] or (default,) * count
     require(len(values) == count, f"{name} needs {count} values, not {len(values)}")
     require(
-        all(default <= each <= LONGEST_WINDOW for each in values), f"{name} must be from {default} to {LONGEST_WINDOW}"
+        all(default <= value <= LONGEST_WINDOW for value in values),
+        f"{name} must be from {default} to {LONGEST_WINDOW}",
     )
     return values
 
 
-def _window(call: Call) -> Sliding:
+def sliding_of(call: Call, size: tuple[int, ...]) -> Sliding:
+    """A window of this size, with the node's `strides`, `dilations` and `pads`."""
+    rank = len(size)
+    pads = (0,) * 2 * rank if call["auto_pad"] == "VALID" else setting(call, "pads", 2 * rank, 0)
+    strides, dilations = setting(call, "strides", rank, 1), setting(call, "dilations", rank, 1)
+    return Sliding(size, strides, dilations, pads[:rank], pads[rank:])
+
+
+def window_of(call: Call, weights: Term | None = None) -> Sliding:
     """The node's window as written, before any automatic padding."""
     rank = call.x.rank - 2
     require(rank >= 1, "the source needs a batch axis, a channel axis and at least one more")
     require(call["auto_pad"] in ("", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"), "auto_pad has an unknown value")
     size = setting(call, "kernel_shape", rank, 1)
-    if weights := call.operand("W"):
+    if weights:
         require(weights.rank == call.x.rank, "the source and the weights differ in rank")
         require(not call["kernel_shape"] or size == weights.shape[2:], "kernel_shape does not match the weights")
         size = static(weights.shape[2:], "the window")
-    pads = (0,) * 2 * rank if call["auto_pad"] == "VALID" else setting(call, "pads", 2 * rank, 0)
-    return Sliding(
-        size, setting(call, "strides", rank, 1), setting(call, "dilations", rank, 1), pads[:rank], pads[rank:]
-    )
+    return sliding_of(call, size)
 
 
 def _shared_out(call: Call, totals: Sequence[Dimension]) -> tuple[Dimension, ...]:
     """Each axis's total padding as every start and then every end."""
     before = [total // 2 if call["auto_pad"] == "SAME_UPPER" else total - total // 2 for total in totals]
     return (*before, *(total - start for total, start in zip(totals, before, strict=True)))
+
+
+def same_padding(call: Call, space: Sequence[Dimension], window: Sliding) -> tuple[Dimension, ...]:
+    """What SAME_UPPER or SAME_LOWER stands for."""
+    axes = zip(space, window.span, window.stride, strict=True)
+    totals = [
+        index.maximum((index.ceiling_divide(extent, step) - 1) * step + span - extent, 0) for extent, span, step in axes
+    ]
+    return tuple(map(fitting.simplified, _shared_out(call, totals)))
 
 
 def _padded(call: Call, x: Term, window: Sliding, fill: float = 0) -> tuple[Term, tuple[int, ...]]:
@@ -92,12 +111,8 @@ def _padded(call: Call, x: Term, window: Sliding, fill: float = 0) -> tuple[Term
         )
         return call.sizes.at_least(x, (0, 0, *least)), window.before + window.after
     x = call.sizes.at_least(x, (0, 0, *[1] * rank))
-    axes = zip(x.shape[2:], window.span, window.stride, strict=True)
-    totals = [
-        index.maximum((index.ceiling_divide(extent, step) - 1) * step + span - extent, 0) for extent, span, step in axes
-    ]
-    pads = tuple(map(fitting.simplified, _shared_out(call, totals)))
-    if all(isinstance(each, int) for each in pads):
+    pads = same_padding(call, x.shape[2:], window)
+    if all(isinstance(pad, int) for pad in pads):
         return x, static(pads)
     return x.apply(ops.Pad((0, 0, *pads[:rank]), (0, 0, *pads[rank:])), fill), (0,) * 2 * rank
 
@@ -108,15 +123,16 @@ def _brief(values: tuple[int, ...]) -> int | tuple[int, ...]:
 
 
 def convolution(call: Call, x: Term, weights: Term, bias: Term | None = None) -> Term:
-    window = _window(call)
+    window = window_of(call, weights)
     channels = weights.shape[1] * call["group"]
-    x, pads = _padded(call, Term(call.builder, call.builder.refit(x.value, replace_at(x.shape, 1, channels))), window)
+    x, pads = _padded(call, call.try_refit(x, replace_at(x.shape, 1, channels)), window)
     stride, pad, dilation = map(_brief, (window.stride, pads, window.dilation))
     return x.apply(ops.Conv(stride, pad, dilation, call["group"]), weights, bias)
 
 
 def _conv_transpose(call: Call) -> Term:
-    window = _window(call)
+    _, weights, *bias = call.operands
+    window = window_of(call, weights)
     x = call.sizes.at_least(call.x, (0, 0, *[1] * len(window.size)))
     space = x.shape[2:]
     extra = setting(call, "output_padding", len(space), 0)
@@ -133,14 +149,13 @@ def _conv_transpose(call: Call) -> Term:
         extra = tuple(more - min(total, 0) for more, total in zip(extra, totals, strict=True))
     stride, pad, dilation, output_pad = map(_brief, (window.stride, pads, window.dilation, extra))
     # The operator has a faster form for weights that it can see to be finite.
-    _, weights, *bias = call.operands
-    _, maker = call.builder.producers.get(weights.value, (0, None))
+    maker = call.builder.producers.get(weights.value)
     weights = weights if maker and isinstance(maker.operator, ops.DequantizeLinear) else call.folded(weights)
     return x.apply(ops.ConvTranspose(stride, pad, dilation, output_pad, call["group"]), weights, *bias)
 
 
 def _pool(kind: Literal["max", "average"], call: Call) -> list[Term]:
-    window = _window(call)
+    window = window_of(call)
     x, pads = _padded(call, call.x, window, ops.Reduce("max", ()).identity(call.x.dtype) if kind == "max" else 0)
     rank = len(window.size)
     checked_type(
@@ -173,7 +188,7 @@ def _power_pool(is_global: bool, call: Call) -> Term:
     if is_global:
         sums = x.reduce("sum", range(2, x.rank))
     else:
-        window = _window(call)
+        window = window_of(call)
         x, pads = _padded(call, x, window)
         rounds_up = bool(call["ceil_mode"]) and not call["auto_pad"].startswith("SAME")
         sums = ops.Pool("average", window.size, window.stride, pads, window.dilation, rounds_up).combined(x, "sum")

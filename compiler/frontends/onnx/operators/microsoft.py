@@ -11,9 +11,10 @@ from sketchfuse.ir.ops.composites.normalisations import inverse_rms
 from sketchfuse.ir.ops.composites.terms import Term, real
 from sketchfuse.ir.types import DType, static
 
-from ..call import Call, Translation
+from ...shaping import stacked
+from ..call import Call
 from ..refusals import Unsupported
-from ..vendor import VendorOperator
+from ..vendor import VendorOperator, microsoft_operator
 from . import layers
 from .attention import by_head
 from .layers import matrix_product, swap_last_axes
@@ -55,7 +56,8 @@ def _activated(call: Call, x: Term, settings: Sequence[float]) -> Term:
     if call["activation"] not in _ACTIVATIONS:
         raise Unsupported(f"the activation {call['activation']!r} is not supported")
     make = _ACTIVATIONS[call["activation"]]
-    return x.apply(make(*settings[: len(vars(make()))]))
+    attribute_count = len(vars(make()))
+    return x.apply(make(*settings[:attribute_count]))
 
 
 def _fused_conv(call: Call) -> Term:
@@ -66,7 +68,7 @@ def _fused_conv(call: Call) -> Term:
 
 def _fused_gemm(call: Call) -> Term:
     settings = (call[f"activation_{name}"] for name in ("alpha", "beta", "gamma"))
-    return _activated(call, layers.gemm(call), [each for each in settings if each is not None])
+    return _activated(call, layers.gemm(call), [setting for setting in settings if setting is not None])
 
 
 def _fused_matmul(call: Call) -> Term:
@@ -169,9 +171,7 @@ def _attention(call: Call) -> list[Term]:
             past.slice(0, at, 1).squeeze([0]).apply(ops.Concat(2), new) for at, new in enumerate((key, value))
         )
     result = _attend(call, query, key, value, call.operand("mask_index"))
-    if not call.wants(1):
-        return [result]
-    return [result, key.reshape((1, *key.shape)).apply(ops.Concat(0), value.reshape((1, *value.shape)))]
+    return [result, stacked((key, value))] if call.wants(1) else [result]
 
 
 def _multi_head_attention(call: Call) -> list[Term]:
@@ -180,8 +180,8 @@ def _multi_head_attention(call: Call) -> list[Term]:
         (count,) = static(x.shape[3:4], "the number of packed operands")
         return [x.slice(3, at, 1).reshape((*x.shape[:2], x.shape[2] * x.shape[4])) for at in range(count)]
 
-    given = [each for name in ("query", "key", "value") if (each := call.operand(name))]
-    parts = [part for each in given for part in (unpacked(each) if each.rank == 5 else [each])]
+    given = [operand for name in ("query", "key", "value") if (operand := call.operand(name))]
+    parts = [part for operand in given for part in (unpacked(operand) if operand.rank == 5 else [operand])]
     require(len(parts) == 3 and all(part.rank in (3, 4) for part in parts), "needs a query, a key and a value")
     if bias := call.operand("bias"):
         # Keys and values that come by head are from a cache, and have had their bias.
@@ -195,16 +195,12 @@ def _multi_head_attention(call: Call) -> list[Term]:
     return [_attend(call, query, key, value, call.operand("key_padding_mask")), key, value]
 
 
-def _operator(name: str, translate: Translation, inputs: str, **attributes: object) -> VendorOperator:
-    return VendorOperator("com.microsoft", name, translate, inputs.split(), attributes)
-
-
 _ATTENDING = {"num_heads": int, "scale": 0.0, "unidirectional": 0, "mask_filter_value": -10000.0}
 _WINDOW = {"auto_pad": "NOTSET", "group": 1, **dict.fromkeys(("kernel_shape", "strides", "dilations", "pads"))}
 _TRANSPOSING = {"alpha": 1.0, "transA": 0, "transB": 0}
 
 VENDOR_OPERATORS = (
-    _operator(
+    microsoft_operator(
         "Attention",
         _attention,
         "input weights [bias] [mask_index] [past] [attention_bias] [past_sequence_length]",
@@ -214,14 +210,14 @@ VENDOR_OPERATORS = (
         rotary_embedding_dim=0,
         past_present_share_buffer=0,
     ),
-    _operator(
+    microsoft_operator(
         "MultiHeadAttention",
         _multi_head_attention,
         "query [key] [value] [bias] [key_padding_mask] [attention_bias] [past_key] [past_value] "
         "[past_sequence_length] [cache_indirection]",
         **_ATTENDING,
     ),
-    _operator(
+    microsoft_operator(
         "EmbedLayerNormalization",
         _embed_norm,
         "input_ids [segment_ids] word_embedding position_embedding [segment_embedding] gamma beta [mask] "
@@ -229,17 +225,21 @@ VENDOR_OPERATORS = (
         epsilon=1e-12,
         mask_index_type=0,
     ),
-    _operator("SkipLayerNormalization", partial(_skip_norm, True), "input skip gamma [beta] [bias]", epsilon=1e-12),
-    _operator("SkipSimplifiedLayerNormalization", partial(_skip_norm, False), "input skip gamma [bias]", epsilon=1e-12),
-    _operator("Gelu", partial(_gelu, False), "X"),
-    _operator("BiasGelu", partial(_gelu, False), "A B"),
-    _operator("FastGelu", partial(_gelu, True), "X [bias]"),
-    _operator("QuickGelu", lambda call: call.x.apply(ops.Swish(call["alpha"])), "X", alpha=1.702),
-    _operator("BiasSplitGelu", _split_gelu, "X bias"),
-    _operator("BiasAdd", lambda call: _sum(call.operands).cast(call.x.dtype), "X bias skip"),
-    _operator("FusedConv", _fused_conv, "X W [B] [Z]", **_WINDOW, activation="", activation_params=()),
-    _operator("FusedMatMul", _fused_matmul, "A B", **_TRANSPOSING, transBatchA=0, transBatchB=0),
-    _operator(
+    microsoft_operator(
+        "SkipLayerNormalization", partial(_skip_norm, True), "input skip gamma [beta] [bias]", epsilon=1e-12
+    ),
+    microsoft_operator(
+        "SkipSimplifiedLayerNormalization", partial(_skip_norm, False), "input skip gamma [bias]", epsilon=1e-12
+    ),
+    microsoft_operator("Gelu", partial(_gelu, False), "X"),
+    microsoft_operator("BiasGelu", partial(_gelu, False), "A B"),
+    microsoft_operator("FastGelu", partial(_gelu, True), "X [bias]"),
+    microsoft_operator("QuickGelu", lambda call: call.x.apply(ops.Swish(call["alpha"])), "X", alpha=1.702),
+    microsoft_operator("BiasSplitGelu", _split_gelu, "X bias"),
+    microsoft_operator("BiasAdd", lambda call: _sum(call.operands).cast(call.x.dtype), "X bias skip"),
+    microsoft_operator("FusedConv", _fused_conv, "X W [B] [Z]", **_WINDOW, activation="", activation_params=()),
+    microsoft_operator("FusedMatMul", _fused_matmul, "A B", **_TRANSPOSING, transBatchA=0, transBatchB=0),
+    microsoft_operator(
         "FusedGemm",
         _fused_gemm,
         "A B [C]",

@@ -10,15 +10,16 @@ from sketchfuse.ir import index, ops
 from sketchfuse.ir.errors import require
 from sketchfuse.ir.index import Dimension
 from sketchfuse.ir.ops.composites.terms import Term
-from sketchfuse.ir.types import DType
+from sketchfuse.ir.types import Array, DType
 
 from ..call import Call, Translation
 from ..tensors import element_type
 
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15
+"""As a fraction of 2^64. It is the step between SplitMix64's states."""
 
 
-def _word(number: int) -> np.ndarray[tuple[int, ...], np.dtype[np.uint64]]:
+def _word(number: int) -> Array:
     return np.array(number % 2**64, np.uint64)
 
 
@@ -34,6 +35,7 @@ def _uniform(call: Call, shape: Sequence[Dimension], dtype: DType, stream: int =
     require(dtype.is_float, f"gives floating-point numbers, not {dtype}")
     # A loop's body draws a seed of its own in each turn.
     seed = call.sizes.remember(ops.Seed, lambda: call.builder.add(ops.Seed()), from_outside=False)
+    # The shift keeps a `seed` attribute's bits clear of any place in a model.
     salt = len(call.builder.producers) if call["seed"] is None else int(np.float32(call["seed"]).view(np.uint32)) << 30
     start = _mixed(Term(call.builder, seed).cast(DType.U64) + _word((2 * salt + stream) * _GOLDEN_RATIO))
     bits = _mixed(start + Term.positions(call.builder, index.product(shape)).cast(DType.U64) * _word(_GOLDEN_RATIO))

@@ -7,14 +7,17 @@ from typing import TypeAlias
 
 from sketchfuse.ir import ops
 from sketchfuse.ir.errors import require
+from sketchfuse.ir.index import Dimension
 from sketchfuse.ir.ops.composites.terms import Term
 from sketchfuse.ir.types import DType, static
 
+from ...shaping import joined, padded
 from .. import bodies
 from ..call import Call, Translation
 
 Activation: TypeAlias = Callable[[Term], Term]
 
+_REVERSALS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 _ACTIVATIONS: dict[str, tuple[Callable[..., Term], tuple[float, ...]]] = {
     "relu": (lambda x: x.apply(ops.Relu()), ()),
     "tanh": (lambda x: x.apply(ops.Tanh()), ()),
@@ -94,80 +97,118 @@ def _activations(call: Call, defaults: Sequence[str], directions: int) -> Iterat
         yield partial(function, *map(next, given, settings))
 
 
-def _layer(
-    cell: Cell, gates: int, state_names: Sequence[str], activations: Sequence[str], call: Call
-) -> list[Term | None]:
-    require(call["direction"] in ("forward", "reverse", "bidirectional"), "direction has an unknown value")
-    reversals = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[call["direction"]]
-    require(
-        call.x.rank == call.required("R").rank == 3 and call.x.dtype.is_float, "X and R must be floats of three axes"
-    )
+@dataclass(frozen=True)
+class _Kind:
+    cell: Cell
+    gates: int
+    states: Sequence[str]
+    """The names of the inputs that give their first values."""
+    activations: Sequence[str]
+    """The defaults, for one direction."""
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """What a node's directions share."""
+
+    call: Call
+    kind: _Kind
+    x: Term
+    """As `[steps, batch, depth]`."""
+    lengths: Term | None
+    """As `[batch, 1]`."""
+    size: int
+    directions: int
+
+    def operand(self, name: str, direction: int, *shape: Dimension) -> Term | None:
+        """One direction's part of it, which must have this shape."""
+        if (whole := self.call.operand(name)) is None:
+            return None
+        if name in self.kind.states and whole.rank == 3:
+            whole = _time_first(self.call, whole)
+        return self.call.refit(whole, (self.directions, *shape)).slice(0, direction, 1).squeeze([0]).widened()
+
+    def by_gate(self, whole: Term, gates: int) -> list[Term]:
+        return [whole.slice(-1, gate * self.size, self.size) for gate in range(gates)]
+
+
+def _time_first(call: Call, x: Term) -> Term:
+    """With `layout` set, the batch comes first. The same transpose goes back."""
+    return x.transpose((1, 0, 2)) if call["layout"] else x
+
+
+def _translate(kind: _Kind, call: Call) -> list[Term | None]:
+    require(call["direction"] in _REVERSALS, "direction has an unknown value")
+    reversals, recurrent = _REVERSALS[call["direction"]], call.required("R")
+    require(call.x.rank == recurrent.rank == 3 and call.x.dtype.is_float, "X and R must be floats of three axes")
     require(call["clip"] is None or call["clip"] > 0, "clip must be positive")
-    by_time = (1, 0, 2) if call["layout"] else (0, 1, 2)
-    x, (size,) = call.x.transpose(by_time).widened(), static(call.required("R").shape[2:], "the hidden size")
+    x, (size,) = _time_first(call, call.x).widened(), static(recurrent.shape[2:], "the hidden size")
     require(call["hidden_size"] in (None, size), f"hidden_size is not the {size} that R has")
-    steps, batch, depth = x.shape
-    functions, lengths = _activations(call, activations, len(reversals)), call.operand("sequence_lens")
+    steps, batch, _ = x.shape
+    functions, lengths = _activations(call, kind.activations, len(reversals)), call.operand("sequence_lens")
     lengths = lengths and call.refit(lengths, (batch,)).reshape((batch, 1))
+    layer = _Layer(call, kind, x, lengths, size, len(reversals))
     outputs, finals = [], []
-    for number, is_reversed in enumerate(reversals):
-
-        def own(name: str, *shape: int | None, number: int = number) -> Term | None:
-            whole = call.operand(name)
-            whole = whole and (whole.transpose(by_time) if name in state_names and whole.rank == 3 else whole)
-            wanted = (len(reversals), *(batch if extent is None else extent for extent in shape))
-            return whole and call.refit(whole, wanted).slice(0, number, 1).squeeze([0]).widened()
-
-        def by_gate(whole: Term, count: int = gates) -> list[Term]:
-            return [whole.slice(-1, gate * size, size) for gate in range(count)]
-
-        (width,) = static(call.required("W").shape[-1:], "the input size")
-        weights, recurrent = own("W", gates * size, width), own("R", gates * size, size)
-        bias, peepholes = own("B", 2 * gates * size), own("P", 3 * size)
-        assert weights and recurrent
-        source = (x.flip(0) if is_reversed else x).reshape((steps * batch, depth))
-        inputs = source.apply(ops.MatMul(), weights.transpose((1, 0)))
-        if bias:
-            # The last gate of such a GRU scales its recurrent bias. Any other is added before the loop.
-            early = (gates - bool(call["linear_before_reset"])) * size
-            inputs += bias.slice(0, 0, gates * size) + bias.slice(0, gates * size, early).apply(
-                ops.Pad((0,), (gates * size - early,))
-            )
-        direction = _Direction(
-            call,
-            by_gate(recurrent.transpose((1, 0))),
-            by_gate(bias, 2 * gates)[gates:] if bias else None,
-            by_gate(peepholes, 3) if peepholes else None,
-            [next(functions) for _ in activations],
-        )
-        scanned = [inputs.reshape((steps, batch, gates * size))]
-        if lengths:
-            is_within = Term.positions(call.builder, steps, 2) < lengths.cast(DType.I64)
-            scanned.append(is_within.flip(0) if is_reversed else is_within)
-
-        def step(
-            _: Term, states: Sequence[Term], rows: Sequence[Term], direction: _Direction = direction
-        ) -> bodies.Turn:
-            following = cell(direction, states, by_gate(rows[0]))
-            output = rows[1].select(following[0], 0) if lengths else following[0]
-            following = list(map(rows[1].select, following, states)) if lengths else following
-            return bodies.Turn(following, [output] if call.wants(0) else [])
-
-        initial = [own(name, None, size) or x.like(0).broadcast((batch, size)) for name in state_names]
-        last, stacked = bodies.loop(call.sizes, step, initial, scanned, steps)
-        outputs += [(y.flip(0) if is_reversed else y).reshape((steps, 1, batch, size)) for y in stacked]
-        finals.append([((lengths > 0).select(each, 0) if lengths else each).reshape((1, batch, size)) for each in last])
-    y = _joined(outputs, 1).transpose((2, 0, 1, 3) if call["layout"] else range(4)) if outputs else None
-    states = (_joined(each, 0).transpose(by_time) for each in zip(*finals, strict=True))
-    return [each and each.cast(call.x.dtype) for each in (y, *states)]
+    for direction, is_reversed in enumerate(reversals):
+        weights, inputs = _prepare(layer, direction, is_reversed, [next(functions) for _ in kind.activations])
+        last, rows = _run(layer, direction, is_reversed, weights, inputs)
+        outputs += [(y.flip(0) if is_reversed else y).reshape((steps, 1, batch, size)) for y in rows]
+        finals.append([((lengths > 0).select(end, 0) if lengths else end).reshape((1, batch, size)) for end in last])
+    y = joined(outputs, 1).transpose((2, 0, 1, 3) if call["layout"] else range(4)) if outputs else None
+    states = (_time_first(call, joined(by_direction, 0)) for by_direction in zip(*finals, strict=True))
+    return [result and result.cast(call.x.dtype) for result in (y, *states)]
 
 
-def _joined(parts: Sequence[Term], axis: int) -> Term:
-    return parts[0].apply(ops.Concat(axis), *parts[1:]) if parts[1:] else parts[0]
+def _prepare(
+    layer: _Layer, direction: int, is_reversed: bool, activations: Sequence[Activation]
+) -> tuple[_Direction, Term]:
+    """A direction's weights, and the inputs' share of all its gates at every step, in the order in which it runs."""
+    call, gates, size, (steps, batch, depth) = layer.call, layer.kind.gates, layer.size, layer.x.shape
+    width, (columns,) = gates * size, static(call.required("W").shape[-1:], "the input size")
+    weights, recurrent = layer.operand("W", direction, width, columns), layer.operand("R", direction, width, size)
+    bias, peepholes = layer.operand("B", direction, 2 * width), layer.operand("P", direction, 3 * size)
+    assert weights and recurrent
+    source = (layer.x.flip(0) if is_reversed else layer.x).reshape((steps * batch, depth))
+    inputs = source.apply(ops.MatMul(), weights.transpose((1, 0)))
+    if bias:
+        # The last gate of such a GRU scales its recurrent bias. Any other is added before the loop.
+        late = size if call["linear_before_reset"] else 0
+        inputs += bias.slice(0, 0, width) + padded(bias.slice(0, width, width - late), 0, 0, late)
+    own = _Direction(
+        call,
+        layer.by_gate(recurrent.transpose((1, 0)), gates),
+        layer.by_gate(bias, 2 * gates)[gates:] if bias else None,
+        layer.by_gate(peepholes, 3) if peepholes else None,
+        activations,
+    )
+    return own, inputs.reshape((steps, batch, width))
+
+
+def _run(
+    layer: _Layer, direction: int, is_reversed: bool, weights: _Direction, inputs: Term
+) -> tuple[list[Term], list[Term]]:
+    """The last states, and every step's output if that is wanted. Past a sequence's length, its states stand still."""
+    call, kind, (steps, batch, _) = layer.call, layer.kind, layer.x.shape
+    scanned = [inputs]
+    if layer.lengths:
+        is_within = Term.positions(call.builder, steps, 2) < layer.lengths.cast(DType.I64)
+        scanned.append(is_within.flip(0) if is_reversed else is_within)
+
+    def step(_: Term, states: Sequence[Term], rows: Sequence[Term]) -> bodies.Turn:
+        following = kind.cell(weights, states, layer.by_gate(rows[0], kind.gates))
+        output = following[0]
+        if layer.lengths:
+            is_running = rows[1]
+            output, following = is_running.select(output, 0), list(map(is_running.select, following, states))
+        return bodies.Turn(following, [output] if call.wants(0) else [])
+
+    shape = (batch, layer.size)
+    initial = [layer.operand(name, direction, *shape) or layer.x.like(0).broadcast(shape) for name in kind.states]
+    return bodies.loop(call.sizes, step, initial, scanned, steps)
 
 
 TRANSLATIONS: dict[str, Translation] = {
-    "GRU": partial(_layer, _gru_cell, 3, ["initial_h"], ["Sigmoid", "Tanh"]),
-    "LSTM": partial(_layer, _lstm_cell, 4, ["initial_h", "initial_c"], ["Sigmoid", "Tanh", "Tanh"]),
-    "RNN": partial(_layer, _plain_cell, 1, ["initial_h"], ["Tanh"]),
+    "GRU": partial(_translate, _Kind(_gru_cell, 3, ["initial_h"], ["Sigmoid", "Tanh"])),
+    "LSTM": partial(_translate, _Kind(_lstm_cell, 4, ["initial_h", "initial_c"], ["Sigmoid", "Tanh", "Tanh"])),
+    "RNN": partial(_translate, _Kind(_plain_cell, 1, ["initial_h"], ["Tanh"])),
 }

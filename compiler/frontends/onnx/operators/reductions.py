@@ -7,12 +7,12 @@ from functools import partial
 from sketchfuse.ir import index, ops
 from sketchfuse.ir.errors import require
 from sketchfuse.ir.operator import Operator
-from sketchfuse.ir.ops.components.index_maps import replace_at
 from sketchfuse.ir.ops.components.reductions import Kind
 from sketchfuse.ir.ops.composites.normalisations import inverse_rms
 from sketchfuse.ir.ops.composites.terms import Term, real
 from sketchfuse.ir.types import DType, normalise_axis
 
+from ...shaping import padded
 from .. import bodies
 from ..call import Call, Translation
 from ..refusals import Unsupported
@@ -65,10 +65,7 @@ def _cumulative(is_product: bool, call: Call) -> Term:
     x, extent = call.x.flip(axis) if call["reverse"] else call.x, call.x.shape[axis]
 
     def delayed(x: Term, distance: int) -> Term:
-        nothing = (0,) * x.rank
-        return x.apply(ops.Pad(replace_at(nothing, axis, distance), nothing), 1 if is_product else None).slice(
-            axis, 0, extent
-        )
+        return padded(x, axis, distance, 0, 1 if is_product else None).slice(axis, 0, extent)
 
     x = delayed(x, 1) if call["exclusive"] else x
     if is_product:
@@ -92,7 +89,7 @@ def _determinant(call: Call) -> Term:
         column = x.apply(ops.Gather(-1), turn.reshape((1,)))
         chosen = is_free.select(column.apply(ops.Abs()), -1).apply(ops.ArgMax(-2))
         is_pivot = rows.equals(chosen)
-        pivot, row = (is_pivot.select(each, 0).reduce("sum", [-2]) for each in (column, x))
+        pivot, row = (is_pivot.select(whole, 0).reduce("sum", [-2]) for whole in (column, x))
         passed = (is_free & (rows < chosen)).cast(DType.I32).reduce("sum", [-2])
         factors = pivot.equals(0).select(0, column / pivot)
         signed = passed.apply(ops.And(), 1).equals(1).select(-pivot, pivot)
@@ -127,7 +124,7 @@ def _batch_norm(call: Call) -> Term:
     x, *statistics = call.operands
     if x.rank == 1 or call["spatial"] == 0:
         # Then each element of a sample has statistics of its own.
-        x, statistics = flatten(x, 1), [each.reshape((-1,)) for each in statistics]
+        x, statistics = flatten(x, 1), [statistic.reshape((-1,)) for statistic in statistics]
     return x.apply(ops.BatchNorm(call["epsilon"]), *statistics).reshape(call.x.shape)
 
 
@@ -157,8 +154,8 @@ def _group_norm(call: Call) -> Term:
     x, *affine = call.operands
     groups = call["num_groups"]
     if call.version < 21 and x.rank >= 2 and groups > 0:
-        affine = [each.repeat(0, x.shape[1] // groups) if each.shape == (groups,) else each for each in affine]
-    if _is_ranged_image(x, groups) and all(each.shape == x.shape[1:2] for each in affine):
+        affine = [vector.repeat(0, x.shape[1] // groups) if vector.shape == (groups,) else vector for vector in affine]
+    if _is_ranged_image(x, groups) and all(vector.shape == x.shape[1:2] for vector in affine):
         return _normalised_by_channel(x, groups, call["epsilon"], *affine)
     return x.apply(ops.GroupNorm(groups, call["epsilon"]), *affine)
 
@@ -166,11 +163,11 @@ def _group_norm(call: Call) -> Term:
 def _instance_norm(call: Call) -> Term:
     """Before opset 18, a group norm is exported as an instance norm of a reshaped image."""
     x, scale, bias = call.operands
-    _, node = call.builder.producers.get(x.value, (0, None))
+    node = call.builder.producers.get(x.value)
     if node and isinstance(node.operator, ops.Reshape) and x.rank == 3 and scale.shape == bias.shape == x.shape[1:2]:
         image, groups = Term(call.builder, node.inputs[0]), x.shape[1]
         if isinstance(groups, int) and _is_ranged_image(image, groups) and image.shape[0] == x.shape[0]:
-            affine = (each.repeat(0, image.shape[1] // groups) for each in (scale, bias))
+            affine = (vector.repeat(0, image.shape[1] // groups) for vector in (scale, bias))
             return _normalised_by_channel(image, groups, call["epsilon"], *affine).reshape(x.shape)
     return x.apply(ops.InstanceNorm(call["epsilon"]), scale, bias)
 
@@ -191,9 +188,9 @@ def _normalised_by_channel(image: Term, groups: int, epsilon: float, scale: Term
 
     mean = group_mean(x)
     centred = x - mean
-    gain, shift = (each.widened().reshape((channels, *ones)) for each in (scale, bias))
+    gain, shift = (vector.widened().reshape((channels, *ones)) for vector in (scale, bias))
     gain /= (group_mean(centred * centred) + epsilon).apply(ops.Sqrt())
-    # Spelled apart from `centred`, so that nothing is tempted to store that.
+    # As `x - mean`, this would be shared with `centred`, which fusion might then store.
     return ((-mean + x) * gain + shift).cast(image.dtype)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from sketchfuse.ir import index, ops
 from sketchfuse.ir.errors import require
@@ -17,57 +17,61 @@ Scales = Sequence[float | Term]
 """A term is a scale that only a run can tell."""
 
 
+class _Axis(NamedTuple):
+    """What a node asks of one axis."""
+
+    number: int
+    size: Dimension | None
+    scale: float | Term | None
+    region: tuple[float, ...]
+    """Its start and its end, or nothing."""
+
+
 def _resize(call: Call) -> Term:
     x = call.x
     axes = [normalise_axis(axis, x.rank) for axis in call["axes"] or range(x.rank)]
-    is_open = call["nearest_mode"] is not None or call["mode"] != "nearest"
-    given = call.elements("scales") if is_open else call.numbers("scales")
-    scales: Scales = [each if is_number(each) else call.item("scales", at) for at, each in enumerate(given)]
+    # Before opset 11 the rounding was unwritten. Runtimes settled on rounding up along each axis that shrinks.
+    rounds_by_scale = call["mode"] == "nearest" and call["nearest_mode"] is None
+    given = call.numbers("scales") if rounds_by_scale else call.elements("scales")
+    scales: Scales = [scale if is_number(scale) else call.item("scales", at) for at, scale in enumerate(given)]
     sizes, extents = call.dimensions("sizes"), [x.shape[axis] for axis in axes]
     require(len(sizes or scales) == len(axes), f"needs {len(axes)} scales or sizes")
-    coordinates = call["coordinate_transformation_mode"] or "asymmetric"
-    region = call.numbers("roi") if coordinates == "tf_crop_and_resize" else ()
+    region = call.numbers("roi") if call["coordinate_transformation_mode"] == "tf_crop_and_resize" else ()
     require(len(region) in (0, 2 * len(axes)), f"roi needs {2 * len(axes)} values")
     if sizes:
         scales, sizes = _keeping_aspect(call, sizes, extents)
-    elif not all(isinstance(extent, int) for extent in extents) or any(isinstance(each, Term) for each in scales):
+    elif index.symbols(*extents) or any(isinstance(scale, Term) for scale in scales):
         sizes = tuple(_scaled(call, extent, scale) for extent, scale in zip(extents, scales, strict=True))
-    changed = [
-        at
-        for at, extent in enumerate(extents)
-        if (sizes and sizes[at] != extent)
-        or (scales and scales[at] != 1)
-        or region[at :: len(axes)] not in ((), (0, 1))
-    ]
-    by_rounding = {call["nearest_mode"] or "floor": changed}
-    if not is_open:
-        # Before opset 11 the rounding was unwritten. Runtimes settled on rounding up along each axis that shrinks.
-        by_rounding = {
-            "ceil": [at for at in changed if given[at] < 1],
-            "floor": [at for at in changed if not given[at] < 1],
-        }
-    for rounding, places in by_rounding.items():
-        if not places:
-            continue
-        chosen, computed = [scales[at] for at in places] if scales else [], None
-        if any(isinstance(each, Term) for each in chosen):
-            first, *others = (call.term(each, DType.F32).reshape((1,)) for each in chosen)
-            computed = first.apply(ops.Concat(0), *others)
-        settings: dict[str, Any] = {
-            "antialias": bool(call["antialias"]),
-            "exclude_outside": bool(call["exclude_outside"]),
-            "cubic_coefficient": call["cubic_coeff_a"],
-            "fill": call["extrapolation_value"],
-            "size": tuple(sizes[at] for at in places) if sizes else None,
-            "scale": tuple(chosen) if chosen and not computed else None,
-            "region": tuple(region[side + at] for side in (0, len(axes)) for at in places) if region else None,
-            "axes": tuple(axes[at] for at in places),
-            "mode": "linear" if call["mode"] == "bilinear" else call["mode"],
-            "coordinates": coordinates,
-            "rounding": rounding,
-        }
-        x = x.apply(ops.Resize(**{name: value for name, value in settings.items() if value is not None}), computed)
+    by_rounding: dict[str, list[_Axis]] = {"ceil": [], "floor": []}
+    for at, number in enumerate(axes):
+        axis = _Axis(number, sizes[at] if sizes else None, scales[at] if scales else None, region[at :: len(axes)])
+        if axis.size not in (None, extents[at]) or axis.scale not in (None, 1) or axis.region not in ((), (0, 1)):
+            rounding = "ceil" if rounds_by_scale and given[at] < 1 else call["nearest_mode"] or "floor"
+            by_rounding.setdefault(rounding, []).append(axis)
+    for rounding, changed in by_rounding.items():
+        x = _resized(call, x, changed, rounding) if changed else x
     return x
+
+
+def _resized(call: Call, x: Term, axes: Sequence[_Axis], rounding: str) -> Term:
+    scales, computed = tuple(axis.scale for axis in axes if axis.scale is not None), None
+    if any(isinstance(scale, Term) for scale in scales):
+        first, *others = (call.term(scale, DType.F32).reshape((1,)) for scale in scales)
+        scales, computed = (), first.apply(ops.Concat(0), *others)
+    settings: dict[str, Any] = {
+        "antialias": bool(call["antialias"]),
+        "exclude_outside": bool(call["exclude_outside"]),
+        "cubic_coefficient": call["cubic_coeff_a"],
+        "fill": call["extrapolation_value"],
+        "size": tuple(axis.size for axis in axes if axis.size is not None) or None,
+        "scale": scales or None,
+        "region": tuple(axis.region[side] for side in (0, 1) for axis in axes if axis.region) or None,
+        "axes": tuple(axis.number for axis in axes),
+        "mode": "linear" if call["mode"] == "bilinear" else call["mode"],
+        "coordinates": call["coordinate_transformation_mode"] or "asymmetric",
+        "rounding": rounding,
+    }
+    return x.apply(ops.Resize(**{name: value for name, value in settings.items() if value is not None}), computed)
 
 
 def _scaled(call: Call, extent: Dimension, scale: float | Term, rounding: float = 0) -> Dimension:

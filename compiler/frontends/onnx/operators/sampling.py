@@ -14,10 +14,12 @@ from sketchfuse.ir.types import DType, static
 from .. import bodies
 from ..call import Call, Translation
 from .indexing import checked_positions
-from .layers import setting
+from .layers import sliding_of
 
 _FARTHEST = 2.0**29
 """A place beyond this is moved in to it, so that it has an i32."""
+_MOST_SAMPLES = 2**15
+"""Along one side of a bin of RoiAlign, so that a region of absurd size still ends its loop."""
 
 
 class _Taps(NamedTuple):
@@ -61,11 +63,15 @@ def _terms(x: Term, images: Term, axes: Sequence[_Taps]) -> Term:
     for extent, taps in zip(x.shape[2:], axes, strict=True):
         rows = (rows * extent).reshape((*rows.shape, 1)) + _before_last(taps.positions.cast(DType.I64))
         weights = weights.reshape((*weights.shape, 1)) * _before_last(taps.weights)
-        rows, weights = (each.reshape((*each.shape[:-2], each.shape[-2] * each.shape[-1])) for each in (rows, weights))
+        rows, weights = _merge_last_axes(rows), _merge_last_axes(weights)
     pixels = x.transpose((0, *range(2, x.rank), 1)).reshape((x.shape[0] * index.product(x.shape[2:]), x.shape[1]))
     weights = weights.reshape((*weights.shape, 1))
     # An element whose weight is zero takes no part, even if it is infinite or NaN.
     return weights.equals(0).select(0, pixels.apply(ops.Gather(), rows) * weights)
+
+
+def _merge_last_axes(x: Term) -> Term:
+    return x.reshape((*x.shape[:-2], x.shape[-2] * x.shape[-1]))
 
 
 def _before_last(x: Term) -> Term:
@@ -114,7 +120,9 @@ def _roi_align(call: Call) -> Term:
     sides = [corners.slice(2, 3 - axis, 1) - starts[axis] for axis in range(2)]
     steps = [(side if is_centred else side.apply(ops.Maximum(), 1)) / bins[axis] for axis, side in enumerate(sides)]
     grids = [
-        call.term(ratio, DType.I64) if ratio else step.apply(ops.Ceil()).apply(ops.Clamp(0, 2**15)).cast(DType.I64)
+        call.term(ratio, DType.I64)
+        if ratio
+        else step.apply(ops.Ceil()).apply(ops.Clamp(0, _MOST_SAMPLES)).cast(DType.I64)
         for step in steps
     ]
     samples = (grids[0] * grids[1]).broadcast((count, 1, 1))
@@ -144,23 +152,22 @@ def _roi_align(call: Call) -> Term:
 
 
 def _deformable_convolution(call: Call) -> Term:
-    x, weights, offsets = (real(call.builder, each.value) for each in call.operands[:3])
+    x, weights, offsets = (real(call.builder, operand.value) for operand in call.operands[:3])
     rank, groups, fields = x.rank - 2, call["group"], call["offset_group"]
     require(rank >= 1 and weights.rank == offsets.rank == x.rank, "X, W and offset need one rank, 3 or more")
     outputs, per_group, *window = static(weights.shape, "the weights' shape")
     (batch, channels), space, area = x.shape[:2], offsets.shape[2:], math.prod(window)
     require(min(groups, fields) > 0 and channels == per_group * groups, "the groups do not match the channels")
     require(channels % fields == 0 and outputs % groups == 0, "the groups do not divide the channels")
-    strides, gaps, pads = (
-        setting(call, *each) for each in (("strides", rank, 1), ("dilations", rank, 1), ("pads", 2 * rank, 0))
-    )
+    sliding = sliding_of(call, tuple(window))
     offsets = call.refit(offsets, (batch, fields * area * rank, *space)).reshape(
         (batch * fields, *window, rank, *space)
     )
     axes = []
     for axis, extent in enumerate(x.shape[2:]):
-        taps = Term.positions(call.builder, window[axis], 2 * rank - axis - 1) * gaps[axis]
-        regular = taps + Term.positions(call.builder, space[axis], rank - axis - 1) * strides[axis] - pads[axis]
+        taps = Term.positions(call.builder, window[axis], 2 * rank - axis - 1) * sliding.dilation[axis]
+        starts = Term.positions(call.builder, space[axis], rank - axis - 1) * sliding.stride[axis]
+        regular = taps + starts - sliding.before[axis]
         places = offsets.slice(1 + rank, axis, 1).squeeze([1 + rank]) + regular.cast(x.dtype)
         axes.append(_with_zeros(_taps(places, "linear"), extent))
     source = x.reshape((batch * fields, channels // fields, *x.shape[2:]))

@@ -15,7 +15,7 @@ from sketchfuse.ir.types import DType, normalise_axis, static
 from ..call import Call, Translation
 from ..limits import LARGEST_FOLD
 from .indexing import checked_positions, rows_named_by
-from .layers import setting
+from .layers import setting, sliding_of
 
 _KINDS: dict[str, Update] = {
     "none": "replace",
@@ -99,12 +99,9 @@ def _max_unpool(call: Call) -> Term:
     x, positions = call.operands[:2]
     rank = x.rank - 2
     require(rank >= 1, "the source needs a batch axis, a channel axis and at least one more")
-    sizes, strides, pads = (
-        setting(call, *each) for each in (("kernel_shape", rank, 1), ("strides", rank, 1), ("pads", 2 * rank, 0))
-    )
-    space = (
-        (extent - 1) * strides[at] + sizes[at] - pads[at] - pads[rank + at] for at, extent in enumerate(x.shape[2:])
-    )
+    window = sliding_of(call, setting(call, "kernel_shape", rank, 1))
+    axes = zip(x.shape[2:], window.stride, window.size, window.before, window.after, strict=True)
+    space = ((extent - 1) * stride + size - before - after for extent, stride, size, before, after in axes)
     shape = call.dimensions("output_shape") or (*x.shape[:2], *space)
     total = index.product(shape)
     positions = checked_positions(call.refit(positions, x.shape).reshape((x.value.type.elements,)), total)
@@ -115,16 +112,15 @@ def _columns_to_image(call: Call) -> Term:
     x, space, window = call.x, call.dimensions("image_shape"), call.integers("block_shape")
     rank = len(space)
     require(x.rank == 3 and len(window) == rank > 0, "takes [N, C * window, blocks], and a block size for each axis")
-    strides, gaps, pads = (
-        setting(call, *each) for each in (("strides", rank, 1), ("dilations", rank, 1), ("pads", 2 * rank, 0))
-    )
+    sliding = sliding_of(call, window)
     require(min(window) > 0 and x.shape[1] % math.prod(window) == 0, "the block does not divide the second axis")
     # Its axes are those of the window, and then those along which it moves.
     positions, is_inside = call.term(0, DType.I64), call.term(True, DType.BOOL)
     for at, extent in enumerate(space):
-        count: Dimension = (extent + pads[at] + pads[rank + at] - gaps[at] * (window[at] - 1) - 1) // strides[at] + 1
-        taps = Term.positions(call.builder, window[at], 2 * rank - at - 1) * gaps[at]
-        places = taps + Term.positions(call.builder, count, rank - at - 1) * strides[at] - pads[at]
+        stride, before = sliding.stride[at], sliding.before[at]
+        count: Dimension = (before + extent + sliding.after[at] - sliding.span[at]) // stride + 1
+        taps = Term.positions(call.builder, window[at], 2 * rank - at - 1) * sliding.dilation[at]
+        places = taps + Term.positions(call.builder, count, rank - at - 1) * stride - before
         positions, is_inside = positions * extent + places, is_inside & (places >= 0) & (places < extent)
     channels, listed = x.shape[1] // math.prod(window), positions.value.type.elements
     planes = x.shape[0] * channels

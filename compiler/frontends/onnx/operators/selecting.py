@@ -10,25 +10,22 @@ from sketchfuse.ir.ops.components.index_maps import replace_at
 from sketchfuse.ir.ops.composites.terms import Term
 from sketchfuse.ir.types import DType, normalise_axis
 
+from ...shaping import flat, stacked
 from .. import bodies
 from ..call import Call, Translation
-from ..elements import Unknown
 from ..known import any_element
 from .indexing import checked_positions
 from .scattering import scatter
-
-
-def _flat(x: Term) -> Term:
-    return x.reshape((x.value.type.elements,))
 
 
 def _true_positions(call: Call, x: Term) -> Term:
     """The row-major positions of the elements that are not zero."""
 
     def find() -> Term:
-        flags = _flat(x).cast(DType.BOOL)
+        flags = flat(x).cast(DType.BOOL)
         everywhere = Term.positions(call.builder, flags.shape[0])
-        if (any_element(call.evaluator.describe(flags.value)) or Unknown(1, 1)).low:
+        flag = any_element(call.evaluator.describe(flags.value))
+        if flag is None or flag.low:  # There are none, or all are sure to be true.
             return everywhere
         ones = flags.cast(DType.I64)
         count = call.sizes.measure(ones.reduce("sum", [0]), "its number of results", flags.shape[0])
@@ -42,19 +39,18 @@ def _true_positions(call: Call, x: Term) -> Term:
 def _subscripts(positions: Term, shape: Sequence[Dimension]) -> list[Term]:
     """Of row-major positions."""
     quotients = (positions / stride for stride in index.dense_strides(shape))
-    return [each.apply(ops.Mod(), shape[axis]) if axis else each for axis, each in enumerate(quotients)]
+    return [quotient.apply(ops.Mod(), shape[axis]) if axis else quotient for axis, quotient in enumerate(quotients)]
 
 
 def _non_zero(call: Call) -> Term:
     positions = _true_positions(call, call.x)
-    first, *others = (each.reshape((1, *positions.shape)) for each in _subscripts(positions, call.x.shape or (1,)))
-    return call.folded(first.apply(ops.Concat(0), *others) if others else first)
+    return call.folded(stacked(_subscripts(positions, call.x.shape or (1,))))
 
 
 def _compress(call: Call) -> Term:
     x, condition = call.operands
     require(condition.rank == 1 and condition.dtype == DType.BOOL, "the condition must be a vector of bool")
-    x, axis = (_flat(x), 0) if call["axis"] is None else (x, normalise_axis(call["axis"], x.rank))
+    x, axis = (flat(x), 0) if call["axis"] is None else (x, normalise_axis(call["axis"], x.rank))
     condition = condition.slice(0, 0, index.minimum(condition.shape[0], x.shape[axis]))
     return x.apply(ops.Gather(axis), _true_positions(call, condition))
 
@@ -90,8 +86,8 @@ def _suppression(call: Call) -> Term:
     )
     kept = call.folded(low.apply(ops.Concat(2), high).apply(ops.Suppress(count), scores, overlap, floor))
     places = _true_positions(call, kept >= 0)
-    image, kind, _ = (each.reshape((*places.shape, 1)) for each in _subscripts(places, kept.shape))
-    return image.apply(ops.Concat(1), kind, _flat(kept).apply(ops.Gather(), places).reshape(image.shape))
+    image, kind, _ = (subscripts.reshape((*places.shape, 1)) for subscripts in _subscripts(places, kept.shape))
+    return image.apply(ops.Concat(1), kind, flat(kept).apply(ops.Gather(), places).reshape(image.shape))
 
 
 def _row_order(call: Call, rows: Term) -> Term:
@@ -112,7 +108,7 @@ def _row_order(call: Call, rows: Term) -> Term:
 
 
 def _unique(call: Call) -> list[Term]:
-    x, axis = (_flat(call.x), 0) if call["axis"] is None else (call.x, normalise_axis(call["axis"], call.x.rank))
+    x, axis = (flat(call.x), 0) if call["axis"] is None else (call.x, normalise_axis(call["axis"], call.x.rank))
     total, others = x.shape[axis], [at for at in range(x.rank) if at != axis]
     rows = x.transpose((axis, *others)).reshape((total, index.product(x.shape[at] for at in others)))
     rows = rows.cast(DType.U8) if x.dtype == DType.BOOL else rows
@@ -128,7 +124,7 @@ def _unique(call: Call) -> list[Term]:
     inverse = scatter(call, groups.like(0).broadcast((total,)), order, groups, 0)
     if not call["sorted"]:
         by_appearance = call.folded(firsts.apply(ops.ArgSort()))
-        firsts, counts = (each.apply(ops.Gather(), by_appearance) for each in (firsts, counts))
+        firsts, counts = (vector.apply(ops.Gather(), by_appearance) for vector in (firsts, counts))
         inverse = call.folded(by_appearance.apply(ops.ArgSort())).apply(ops.Gather(), inverse)
     return [x.apply(ops.Gather(axis), firsts), firsts, inverse, counts]
 
@@ -140,7 +136,7 @@ def _one_hot(call: Call) -> Term:
     positions = positions.reshape((*positions.shape[:axis], 1, *positions.shape[axis:]))
     if call.version >= 11:
         positions = (positions < 0).select(positions + count, positions)
-    off, on = (call.refit(_flat(values), (2,)).slice(0, at, 1).reshape(()) for at in range(2))
+    off, on = (call.refit(flat(values), (2,)).slice(0, at, 1).reshape(()) for at in range(2))
     return Term.positions(call.builder, count, positions.rank - axis - 1).equals(positions).select(on, off)
 
 

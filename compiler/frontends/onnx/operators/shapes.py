@@ -43,14 +43,16 @@ def _shape(call: Call) -> Term:
 
 
 def _range(call: Call) -> Term:
-    require(all(each.value.type.elements == 1 for each in call.operands), "start, limit and delta must be scalars")
-    start, limit, step = (call.sizes.element(each) for each in call.operands)
+    require(
+        all(operand.value.type.elements == 1 for operand in call.operands), "start, limit and delta must be scalars"
+    )
+    start, limit, step = (call.sizes.element(operand) for operand in call.operands)
     numbers, dtype = list(filter(is_number, (start, limit, step))), call.x.dtype
     require(step != 0 and all(map(math.isfinite, numbers)), "the bounds must be finite, and delta not zero")
-    first, last, stride = (each.reshape(()).widened() for each in call.operands)
-    is_whole = all(each == int(each) for each in numbers)
+    first, last, stride = (operand.reshape(()).widened() for operand in call.operands)
+    is_whole = all(number == int(number) for number in numbers)
     if is_whole and is_number(step) and not isinstance(start, Unknown) and not isinstance(limit, Unknown):
-        low, high = (int(each) if is_number(each) else each for each in (start, limit))
+        low, high = (int(end) if is_number(end) else end for end in (start, limit))
         count = index.ceiling_divide((high - low) * (1 if step > 0 else -1), abs(int(step)))
     elif len(numbers) == 3:
         count = math.ceil(max(min((limit - start) / step, 2.0**62), 0))
@@ -76,20 +78,20 @@ def _length_of_range(call: Call, distance: Term, step: Term) -> Term:
 def _wanted_shape(call: Call) -> list[Dimension]:
     """Reshape's. Where an extent is data, kernels first work out what a 0 or a -1 stands for."""
     elements, x = call.elements("shape"), call.x
-    unknown = [each for each in elements if isinstance(each, Unknown)]
+    unknown = [element for element in elements if isinstance(element, Unknown)]
     most = x.value.type.elements if len(unknown) == 1 else None
-    if all(each.low >= 1 for each in unknown):
+    if all(element.low >= 1 for element in unknown):
         return list(call.dimensions("shape", most))
     given = [call.item("shape", at).cast(DType.I64) for at in range(len(elements))]
     if not call["allowzero"]:
-        given[: x.rank] = (each.equals(0).select(extent, each) for each, extent in zip(given, x.shape, strict=False))
+        given[: x.rank] = (size.equals(0).select(extent, size) for size, extent in zip(given, x.shape, strict=False))
     # With a -1 among them, the product is minus that of the others.
     rest = given[0].like(x.value.type.elements) / -math.prod(given[1:], start=given[0])
     return [
         call.sizes.measure(term.equals(-1).select(rest, term), "its 'shape'", most)
-        if isinstance(each, Unknown)
-        else each
-        for each, term in zip(elements, given, strict=True)
+        if isinstance(element, Unknown)
+        else element
+        for element, term in zip(elements, given, strict=True)
     ]
 
 
@@ -126,7 +128,7 @@ def _squeeze(call: Call) -> Term:
         axes = [axis for axis, extent in enumerate(call.x.shape) if extent == 1]
     dropped = {normalise_axis(axis, call.x.rank) for axis in axes}
     shape = tuple(1 if axis in dropped else extent for axis, extent in enumerate(call.x.shape))
-    return Term(call.builder, call.builder.refit(call.x.value, shape)).squeeze(axes)
+    return call.try_refit(call.x, shape).squeeze(axes)
 
 
 def _unsqueeze(call: Call) -> Term:
@@ -156,7 +158,8 @@ def _expand(call: Call) -> Term:
     x, wanted = call.x, call.extents("shape")
     own = (1,) * (len(wanted) - x.rank) + x.shape
     wanted = (1,) * (x.rank - len(wanted)) + wanted
-    broadcast_shapes(*(tuple(each if isinstance(each, int) else 1 for each in shape) for shape in (own, wanted)))
+    fixed = (tuple(extent if isinstance(extent, int) else 1 for extent in shape) for shape in (own, wanted))
+    broadcast_shapes(*fixed)  # For its refusal.
     # A size from data may be 1 to keep an axis. A fixed extent is also simpler than one that must equal it.
     keeps = (
         new == 1 or (old != 1 and isinstance(old, int) and not isinstance(new, int))
@@ -168,9 +171,7 @@ def _expand(call: Call) -> Term:
 def _space_to_depth(call: Call) -> Term:
     block = call["blocksize"]
     whole = (*call.x.shape[:2], *(extent - extent % max(block, 1) for extent in call.x.shape[2:]))
-    return Term(call.builder, call.builder.refit(call.x.value, whole)).apply(
-        ops.SpaceToDepth(block, call["mode"] or "DCR")
-    )
+    return call.try_refit(call.x, whole).apply(ops.SpaceToDepth(block, call["mode"] or "DCR"))
 
 
 def _eye(call: Call) -> Term:

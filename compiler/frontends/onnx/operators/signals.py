@@ -10,10 +10,10 @@ import numpy as np
 from sketchfuse.ir import index, ops
 from sketchfuse.ir.errors import require
 from sketchfuse.ir.index import Dimension
-from sketchfuse.ir.ops.components.index_maps import replace_at
 from sketchfuse.ir.ops.composites.terms import Term, real
 from sketchfuse.ir.types import DType, normalise_axis, static
 
+from ...shaping import padded
 from ..call import Call, Translation
 from ..limits import LARGEST_FOLD
 from ..tensors import element_type
@@ -27,12 +27,15 @@ class _Complex(NamedTuple):
     real: Term
     imaginary: Term | None
 
+    def map(self, change: Callable[[Term], Term]) -> "_Complex":
+        return _Complex(change(self.real), self.imaginary and change(self.imaginary))
+
 
 def _roots(like: Term, rows: Dimension, columns: Dimension, length: Dimension, sign: int) -> tuple[Term, Term]:
     """The two parts of `exp(sign * 2j * pi * row * column / length)`."""
     steps = (Term.positions(like.builder, rows, 1) * Term.positions(like.builder, columns)).apply(ops.Mod(), length)
     # A table that is folded can afford doubles. One that a kernel makes may be on a device that has none.
-    is_folded = isinstance(size := rows * columns * length, int) and size <= LARGEST_FOLD * index.largest(length)
+    is_folded = not index.symbols(rows, columns, length) and index.largest(rows * columns) <= LARGEST_FOLD
     angles = steps.cast(DType.F64 if is_folded else like.dtype) / length * (sign * 2 * math.pi)
     # The sine of a rounded pi is not 0. The last bin of a real signal would get a phase of either sign from that.
     sines = (steps * 2).equals(length).select(0, angles.apply(ops.Sin()))
@@ -55,22 +58,18 @@ def _transform(x: _Complex, bins: Dimension, sign: int) -> _Complex:
         return _times(x, *_roots(x.real, length, bins, length, sign), matrix_product)
 
     def turned(parts: _Complex, *shape: Dimension) -> _Complex:
-        real_part, imaginary_part = (part and swap_last_axes(part.reshape((*outer, *shape))) for part in parts)
-        assert real_part
-        return _Complex(real_part, imaginary_part)
+        return parts.map(lambda part: swap_last_axes(part.reshape((*outer, *shape))))
 
     second = length // first
     x = _transform(turned(x, first, second), first, sign)
     x = _times(x, *_roots(x.real, second, first, length, sign), Term.__mul__)
     x = turned(_transform(turned(x, second, first), second, sign), first, second)
-    real_part, imaginary_part = (part and part.reshape((*outer, length)).slice(-1, 0, bins) for part in x)
-    assert real_part
-    return _Complex(real_part, imaginary_part)
+    return x.map(lambda part: part.reshape((*outer, length)).slice(-1, 0, bins))
 
 
 def _one(call: Call, name: str) -> Dimension | None:
     given = call.dimensions(name)
-    require(len(given) <= 1 and all(index.at_most(1, each) for each in given), f"{name} must be one positive number")
+    require(len(given) <= 1 and all(index.at_most(1, size) for size in given), f"{name} must be one positive number")
     return given[0] if given else None
 
 
@@ -80,9 +79,9 @@ def _dft(call: Call) -> Term:
     axis = normalise_axis((*call.integers("axis"), -2)[0], x.rank)
     require(axis < x.rank - 1, "the axis cannot be the last")
     length = _one(call, "dft_length") or (2 * (x.shape[axis] - 1) if is_inverse and is_half else x.shape[axis])
-    bins, nothing = length // 2 + 1 if is_half else length, (0,) * x.rank
+    bins = length // 2 + 1 if is_half else length
     x = x.slice(axis, 0, index.minimum(x.shape[axis], bins if is_inverse else length))
-    x = x.apply(ops.Pad(nothing, replace_at(nothing, axis, length - x.shape[axis])))
+    x = padded(x, axis, 0, length - x.shape[axis])
     order = [*(at for at in range(x.rank - 1) if at != axis), axis]
     parts = [x.slice(-1, at, 1).squeeze([-1]).transpose(order) for at in range(index.largest(x.shape[-1]))]
     if is_inverse and is_half:
@@ -135,7 +134,8 @@ def _mel_weights(call: Call) -> Term:
     names = "num_mel_bins", "dft_length", "sample_rate", "lower_edge_hertz", "upper_edge_hertz"
     settings = [call.numbers(name) for name in names]
     require(
-        all(len(each) == 1 and 0 <= each[0] < math.inf for each in settings), "each input must be one number from 0 up"
+        all(len(numbers) == 1 and 0 <= numbers[0] < math.inf for numbers in settings),
+        "each input must be one number from 0 up",
     )
     (bands,), (length,), (rate,), (low,), (high,) = settings
     require(rate and (length // 2 + 1) * (bands + 2) <= LARGEST_FOLD, "the rate is 0, or the matrix is too large")
