@@ -50,6 +50,15 @@ def test_cases_that_models_seldom_have_compile(target):
     check_cases([*CASES["indexing"][-3:], *CASES["changes"], CASES["ufuncs"][3]], target=target)
 
 
+def test_a_size_with_a_range_rolls_either_way():
+    def shifted(x):
+        return np.roll(x, x.shape[0] // 2), np.roll(x, -(x.shape[0] // 2))
+
+    compiled = jit(shifted, shapes={"x": "N"}, dims={"N": range(1, 9)})
+    for x in (np.arange(size, dtype=np.float32) for size in (1, 5, 8)):
+        assert differences(compiled(x), shifted(x)) == []
+
+
 BLOCK = np.arange(120).reshape(2, 3, 4, 5)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sketchfuse.ir import ops
+from sketchfuse.ir import index, ops
 from sketchfuse.ir.errors import require
 from sketchfuse.ir.ops.components.index_maps import replace_at
 from sketchfuse.ir.ops.composites.terms import Term
@@ -69,7 +69,7 @@ def roll(trace: Trace, a: Any, shift: Any, axis: Any = None) -> Term:
             continue
         # A padding that wraps around is address arithmetic, where a concatenation would be stored.
         distance = extent_of(distance)
-        before, after = (distance, 0) if not isinstance(distance, int) or distance >= 0 else (0, -distance)
+        before, after = index.maximum(distance, 0), index.maximum(-distance, 0)
         x = padded(x, rolled, before, after, mode="wrap").slice(rolled, after, extent)
     return x
 

@@ -17,7 +17,7 @@ from sketchfuse.ir.types import DType
 
 from ..shaping import flat
 from .arrays import Trace, Traced
-from .operands import as_numbers, as_traced, axes_of, axis_of, delivered, listed, stand_in, with_axis
+from .operands import as_numbers, as_traced, axes_of, axis_of, delivered, listed, stand_in, store, with_axis
 
 
 @dataclass(frozen=True)
@@ -161,10 +161,19 @@ def skipping_nan(function: Any, trace: Trace, a: Any, axis: Any = None, **keywor
     if not trace.term(a).dtype.is_float:
         return function(a, axis, **keywords)
     known = ~np.isnan(a) & keywords.pop("where", True)
-    if function not in (np.max, np.min) or "initial" in keywords:
+    is_extreme = function in (np.max, np.min) and "initial" not in keywords
+    if not is_extreme and "ddof" not in keywords:
         return function(a, axis, where=known, **keywords)
-    found = function(a, axis, where=known, initial=-math.inf if function is np.max else math.inf, **keywords)
-    return np.where(np.any(known, axis, keepdims=keywords.get("keepdims", False)), found, math.nan)
+    # Of too few numbers these give NaN, where the plain function would give an infinity.
+    out, keepdims = keywords.pop("out", None), keywords.get("keepdims", False)
+    if is_extreme:
+        found = function(a, axis, where=known, initial=-math.inf if function is np.max else math.inf, **keywords)
+        has_enough = np.any(known, axis, keepdims=keepdims)
+    else:
+        found = function(a, axis, where=known, **keywords)
+        has_enough = np.sum(known, axis, keepdims=keepdims) > keywords["ddof"]
+    result = np.where(has_enough, found, math.nan)
+    return result if out is None else store(out, trace.term(result))
 
 
 def norm(trace: Trace, x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:

@@ -115,6 +115,10 @@ def split(is_even: bool, trace: Trace, ary: Traced, indices_or_sections: Any, ax
     return [ary[along(axis, slice(*ends))] for ends in itertools.pairwise((None, *cuts, None))]
 
 
+def hsplit(trace: Trace, ary: Traced, indices_or_sections: Any) -> list[Traced]:
+    return split(True, trace, ary, indices_or_sections, min(ary.ndim - 1, 1))
+
+
 def unstack(trace: Trace, x: Traced, *, axis: int = 0) -> tuple[Any, ...]:
     return tuple(moveaxis(trace, x, axis, 0))
 
@@ -130,7 +134,7 @@ IMPLEMENTATIONS: dict[Any, Implementation] = {
     np.flip: flip,
     np.fliplr: partial(flip, axis=1),
     np.flipud: partial(flip, axis=0),
-    np.hsplit: lambda trace, ary, cuts: split(True, trace, ary, cuts, min(ary.ndim - 1, 1)),
+    np.hsplit: hsplit,
     np.matrix_transpose: partial(swapaxes, axis1=-2, axis2=-1),
     np.moveaxis: moveaxis,
     np.ndim: lambda trace, a: a.ndim,
