@@ -6,13 +6,13 @@ from sketchfuse.ir import index, ops
 from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.graph import Graph, Node
 from sketchfuse.ir.index import Symbol
-from sketchfuse.ir.ops.control import Control, defined_by, needed_nodes
+from sketchfuse.ir.ops.control import Control, defined_by
 
 
 def check_symbol_scopes(graph: Graph, outer: Set[Symbol] = frozenset()) -> None:
     """A computed symbol holds from the node that defines it to the end of that node's graph, bodies included."""
     known = {*outer, *graph.symbols}
-    for node in needed_nodes(graph.nodes, graph.returned):
+    for node in graph.nodes:
         if unknown := _used_by(node) - known:
             name, dimension = (*node.origins, node.outputs[0].name)[0], min(symbol.name for symbol in unknown)
             raise UserError(

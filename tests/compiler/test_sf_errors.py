@@ -139,6 +139,7 @@ MEASURING = """
     "body",
     [
         "early = x * n; y = early + measuring(x, k)",
+        "unused = x * n; y = measuring(x, k)",
         "y = branch(c, x, k, then=measuring, otherwise=using)",
         "y = loop(x, k, body=measuring, carried=1, count=2) * n",
         "y = loop(x, k, body=using, carried=1, count=2, turn=n) * n",
