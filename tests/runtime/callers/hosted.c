@@ -1,13 +1,10 @@
 /* Calls a package that has a host program. test_c_callers.py has its model. Buffers are on the heap, and no larger
  * than the package asks for, so that the sanitizer sees any overrun. */
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "model.h"
-
-#define REQUIRE(condition) \
-    ((condition) ? (void)0 : (fprintf(stderr, "%s:%d: %s\n", __FILE__, __LINE__, #condition), exit(1)))
+#include "require.h"
 
 static int stop_at_second_call(void *calls) { return ++*(int *)calls == 2; }
 

@@ -1,10 +1,7 @@
 /* Checks a package made by toy_programs.py. The test defines WEIGHTS, the toy model's 32 weights. */
 #include <math.h>
-#include <stdio.h>
-#include <stdlib.h>
 
-#define REQUIRE(condition) \
-    ((condition) ? (void)0 : (fprintf(stderr, "%s:%d: %s\n", __FILE__, __LINE__, #condition), exit(1)))
+#include "require.h"
 
 enum { WIDTH = 32, MOST_ROWS = 40 };
 static const float toy_weights[WIDTH] = {WEIGHTS};
