@@ -29,7 +29,7 @@ from .program import (
 from .step import Step
 from .target.device import MOST_ELEMENTS, DeviceProfile
 from .tir.lookups import checked_lookups
-from .view import Storage
+from .view import Storage, View
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,7 @@ def build_variant(plan: Plan, name: str) -> Variant:
 def step_digest(plan: Plan, step: Step) -> str:
     """Of all in the plan that the step's code depends on. It is the same in every process."""
     views = [plan.views[value] for value in step.tensors]
-    layouts = tuple(
-        (view.dtype, view.strides, view.offset - view.fixed_offset, _alignment(view.fixed_offset)) for view in views
-    )
+    layouts = tuple((view.dtype, view.strides, view.offset - view.fixed_offset, _alignment(view)) for view in views)
     job = step.job
     settings = job.precision, job.fast_math, job.may_pack, job.follows_layouts, plan.target, plan.graph.symbols
     return sha256(
@@ -64,9 +62,10 @@ def step_digest(plan: Plan, step: Step) -> str:
     ).hexdigest()
 
 
-def _alignment(offset: int) -> tuple[bool, bool]:
-    """Whether four and eight elements at a time can be moved as aligned vectors, which OpenCL kernels ask."""
-    return offset % 4 == 0, offset % 8 == 0
+def _alignment(view: View) -> tuple[bool, ...]:
+    """Whether it starts at a multiple of each vector that OpenCL kernels move: 4 or 8 elements, or 16 bytes."""
+    counts = (4, 8, 16) if view.dtype.size == 1 else (4, 8)
+    return tuple(view.fixed_offset % count == 0 for count in counts)
 
 
 def build_code(plan: Plan, step: Step, name: str) -> Code:

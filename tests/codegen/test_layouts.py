@@ -2,9 +2,11 @@
 
 import pytest
 from kernels import ONE_KERNEL, check, model, plan_of
+from tensor_core_cases import TWINS
 
 from sketchfuse.codegen.cpu.architectures import cpu_target
 from sketchfuse.codegen.emission import tile_listing, tile_text
+from sketchfuse.compiler.fusion.policies import POLICIES
 
 
 def test_maps_that_transpose_turn_their_vectors():
@@ -65,3 +67,9 @@ def test_stencils_on_planes_take_their_lanes_along_a_line():
     lanes = [line.split("lanes along ")[1].split(",")[0] for line in listing.splitlines() if "= window" in line]
     assert len(lanes) == 2
     assert all(name.endswith("3") for name in lanes)
+
+
+def test_kernels_share_code_only_if_their_bytes_are_aligned_alike(opencl):
+    """The three parts are written in place, at offsets of 0, 8 and 16 bytes."""
+    text = model("a: i8[8], b: i8[8], c: i8[8]", "y = concat(a + a, b + b, c + c, axis=0)")
+    check(text, TWINS, fusion=POLICIES["none"])

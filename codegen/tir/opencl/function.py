@@ -164,8 +164,8 @@ class OpenClFunction(Function):
         self.tensor_parameters += [parameter, offset]
         if view.fixed_offset % 4:
             return buffer, self.code.name(offset, MOST_ELEMENTS)
-        # As a multiple, the offset shows which addresses are those of aligned vectors.
-        # Tensor cores copy 16 bytes at a time.
+        # As a multiple, the offset shows which addresses are those of aligned vectors. Tensor cores copy 16 bytes at
+        # a time. `build.step_digest` must tell apart any two offsets that give another `shift`.
         cell = max(16 // view.dtype.size, 4) if self.profile.compute_capability else 4
         shift = math.gcd(cell, view.fixed_offset).bit_length() - 1
         vectors = self.code.fresh("start", "int32")
