@@ -39,6 +39,7 @@ _SPARSE_SHARE = 1 / 16
 _REMEMBERED_SHAPES = 1024
 _PROGRAM_CACHE_BYTES = 512 << 20
 _PROGRAM_CACHE_FILES = 1024
+_NO_LOCK = nullcontext()
 
 
 @dataclass(frozen=True)
@@ -84,8 +85,7 @@ class Model:
         self._output_pointers = struct.Struct(f"{len(self.outputs)}P").pack
         self._output_starts = [0, *accumulate(len(tensor.shape) for tensor in self.outputs.values())]
         self._signatures: dict[Shapes, _Signature] = {}
-        # With a state, the outputs' shapes hold only until another thread's run changes it.
-        self._turn: AbstractContextManager[object] = threading.RLock() if self.state else nullcontext()
+        self._locks: dict[int, AbstractContextManager[object]] = {}
         self._recyclers: defaultdict[str, Recycler] = defaultdict(Recycler)
 
     def run(self, inputs: Mapping[str, Any], out: Mapping[str, Any] | None = None) -> dict[str, Array]:
@@ -94,7 +94,7 @@ class Model:
         Outputs that `out` names are written into the caller's arrays. The others are new.
         """
         instance = self._open()
-        with self._turn:
+        with self._turn():
             _held, outputs, arguments = self._arguments(instance, inputs, out)
             if instance.computes_shapes:
                 return self._run_shaped(instance, outputs, arguments, out or ())
@@ -109,19 +109,19 @@ class Model:
         if not isinstance(keep, int | np.integer) or not 0 <= keep < 2**63:
             raise PackageError(f"keep must be a whole number of positions, not {keep!r}")
         if self.state:
-            with self._turn:
+            with self._turn():
                 instance.library.call("reset", instance.handle, ctypes.c_int64(int(keep)))
         elif keep:
             raise PackageError("this package has no state, so it has no positions to keep; see --state")
 
     def get_state(self) -> dict[str, Array]:
         """A copy of each tensor of the state, named as the model's input was."""
-        with self._turn:
+        with self._turn():
             return read_state(self._open(), self.state)
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Replaces these tensors of the state with copies of the arrays. If one is refused, none is replaced."""
-        with self._turn:
+        with self._turn():
             write_state(self._open(), self.state, state)
 
     def seed(self, seed: int) -> None:
@@ -166,7 +166,7 @@ class Model:
         for name, dtype in self._input_types:
             if not isinstance(inputs[name], DeviceArray) or inputs[name].dtype != dtype:
                 raise PackageError(f"input '{name}' must be a device array of {dtype}; make one with to_device")
-        with self._turn:
+        with self._turn():
             return self._enqueue(instance, inputs, outputs)
 
     def _enqueue(
@@ -241,11 +241,18 @@ class Model:
     def _profile_launches(self, inputs: Mapping[str, Any]) -> list[tuple[Mapping[str, Any], list[LaunchTime]]]:
         """Runs once, and gives each kernel's entry in the manifest with its launches."""
         instance = self._open()
-        with self._turn:
+        with self._turn():
             _held, _outputs, arguments = self._arguments(instance, inputs)
             variant, launches = instance.profile(*arguments)
         kernels = self.manifest["variants"][variant]["kernels"]
         return [(kernel, launches.get(number, [])) for number, kernel in enumerate(kernels)]
+
+    def _turn(self) -> AbstractContextManager[object]:
+        """With a state, the outputs' shapes hold only until another thread's run changes it.
+
+        Each process has its own lock, since a child of fork() may inherit one that is held.
+        """
+        return self._locks.setdefault(os.getpid(), threading.RLock()) if self.state else _NO_LOCK
 
     def _open(self) -> Instance:
         instance = self._instance

@@ -213,6 +213,8 @@ static void *serve(void *argument) {
 static int start_workers(sketchfuse_pool *pool) {
     pthread_mutex_init(&pool->lock, NULL);
     pool->gate.value = pool->gate.sleepers = pool->finished.sleepers = pool->inside = 0;
+    /* After fork(), a cluster may still hold the count of a step that the parent was running. */
+    for (int leader = 0; leader < pool->threads; leader += CLUSTER) pool->members[leader].finished = 0;
     /* Workers inherit this mask, so that the host's signals go to the host's threads. */
     sigset_t all, before;
     sigfillset(&all);

@@ -20,6 +20,7 @@ import toy_programs as toy
 from sketchfuse.codegen.package import write_package
 from sketchfuse.codegen.program import CpuLaunch, Kernel, Program, Space, Weight
 from sketchfuse.ir import index
+from sketchfuse.ir.graph import State
 from sketchfuse.ir.types import DType, TensorType
 from sketchfuse.runtime import PackageError, blob_id, cache_blob, load
 
@@ -337,6 +338,53 @@ def test_a_child_of_fork_runs_though_another_thread_was_running(package):
             assert os.waitpid(child, 0)[1] == 0
     finally:
         done.set()
+        busy.join()
+
+
+FORKED_KERNEL = """
+    #include <unistd.h>
+    /* With `held` set, task 3 lasts until it is cleared. Otherwise it only takes longest. */
+    void model_mark(volatile char *held, volatile char *y, long task, long previous, void *scratch, long *status) {
+        if (*held) while (task == 3 && *held) usleep(1000);
+        else usleep(task == 3 ? 400000 : 50000);
+        y[task] = 1;
+    }
+"""
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("has_state", [False, True])
+def test_a_child_of_fork_inherits_nothing_of_a_run_that_is_half_done(tmp_path, has_state):
+    """Sixteen threads are two clusters, each of which counts its finished tasks. A state adds a lock in Python."""
+    tasks, byte = 16, TensorType(DType.U8, (1,))
+    launch = CpuLaunch("model_mark", (toy.argument(Space.INPUT), toy.argument(Space.OUTPUT)), tasks, 0)
+    variant = replace(
+        toy.cpu_variant(1),
+        inputs={"held": byte, **({"old": byte} if has_state else {})},
+        outputs={"y": TensorType(DType.U8, (tasks,)), **({"new": byte} if has_state else {})},
+        state=(State(input=1, output=1, axis=None),) if has_state else (),
+        prepare=(),
+        kernels=(Kernel("mark", (), "toy", (launch,)),),
+        objects=(toy.c_object(FORKED_KERNEL, "gcc"),),
+    )
+    write_package(Program("model", {}, (variant,)), tmp_path)
+    model, held, marks = load(tmp_path, threads=tasks), np.ones(1, np.uint8), np.zeros(tasks, np.uint8)
+    busy = threading.Thread(target=model.run, args=({"held": held}, {"y": marks}))
+    busy.start()
+    try:
+        while marks.sum() < tasks - 1:
+            time.sleep(0.01)
+        if not (child := os.fork()):
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(20)
+            try:
+                outputs = model.run({"held": np.zeros(1, np.uint8)}, {"y": np.zeros(tasks, np.uint8)})
+                os._exit(0 if outputs["y"].all() else 1)
+            finally:
+                os._exit(2)
+        assert os.waitpid(child, 0)[1] == 0
+    finally:
+        held[0] = 0
         busy.join()
 
 
