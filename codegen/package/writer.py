@@ -24,10 +24,8 @@ from .toolchain import Toolchain
 from .weights import WeightsFile, write_weights
 
 _COMMON_FILES = ("model", "shapes", "kept", "host", "system", "pool", "weights")
-_RUNTIME_FILES = {
-    "cpu": (*_COMMON_FILES, "cpu"),
-    "opencl": (*_COMMON_FILES, "opencl", "opencl_driver", "opencl_limits", "opencl_programs", "opencl_stretches"),
-}
+_OPENCL_FILES = ("opencl", "opencl_driver", "opencl_launches", "opencl_limits", "opencl_programs", "opencl_stretches")
+_RUNTIME_FILES = {"cpu": (*_COMMON_FILES, "cpu"), "opencl": (*_COMMON_FILES, *_OPENCL_FILES)}
 _PUBLIC = "package_"
 # With these, NAME_create, NAME_destroy or libNAME would displace a part of the C library.
 _RESERVED_NAMES = ("c", "m", "dl", "pthread", "timer", "sem", "memfd", "epoll", "thrd", "mtx", "cnd", "tss")

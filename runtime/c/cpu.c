@@ -1,6 +1,8 @@
 /* The CPU backend: turns a variant's launches into steps for the pool. */
 #include "internal.h"
 
+#define PAGE_BYTES 4096
+
 /* A variant with its addresses worked out. Only those of inputs and outputs change from run to run. */
 typedef struct {
     Step *steps;
@@ -10,6 +12,7 @@ typedef struct {
     Mapping prepared;
 } Bound;
 
+/* What the backend sets up for an instance. */
 typedef struct {
     sketchfuse_pool *own_pool;
     Weights weights;
@@ -18,7 +21,7 @@ typedef struct {
     size_t scratch_stride;
     int64_t *status; /* a word for each lookup */
     Bound variants[];
-} State;
+} Setup;
 
 static size_t prepared_offset(const Variant *variant, size_t number) {
     size_t offset = 0;
@@ -26,9 +29,9 @@ static size_t prepared_offset(const Variant *variant, size_t number) {
     return offset;
 }
 
-static sketchfuse_status bind_variant(State *state, size_t number, sketchfuse_error *error) {
+static sketchfuse_status bind_variant(Setup *setup, size_t number, sketchfuse_error *error) {
     const Variant *variant = &tables.variants[number];
-    Bound *bound = &state->variants[number];
+    Bound *bound = &setup->variants[number];
     bound->steps = calloc(variant->launch_count + 1, sizeof(Step));
     bound->tensors = calloc(variant->argument_count + 1, sizeof(void *));
     bound->movable = calloc(variant->argument_count + 1, sizeof(uint32_t));
@@ -36,9 +39,9 @@ static sketchfuse_status bind_variant(State *state, size_t number, sketchfuse_er
     if (!bound->steps || !bound->tensors || !bound->movable || !bound->prepared.start) return out_of_memory(error);
     for (uint32_t at = 0; at < variant->argument_count; at++) {
         const Argument *argument = &variant->arguments[at];
-        const unsigned char *start = state->arena;
+        const unsigned char *start = setup->arena;
         if (argument->space == SPACE_WEIGHT)
-            start = state->weights.start + tables.weights[argument->number].offset;
+            start = setup->weights.start + tables.weights[argument->number].offset;
         else if (argument->space == SPACE_PREPARED)
             start = bound->prepared.start + prepared_offset(variant, argument->number);
         else if (argument->space != SPACE_ARENA)
@@ -49,7 +52,7 @@ static sketchfuse_status bind_variant(State *state, size_t number, sketchfuse_er
         const Launch *launch = &variant->launches[at];
         bound->steps[at] = (Step){.launch = launch,
                                   .tensors = bound->tensors + launch->first_argument,
-                                  .status = state->status + launch->first_lookup};
+                                  .status = setup->status + launch->first_lookup};
     }
     return SKETCHFUSE_OK;
 }
@@ -57,8 +60,8 @@ static sketchfuse_status bind_variant(State *state, size_t number, sketchfuse_er
 /* Runs some of the variant's launches. The caller holds the pool. */
 static sketchfuse_status run_stage(package_instance *instance, const Call *call, size_t first, size_t end,
                                    sketchfuse_error *error) {
-    State *state = instance->state;
-    Step *steps = state->variants[call->selection.variant].steps + first;
+    Setup *setup = instance->setup;
+    Step *steps = setup->variants[call->selection.variant].steps + first;
     size_t count = end - first;
     pool_settle(instance->pool);
     for (Step *step = steps; step < steps + count; step++) {
@@ -68,7 +71,7 @@ static sketchfuse_status run_stage(package_instance *instance, const Call *call,
         for (uint32_t at = 0; at < step->launch->lookup_count; at++) step->status[at] = 0;
         if (call->timed) step->started_at = step->finished_at = 0;
     }
-    pool_run(instance->pool, &(Job){steps, count, call->selection.sizes, state->scratch.start, state->scratch_stride,
+    pool_run(instance->pool, &(Job){steps, count, call->selection.sizes, setup->scratch.start, setup->scratch_stride,
                                     call->timed});
     for (Step *step = steps; step < steps + count; step++) {
         for (uint32_t at = 0; at < step->launch->lookup_count; at++)
@@ -95,6 +98,7 @@ static sketchfuse_status check_options(const sketchfuse_options *options, sketch
 }
 
 static sketchfuse_status allocate_kept(package_instance *instance, Mapping *memory, sketchfuse_error *error) {
+    /* A tensor that runs replace needs two buffers, and one that they append to needs one. */
     size_t bytes = 0;
     for (size_t at = 0; at < tables.kept_count; at++)
         bytes += round_up(kept_tensor(at)->largest_bytes, ALIGNMENT) * (tables.kept[at].axis < 0 ? 2 : 1);
@@ -113,26 +117,26 @@ static sketchfuse_status allocate_kept(package_instance *instance, Mapping *memo
 static sketchfuse_status create(package_instance *instance, const sketchfuse_options *options,
                                 sketchfuse_error *error) {
     TRY(check_options(options, error));
-    State *state = instance->state = calloc(1, sizeof(State) + tables.variant_count * sizeof(Bound));
-    if (!state) return out_of_memory(error);
-    if (!options->pool) TRY(pool_create(options->threads, &state->own_pool, error));
-    instance->pool = options->pool ? options->pool : state->own_pool;
+    Setup *setup = instance->setup = calloc(1, sizeof(Setup) + tables.variant_count * sizeof(Bound));
+    if (!setup) return out_of_memory(error);
+    if (!options->pool) TRY(pool_create(options->threads, &setup->own_pool, error));
+    instance->pool = options->pool ? options->pool : setup->own_pool;
     instance->threads = pool_threads(instance->pool);
-    TRY(weights_open(options, instance->pool, &state->weights, error));
+    TRY(weights_open(options, instance->pool, &setup->weights, error));
 
-    if (!options->workspace) state->own_arena = map_memory(tables.description.workspace_bytes);
-    state->arena = options->workspace ? options->workspace : state->own_arena.start;
+    if (!options->workspace) setup->own_arena = map_memory(tables.description.workspace_bytes);
+    setup->arena = options->workspace ? options->workspace : setup->own_arena.start;
     /* A page between threads keeps one's prefetches out of the next one's scratch. */
-    state->scratch_stride = round_up(tables.scratch_bytes, 4096) + 4096;
-    state->scratch = map_memory(state->scratch_stride * instance->threads);
-    state->status = calloc(tables.lookup_count + 1, sizeof *state->status);
-    if (!state->arena || !state->scratch.start || !state->status) return out_of_memory(error);
-    if (tables.kept_count) TRY(allocate_kept(instance, &state->kept, error));
+    setup->scratch_stride = round_up(tables.scratch_bytes, PAGE_BYTES) + PAGE_BYTES;
+    setup->scratch = map_memory(setup->scratch_stride * instance->threads);
+    setup->status = calloc(tables.lookup_count + 1, sizeof *setup->status);
+    if (!setup->arena || !setup->scratch.start || !setup->status) return out_of_memory(error);
+    if (tables.kept_count) TRY(allocate_kept(instance, &setup->kept, error));
 
     SELECTION(selection);
     for (size_t number = 0; number < tables.variant_count; number++) {
         if (!instance->usable[number]) continue;
-        TRY(bind_variant(state, number, error));
+        TRY(bind_variant(setup, number, error));
         select_largest(number, &selection);
         pool_acquire(instance->pool);
         size_t end = tables.variants[number].prepare_count;
@@ -144,24 +148,24 @@ static sketchfuse_status create(package_instance *instance, const sketchfuse_opt
 }
 
 static void destroy(package_instance *instance) {
-    State *state = instance->state;
-    if (instance->pool && !state->own_pool) {
+    Setup *setup = instance->setup;
+    if (instance->pool && !setup->own_pool) {
         pool_acquire(instance->pool); /* settles it: its workers outlive our steps */
         pool_release(instance->pool);
     }
-    pool_destroy(state->own_pool);
-    for (Bound *bound = state->variants; bound < state->variants + tables.variant_count; bound++) {
+    pool_destroy(setup->own_pool);
+    for (Bound *bound = setup->variants; bound < setup->variants + tables.variant_count; bound++) {
         free(bound->steps);
         free(bound->tensors);
         free(bound->movable);
         unmap(&bound->prepared);
     }
-    unmap(&state->weights.owned);
-    unmap(&state->own_arena);
-    unmap(&state->scratch);
-    unmap(&state->kept);
-    free(state->status);
-    free(state);
+    unmap(&setup->weights.owned);
+    unmap(&setup->own_arena);
+    unmap(&setup->scratch);
+    unmap(&setup->kept);
+    free(setup->status);
+    free(setup);
 }
 
 static sketchfuse_status launch_for(Host *host, size_t first, size_t end) {
@@ -171,13 +175,13 @@ static sketchfuse_status launch_for(Host *host, size_t first, size_t end) {
 static sketchfuse_status read_for(Host *host, const Argument *from, size_t bytes, void *to) {
     const unsigned char *start = from->space == SPACE_INPUT    ? host->call->inputs[from->number]
                                  : from->space == SPACE_OUTPUT ? host->call->outputs[from->number]
-                                                               : ((State *)host->instance->state)->arena;
+                                                               : ((Setup *)host->instance->setup)->arena;
     memcpy(to, start + from->offset, bytes);
     return SKETCHFUSE_OK;
 }
 
 static sketchfuse_status run(package_instance *instance, const Call *call, sketchfuse_error *error) {
-    Bound *bound = &((State *)instance->state)->variants[call->selection.variant];
+    Bound *bound = &((Setup *)instance->setup)->variants[call->selection.variant];
     for (size_t at = 0; at < bound->movable_count; at++) {
         const Argument *argument = &tables.variants[call->selection.variant].arguments[bound->movable[at]];
         const void *start =

@@ -20,7 +20,8 @@ sketchfuse_status host_read(Host *host, Space space, uint32_t number, uint64_t o
 sketchfuse_status host_within(Host *host, int64_t size, int64_t low, int64_t high, const char *node) {
     if (low <= size && size <= high) return SKETCHFUSE_OK;
     return fail(host->error, SKETCHFUSE_BAD_SHAPE,
-                "node '%s' computes a size of %lld, but the package allows %lld to %lld; check the values of the inputs%s",
+                "node '%s' computes a size of %lld, but the package allows %lld to %lld; "
+                "check the values of the inputs%s",
                 node, (long long)size, (long long)low, (long long)high,
                 size > high ? ", or raise --data-bound if that set the limit" : "");
 }

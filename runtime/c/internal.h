@@ -112,7 +112,7 @@ struct package_instance {
     sketchfuse_pool *pool;
     const char *device;
     void *queue;
-    void *state; /* the backend's own */
+    void *setup; /* the backend's own */
     _Atomic uint64_t random; /* the state of SplitMix64, in steps */
     int (*should_stop)(void *);
     void *stop_context;

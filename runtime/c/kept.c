@@ -30,7 +30,7 @@ void kept_advance(package_instance *instance, const Selection *selection) {
     for (size_t at = 0; at < tables.kept_count; at++) {
         Held *held = &instance->kept[at];
         for (size_t axis = 0; axis < kept_tensor(at)->rank; axis++) held->shape[axis] = selection->values[*extent++];
-        *held = (Held){held->next, held->current, held->shape};
+        *held = (Held){.current = held->next, .next = held->current, .shape = held->shape};
     }
 }
 
@@ -54,17 +54,18 @@ static size_t bytes_of(size_t number, const int64_t *shape) {
 static sketchfuse_status transfer(package_instance *instance, size_t number, const int64_t *shape, void *callers,
                                   void *staging, bool stores, sketchfuse_error *error) {
     size_t bytes = bytes_of(number, shape);
-    bool is_turned = tables.kept[number].axis > 0;
+    bool is_transposed = tables.kept[number].axis > 0;
     if (!bytes) return SKETCHFUSE_OK;
-    if (is_turned && stores) rearrange(number, shape, callers, staging, true);
+    if (is_transposed && stores) rearrange(number, shape, callers, staging, true);
     void *buffer = instance->kept[number].current;
-    TRY(tables.backend->transfer(instance, buffer, is_turned ? staging : callers, bytes, stores, error));
-    if (is_turned && !stores) rearrange(number, shape, callers, staging, false);
+    TRY(tables.backend->transfer(instance, buffer, is_transposed ? staging : callers, bytes, stores, error));
+    if (is_transposed && !stores) rearrange(number, shape, callers, staging, false);
     return SKETCHFUSE_OK;
 }
 
 static bool starts_empty(size_t number) { return !bytes_of(number, kept_tensor(number)->example_shape); }
 
+/* Of any one tensor of the state. */
 static size_t largest_bytes(void) {
     size_t most = 1;
     for (size_t at = 0; at < tables.kept_count; at++)
@@ -98,8 +99,8 @@ static sketchfuse_status shorten(package_instance *instance, int64_t keep, sketc
                         "beforehand, and set it again", name);
         long long fewest = tables.kept[at].first_shape[axis], length = instance->kept[at].shape[axis];
         if (keep < fewest || keep > length)
-            return fail(error, SKETCHFUSE_BAD_ARGUMENT, "the state '%s' can keep %lld to %lld positions, not %lld", name,
-                        fewest, length, (long long)keep);
+            return fail(error, SKETCHFUSE_BAD_ARGUMENT, "the state '%s' can keep %lld to %lld positions, not %lld",
+                        name, fewest, length, (long long)keep);
     }
     for (size_t at = 0; at < tables.kept_count; at++) instance->kept[at].shape[tables.kept[at].axis] = keep;
     return SKETCHFUSE_OK;
@@ -133,7 +134,8 @@ sketchfuse_status package_get_state(package_instance *instance, size_t number, i
         return fail(error, SKETCHFUSE_BAD_ARGUMENT, "the state has %zu tensors, so there is no number %zu",
                     tables.kept_count, number);
     if (!shape && kept_tensor(number)->rank)
-        return fail(error, SKETCHFUSE_BAD_ARGUMENT, "no room was given for the shape of '%s'", kept_tensor(number)->name);
+        return fail(error, SKETCHFUSE_BAD_ARGUMENT, "no room was given for the shape of '%s'",
+                    kept_tensor(number)->name);
     TRY(acquire_instance(instance, error));
     return released(instance, get(instance, number, shape, data, error));
 }

@@ -103,7 +103,8 @@ sketchfuse_status package_create(const sketchfuse_options *options, package_inst
     if (options->threads < 0 || options->threads > MOST_THREADS)
         return fail(error, SKETCHFUSE_BAD_ARGUMENT, "threads must be from 1 to %d, or 0 for the default", MOST_THREADS);
     if (memcmp(options->reserved, defaults.reserved, sizeof defaults.reserved))
-        return fail(error, SKETCHFUSE_BAD_ARGUMENT, "an option is set that this package does not know; start from zeros");
+        return fail(error, SKETCHFUSE_BAD_ARGUMENT,
+                    "an option is set that this package does not know; start from zeros");
     package_instance *instance = calloc(1, sizeof *instance + tables.variant_count * sizeof(bool));
     if (!instance) return out_of_memory(error);
     instance->usable = (bool *)(instance + 1);
@@ -117,7 +118,7 @@ sketchfuse_status package_create(const sketchfuse_options *options, package_inst
 }
 
 void package_destroy(package_instance *instance) {
-    if (instance && instance->state) tables.backend->destroy(instance);
+    if (instance && instance->setup) tables.backend->destroy(instance);
     if (instance) free(instance->kept);
     free(instance);
 }

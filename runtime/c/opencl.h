@@ -94,22 +94,24 @@ typedef struct {
     char device_name[256];
 } OpenCl;
 
-/* Launches that share one. Only the first of them has this, and a kernel object. */
+/* Neighbouring launches that are enqueued as one. Only the first of them has this, and a kernel object. */
 typedef struct {
     size_t count, groups;
     Handle table, progress;
     bool has_lookups;
 } Stretch;
 
+/* A variant's own objects. */
 typedef struct {
     Handle *kernels, *prepared;
     int64_t *sizes;     /* as last set on the kernels; -1 at first */
     bool uses_transfers; /* whether inputs and outputs are bound to the instance's own buffers */
     Stretch *stretches;  /* for each launch */
     size_t buffer_count;
-    const Argument **buffers; /* one in each buffer that stretches use, other than the pool */
+    const Argument **buffers; /* one in each buffer that stretches use, other than `constants` */
 } Bound;
 
+/* What the backend sets up for an instance. */
 typedef struct {
     OpenCl cl;
     pthread_mutex_t lock;
@@ -118,38 +120,56 @@ typedef struct {
     Handle timed_queue, arena, status;
     Handle *programs, *weights, *images, *events;
     Handle *transfers; /* a buffer for each input and output, in place of host memory or an unaligned buffer */
-    Handle pool;           /* the constants that stretches read */
-    uint64_t *pool_places;
+    Handle constants;  /* one buffer with all the weights and prepared tensors that stretches read */
+    uint64_t *constant_places;
     int32_t *host_status; /* a word for each lookup and one for stretches, as `status` has on the device */
     bool must_read_status;
     package_instance *instance;
     Bound variants[];
-} State;
+} Setup;
 
-/* opencl.c */
+static inline size_t status_bytes(void) { return (tables.lookup_count + 1) * sizeof(int32_t); }
 
+#define FOR_EACH_ARGUMENT(argument, variant, launch)                                 \
+    for (const Argument *argument = (variant)->arguments + (launch)->first_argument; \
+         argument < (variant)->arguments + (launch)->first_argument + (launch)->argument_count; argument++)
+
+/* opencl_launches.c */
+
+/* Passes over handles that are NULL, and leaves them all so. */
+void release_handles(int32_t (*function)(Handle), Handle *objects, size_t count);
 /* Makes the buffer unless it is there already. `content` must stay until the queue has finished. */
 sketchfuse_status need_buffer(const OpenCl *cl, Handle *buffer, uint64_t flags, size_t bytes, const void *content,
                               sketchfuse_error *error);
 /* The memory object behind an argument, made on first use. */
-sketchfuse_status locate(State *state, size_t variant, const Argument *argument, Handle **memory,
+sketchfuse_status locate(Setup *setup, size_t variant, const Argument *argument, Handle **memory,
                          sketchfuse_error *error);
 sketchfuse_status set_argument(const OpenCl *cl, const Launch *launch, Handle kernel, uint32_t position, size_t bytes,
                                const void *value, sketchfuse_error *error);
+/* Gives the call's sizes to the kernel of launch `at`, whose parameters for them start at `position`. The computed ones
+ * are those that a host program sets. */
+sketchfuse_status set_sizes(Setup *setup, const Call *call, size_t at, uint32_t position, bool only_computed,
+                            sketchfuse_error *error);
+/* Creates and checks the variant's kernels, and runs its prepare stage. */
+sketchfuse_status load_variant(Setup *setup, size_t number, sketchfuse_error *error);
+/* Enqueues all but the prepare stage. It waits only for what a host program reads. */
+sketchfuse_status enqueue_run(Setup *setup, Handle queue, const Call *call, sketchfuse_error *error);
+/* Waits for the queue, and reports what its kernels wrote to the status words. */
+sketchfuse_status wait_for(Setup *setup, Handle queue, sketchfuse_error *error);
 
 /* opencl_stretches.c. `first` is the position of a stretch's first launch. */
 
-/* This comes before any launch is bound. */
-sketchfuse_status pool_constants(State *state, const package_instance *instance, sketchfuse_error *error);
-sketchfuse_status bind_stretches(State *state, size_t variant, sketchfuse_error *error);
-sketchfuse_status rebind_stretch(State *state, const Call *call, size_t first, const void *const *inputs,
+/* Fills `constants`. This comes before any launch is bound. */
+sketchfuse_status gather_constants(Setup *setup, sketchfuse_error *error);
+sketchfuse_status bind_stretches(Setup *setup, size_t variant, sketchfuse_error *error);
+sketchfuse_status rebind_stretch(Setup *setup, const Call *call, size_t first, const void *const *inputs,
                                  void *const *outputs, sketchfuse_error *error);
-sketchfuse_status enqueue_stretch(State *state, Handle queue, const Call *call, size_t first, sketchfuse_error *error);
-/* Gives for how many launches it did so; 0 if no stretch starts here, or if its launches have events. */
-size_t report_stretch_times(State *state, const Call *call, size_t first);
+sketchfuse_status enqueue_stretch(Setup *setup, Handle queue, const Call *call, size_t first, sketchfuse_error *error);
+/* Gives the number of launches that it reported; 0 if no stretch starts here, or if its launches have events. */
+size_t report_stretch_times(Setup *setup, const Call *call, size_t first);
 /* After one has given up: makes them ready to run again, and gives the error. */
-sketchfuse_status recover_stretches(State *state, Handle queue, sketchfuse_error *error);
-void release_stretches(State *state, size_t variant);
+sketchfuse_status recover_stretches(Setup *setup, Handle queue, sketchfuse_error *error);
+void release_stretches(Setup *setup, size_t variant);
 
 /* opencl_driver.c */
 

@@ -39,13 +39,13 @@ static sketchfuse_status check_launches(const OpenCl *cl, const Variant *variant
     uint64_t group_size = limit(cl, CL_DEVICE_MAX_WORK_GROUP_SIZE), local_bytes = local_limit(cl);
     uint64_t parameter_bytes = limit(cl, CL_DEVICE_MAX_PARAMETER_SIZE), pointer = limit(cl, CL_DEVICE_ADDRESS_BITS) / 8;
     for (const Launch *launch = variant->launches; launch != variant->launches + variant->launch_count; launch++) {
-        uint64_t bytes = 4 * variant->symbol_count + pointer + 4;
         TRY(within(cl, launch->name, work_items(launch), "work-items in a group", group_size, error));
         for (uint32_t axis = 0; axis < launch->rank; axis++)
             TRY(within(cl, launch->name, launch->group_size[axis], "work-items on an axis", item_sizes[axis], error));
         TRY(within(cl, launch->name, launch->local_bytes, "bytes of local memory", local_bytes, error));
-        for (uint32_t at = 0; at < launch->argument_count; at++)
-            bytes += pointer + (variant->arguments[launch->first_argument + at].image ? 0 : 4);
+        /* The sizes and the status with its offset, and then the tensors. */
+        uint64_t bytes = variant->symbol_count * sizeof(int32_t) + pointer + sizeof(int32_t);
+        FOR_EACH_ARGUMENT(argument, variant, launch) bytes += pointer + (argument->image ? 0 : sizeof(int32_t));
         TRY(within(cl, launch->name, bytes, "bytes of arguments", parameter_bytes, error));
     }
     return SKETCHFUSE_OK;

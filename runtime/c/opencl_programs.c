@@ -50,6 +50,14 @@ static int32_t build(const OpenCl *cl, const Source *source, Handle program) {
     return cl->BuildProgram(program, 1, &cl->device, options + strspn(options, " "), NULL, NULL);
 }
 
+/* NULL unless it builds. */
+static Handle from_binary(const OpenCl *cl, const Source *source, const unsigned char *binary, size_t bytes) {
+    Handle program = cl->CreateProgramWithBinary(cl->context, 1, &cl->device, &bytes, &binary, NULL, NULL);
+    if (!program || !build(cl, source, program)) return program;
+    cl->ReleaseProgram(program);
+    return NULL;
+}
+
 /* NULL unless one of the entries has this key, is intact, and builds. Drivers crash on damaged binaries. */
 static Handle from_entries(const OpenCl *cl, const Source *source, uint64_t key, const unsigned char *rest,
                            size_t bytes) {
@@ -59,15 +67,11 @@ static Handle from_entries(const OpenCl *cl, const Source *source, uint64_t key,
         if (memcmp(entry.magic, MAGIC, sizeof entry.magic) || entry.bytes > bytes) break;
         if (entry.key != key || entry.checksum != hash(key, rest, entry.bytes)) continue;
         /* Some drivers read a binary as words, so they get an aligned copy. */
-        size_t size = entry.bytes;
-        unsigned char *binary = malloc(size);
+        unsigned char *binary = malloc(entry.bytes);
         if (!binary) break;
-        const unsigned char *copy = memcpy(binary, rest, size);
-        Handle program = cl->CreateProgramWithBinary(cl->context, 1, &cl->device, &size, &copy, NULL, NULL);
-        bool built = program && !build(cl, source, program);
+        Handle program = from_binary(cl, source, memcpy(binary, rest, entry.bytes), entry.bytes);
         free(binary);
-        if (built) return program;
-        if (program) cl->ReleaseProgram(program);
+        if (program) return program;
     }
     return NULL;
 }
@@ -144,18 +148,28 @@ static char *retargeted(const char *ptx, size_t bytes) {
     return text;
 }
 
-/* NULL if the driver refuses any step of this. That NVIDIA's binaries are PTX is not documented. */
-static Handle with_wgmma(const OpenCl *cl, const Source *source) {
-    Handle draft = NULL, program = NULL;
+/* Builds the source once for its PTX, and retargets that. That NVIDIA's binaries are PTX is not documented. */
+static char *ptx_for_hopper(const OpenCl *cl, const Source *source, size_t *bytes) {
+    Handle draft = NULL;
     void *entry = NULL;
-    size_t bytes = 0;
-    bool is_read = !from_text(cl, source, &draft, NULL) && !append_binary(cl, source, draft, &entry, &bytes, NULL) && bytes;
-    const unsigned char *text = is_read ? (void *)retargeted((char *)entry + sizeof(Entry), bytes - sizeof(Entry)) : NULL;
-    bytes += 1 - sizeof(Entry);
-    if (text) program = cl->CreateProgramWithBinary(cl->context, 1, &cl->device, &bytes, &text, NULL, NULL);
-    if (program && build(cl, source, program)) cl->ReleaseProgram(program), program = NULL;
+    size_t entry_bytes = 0;
+    char *ptx = NULL;
+    if (from_text(cl, source, &draft, NULL) == SKETCHFUSE_OK &&
+        append_binary(cl, source, draft, &entry, &entry_bytes, NULL) == SKETCHFUSE_OK && entry_bytes) {
+        ptx = retargeted((char *)entry + sizeof(Entry), entry_bytes - sizeof(Entry));
+        *bytes = entry_bytes - sizeof(Entry) + 1; /* with the target's new letter */
+    }
     if (draft) cl->ReleaseProgram(draft);
-    free(entry), free((void *)text);
+    free(entry);
+    return ptx;
+}
+
+/* NULL if the driver refuses any step of this. */
+static Handle with_wgmma(const OpenCl *cl, const Source *source) {
+    size_t bytes = 0;
+    char *ptx = ptx_for_hopper(cl, source, &bytes);
+    Handle program = ptx ? from_binary(cl, source, (unsigned char *)ptx, bytes) : NULL;
+    free(ptx);
     return program;
 }
 

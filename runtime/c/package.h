@@ -46,7 +46,8 @@ sketchfuse_status package_next_output_shapes(package_instance *instance, const i
 size_t package_state_count(void);
 const sketchfuse_tensor *package_describe_state(size_t number);
 
-/* Puts the state back as it was at creation. If `keep` is not 0, it keeps that many of the positions that runs appended. */
+/* Puts the state back as it was at creation. If `keep` is not 0, it keeps that many of the positions that runs
+ * appended. */
 sketchfuse_status package_reset(package_instance *instance, int64_t keep, sketchfuse_error *error);
 
 /* Writes one tensor's extents, and its elements too unless `data` is NULL. */

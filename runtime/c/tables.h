@@ -38,7 +38,7 @@ typedef struct {
     /* OpenCL */
     const char *name;
     uint32_t source, rank, group_size[3], local_bytes;
-    uint32_t part, overlaps; /* for one that shares a launch with its neighbours: see opencl_stretches.c */
+    uint32_t part, overlaps; /* 0 unless it is in a stretch: see opencl_stretches.c */
 } Launch;
 
 typedef struct {
