@@ -1,6 +1,6 @@
 """Compiled kernels against ONNX Runtime and float64, on random ONNX graphs.
 
-For a long run: pytest tests/compiler/test_random_graphs.py -n 2 -rP -k fresh --explore-minutes 60
+For a long run: pytest tests/compiler/test_random_graphs.py -n 2 -rP -k fresh --explore-minutes 120
 To see one case again: check_cases([make_case(SEED)], **OPTIONS)
 """
 

@@ -4,13 +4,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from .steps import Unsuitable, axis_of, fixed, number, partner, require_filled
-
-
-def require_exact(x):
-    require_filled(x)
-    if not x.exact or x.largest > 50_000:
-        raise Unsuitable("needs values that no rounding can reorder")
+from . import quantised
+from .steps import Unsuitable, axis_of, fixed, number, partner, require_exact, require_filled
 
 
 def body(maker, inputs, nodes, outputs):
@@ -40,12 +35,16 @@ def branch(maker, x):
 
 def loop(maker, x):
     require_filled(x)
-    turn, go, state, mixed, following, row = (maker.name() for _ in range(6))
-    nodes = [(maker.pick("Add", "Sub"), [state, x.name], mixed), ("Tanh", [mixed], following), ("Neg", [state], row)]
+    turn, go, state, turned, mixed, following, row = (maker.name() for _ in range(7))
+    nodes, captured = [("Identity", [state], turned)], []
+    if x.rank and isinstance(width := x.shape[-1], int) and width <= 100 and maker.chance(0.5):
+        captured = [quantised.weights(maker, (width, width), 1, width)]
+        nodes = [("MatMul", [state, captured[0].name], turned)]
+    nodes += [(maker.pick("Add", "Sub"), [turned, x.name], mixed), ("Tanh", [mixed], following), ("Neg", [state], row)]
     inputs = {turn: (TensorProto.INT64, ()), go: (TensorProto.BOOL, ()), state: FLOATS}
     graph = body(maker, inputs, nodes, {go: inputs[go], following: FLOATS, row: FLOATS})
     count = maker.given(np.int64(maker.pick(1, 2, 3)))
-    return maker.pick(*maker.add_all("Loop", count, None, x, results=2, body=graph))
+    return maker.pick(*maker.add_all("Loop", count, None, x, results=2, captured=captured, body=graph))
 
 
 def recur(maker, x):

@@ -9,7 +9,7 @@ comparison or a cast, so no rounding difference can flip a result.
 
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx
@@ -21,13 +21,13 @@ from sketchfuse.compiler.frontends.bindings import Bindings
 from sketchfuse.compiler.frontends.onnx import read_onnx
 from sketchfuse.ir import UserError, index
 
-from . import hosted, steps
+from . import hosted, quantised, stateful, steps
 from .steps import EXTENTS, WIDE, Unsuitable
 
 onnxruntime.set_default_logger_severity(4)  # Its refusals are expected here.
 
 OPSET = 20
-STEPS = steps.STEPS + hosted.STEPS
+STEPS = steps.STEPS + hosted.STEPS + quantised.STEPS + stateful.STEPS
 RANGES = {"A": range(1, 6), "B": range(2, 41), "C": range(1, 301)}
 RUNS = ({"A": 1, "B": 2, "C": 1}, {"A": 3, "B": 17, "C": 131}, {"A": 5, "B": 40, "C": 300})
 SYMBOLS = {name: index.symbol(name, sizes[0], sizes[-1]) for name, sizes in RANGES.items()}
@@ -40,7 +40,7 @@ MOST_MULTIPLICATIONS = 400_000_000
 class Tensor:
     name: str
     shape: tuple
-    """Ints, and expressions in `SYMBOLS`."""
+    """Ints, and expressions in `SYMBOLS` and the lengths of states."""
     arrays: tuple
     """ONNX Runtime's value in each of `RUNS`."""
     exact: bool = False
@@ -61,6 +61,10 @@ class Case:
     constants: tuple
     inputs: tuple
     outputs: tuple
+    state: dict = field(default_factory=dict)
+    """Inputs by the outputs that they follow, as `compile` takes them."""
+    settled: tuple = ()
+    """Codes that ONNX Runtime has exactly, though they come from a product."""
 
     def __str__(self):
         return f"seed {self.seed}:\n{onnx.printer.to_text(model_of([self], with_constants=False).graph)}"
@@ -81,12 +85,13 @@ def model_of(cases, with_constants=True):
         [onnx.ValueInfoProto(name=tensor.name) for case in cases for tensor in case.outputs],
         [numpy_helper.from_array(tensor.arrays[0], tensor.name) for tensor in constants],
     )
-    return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", OPSET)])
+    opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(graph, ir_version=10, opset_imports=opsets)
 
 
-def dimensions_in(cases):
-    extents = {str(extent) for case in cases for tensor in case.inputs for extent in tensor.shape}
-    return [name for name in RANGES if name in extents]
+def symbols_in(cases):
+    extents = (extent for case in cases for tensor in case.inputs for extent in tensor.shape)
+    return {str(extent): extent for extent in extents if not isinstance(extent, int)}
 
 
 def make_case(seed):
@@ -102,6 +107,7 @@ class Maker:
     def __init__(self, seed):
         self.random, self.seed = random.Random(seed), seed
         self.nodes, self.constants, self.inputs, self._names = [], [], [], 0
+        self.kept, self.settled = [], []
         self.widths, self.most_elements, self.most_steps = EXTENTS, MOST_ELEMENTS, 14
         self.mean = self.pick(0, 0, 0, 0, 3, 100, -1000)
         self.tensors = [self.input(self._first_shape(), self.mean)]
@@ -132,6 +138,19 @@ class Maker:
         tensors = self.inputs if as_input else self.constants
         tensors.append(Tensor(self.name(), array.shape, (array,) * len(RUNS), exact))
         return tensors[-1]
+
+    def state_input(self, shape, arrays, exact):
+        self.inputs.append(Tensor(self.name(), tuple(shape), tuple(arrays), exact))
+        return self.inputs[-1]
+
+    def keep(self, output, input):
+        """Make `output` the next run's `input`."""
+        self.kept.append((output, input))
+        return output
+
+    def settle(self, codes):
+        self.settled.append(codes)
+        return replace(codes, exact=True)
 
     def integers(self, *numbers):
         return self.given(np.array(numbers, np.int64))
@@ -165,18 +184,21 @@ class Maker:
         """Try steps until one suits the tensor that it is offered."""
         for _ in range(10):
             x = self.pick(self.tensors[-1], self.tensors[-1], self.pick(*self.tensors))
-            lengths = len(self.nodes), len(self.constants), len(self.inputs)
+            records = self.nodes, self.constants, self.inputs, self.kept, self.settled
+            lengths = list(map(len, records))
             try:
                 self.tensors.append(self.pick(*STEPS)(self, x))
                 return
             except Unsuitable:
-                del self.nodes[lengths[0] :], self.constants[lengths[1] :], self.inputs[lengths[2] :]
+                for record, length in zip(records, lengths, strict=True):
+                    del record[length:]
 
     def finish(self):
         read = {name for node in self.nodes for name in node.input} - {self.tensors[-1].name}
-        return self._case(
-            [tensor for tensor in dict.fromkeys(self.tensors) if tensor.name not in read or self.chance(0.12)]
-        )
+        outputs = [tensor for tensor in self.tensors if tensor.name not in read or self.chance(0.12)]
+        case = self._case(dict.fromkeys([*outputs, *(output for output, _ in self.kept)]))
+        state = {output.name: input.name for output, input in self.kept}
+        return replace(case, state=state, settled=tuple(self.settled))
 
     def _case(self, outputs):
         return Case(self.seed, tuple(self.nodes), tuple(self.constants), tuple(self.inputs), tuple(outputs))
@@ -210,11 +232,11 @@ class Maker:
 
     def _shapes(self, arrays):
         """The last node's shapes. Where a range has a part in them, only our importer can spell them."""
-        if not dimensions_in([self._case([])]):
+        if not symbols_in([self._case([])]):
             return {name: runs[0].shape for name, runs in arrays.items()}
         case = self._case([Tensor(name, (), runs) for name, runs in arrays.items()])
         try:
-            graph = read_onnx(model_of([case]), Bindings({}, {name: SYMBOLS[name] for name in dimensions_in([case])}))
+            graph = read_onnx(model_of([case]), Bindings({}, symbols_in([case])))
         except UserError as error:
             if "list of sizes" in str(error):
                 raise Unsuitable("a documented limit of ranges") from error

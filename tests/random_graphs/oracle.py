@@ -6,6 +6,7 @@ what checks the importer and the interpreter.
 """
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,18 +15,21 @@ import onnx
 from sketchfuse.compiler import compile
 from sketchfuse.compiler.frontends.bindings import Bindings
 from sketchfuse.compiler.frontends.onnx import read_onnx
-from sketchfuse.ir import ops
+from sketchfuse.ir import index, ops
 from sketchfuse.ir.interpreter import interpret
 from sketchfuse.ir.ops.components.contractions import Contraction
 from sketchfuse.ir.ops.components.elementwise import Elementwise
 from sketchfuse.ir.ops.components.reductions import Combining
 from sketchfuse.runtime import load
 
-from .maker import RANGES, RUNS, dimensions_in, model_of
+from .maker import RUNS, Tensor, model_of, symbols_in
 
 ROUNDING = 2.0**-23
 ROUNDINGS_IN_A_PRODUCT = 4
 """At the scale of its largest sum, since Winograd mixes the errors of neighbouring pixels."""
+ROUNDINGS_IN_BLOCKS = 16
+"""The same where weights are in blocks, and so activations may be rounded to 16 bits."""
+NOISY_RUNS = 5
 SAFETY = 16
 """The tolerance, in multiples of what the noise did."""
 PEER_SLACK = 2e-3
@@ -42,39 +46,66 @@ def check_cases(cases, **options):
             check_cases(cases[len(cases) // 2 :], **options)
         raise AssertionError(f"with {options}, {cases[0] if len(cases) == 1 else 'all together'}") from error
     for case in cases:
-        for run in range(len(RUNS) if dimensions_in([case]) else 1):
-            _judge(case, run, results[run], options)
+        _judge(case, results, options)
 
 
 def _compile_and_run(cases, options):
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(model_of(cases), Path(folder, "model.onnx"))
-        dims = {name: RANGES[name] for name in dimensions_in(cases)}
-        package = compile(Path(folder, "model.onnx"), Path(folder, "package"), dims=dims, no_cache=True, **options)
-        with load(package) as model:
-            inputs = [tensor for case in cases for tensor in case.inputs]
-            return [model.run({tensor.name: tensor.arrays[run] for tensor in inputs}) for run in range(len(RUNS))]
+        dims = {name: "{}..{}".format(*index.bounds(symbol)) for name, symbol in symbols_in(cases).items()}
+        state = {output: input for case in cases for output, input in case.state.items()}
+        options = {"dims": dims, "state": state, "no_cache": True, **options}
+        inputs = [tensor for case in cases for tensor in case.inputs if tensor.name not in state.values()]
+        results = []
+        with load(compile(Path(folder, "model.onnx"), Path(folder, "package"), **options)) as model:
+            for run in range(len(RUNS)):
+                outputs = model.run({tensor.name: tensor.arrays[run] for tensor in inputs})
+                kept = model.get_state() if state else {}
+                results.append(outputs | {output: kept[input] for output, input in state.items()})
+        return results
 
 
-def _judge(case, run, results, options):
-    sizes = {name: RUNS[run][name] for name in dimensions_in([case])}
-    graph = read_onnx(model_of([case]), Bindings({}, sizes))
-    inputs = {tensor.name: tensor.arrays[run] for tensor in case.inputs}
-    truth = _in_float64(graph, inputs)
-    noisy = [_in_float64(graph, inputs, np.random.default_rng(seed)) for seed in range(5)]
-    for tensor in case.outputs:
-        name, peer, place = tensor.name, tensor.arrays[run], f"{tensor.name} at {sizes} with {options}, {case}"
-        assert (results[name].shape, results[name].dtype) == (peer.shape, peer.dtype), place
-        scale = np.abs(truth[name]).max(initial=0)
-        strayed = max(np.abs(outputs[name] - truth[name]).max(initial=0) for outputs in noisy)
-        tolerance = SAFETY * (strayed + ROUNDING * scale) + np.finfo(np.float32).tiny
-        np.testing.assert_allclose(results[name], truth[name], 0, tolerance, err_msg=place)
-        slack = 64 * tolerance + PEER_SLACK * max(scale, 1)
-        np.testing.assert_allclose(peer, truth[name], 0, slack, err_msg=f"ONNX Runtime's {place}")
+def _judge(case, results, options):
+    """The truth and each noisy evaluation carry a state of their own."""
+    has_blocks = any(node.op_type == "MatMulNBits" for node in case.nodes)
+    roundings = ROUNDINGS_IN_BLOCKS if has_blocks else ROUNDINGS_IN_A_PRODUCT
+    noises = [None, *map(np.random.default_rng, range(NOISY_RUNS))]
+    states = [{}] * len(noises)
+    for run in range(len(RUNS) if symbols_in([case]) or case.state else 1):
+        graph, inputs = _at_fixed_sizes(case, run)
+        evaluations = [
+            _in_float64(graph, inputs | state, noise, roundings) for state, noise in zip(states, noises, strict=True)
+        ]
+        states = [
+            {input: np.asarray(outputs[output], np.float32) for output, input in case.state.items()}
+            for outputs in evaluations
+        ]
+        for tensor in case.outputs:
+            truth, *noisy = (outputs[tensor.name] for outputs in evaluations)
+            place = f"{tensor.name} in run {run} with {options}, {case}"
+            _compare(results[run][tensor.name], tensor.arrays[run], truth, noisy, place)
+
+
+def _at_fixed_sizes(case, run):
+    """The graph and its inputs. Settled codes are among those, or noise would flip some and widen the tolerance."""
+    inputs = {tensor.name: tensor.arrays[run] for tensor in (*case.inputs, *case.settled)}
+    nodes = [node for node in case.nodes if node.output[0] not in inputs]
+    tensors = [Tensor(name, array.shape, (array,)) for name, array in inputs.items()]
+    return read_onnx(model_of([replace(case, nodes=nodes, inputs=tensors)]), Bindings({}, {})), inputs
+
+
+def _compare(result, peer, truth, noisy, place):
+    assert (result.shape, result.dtype) == (peer.shape, peer.dtype), place
+    scale = np.abs(truth).max(initial=0)
+    strayed = max(np.abs(array - truth).max(initial=0) for array in noisy)
+    tolerance = SAFETY * (strayed + ROUNDING * scale) + np.finfo(np.float32).tiny
+    np.testing.assert_allclose(result, truth, 0, tolerance, err_msg=place)
+    slack = 64 * tolerance + PEER_SLACK * max(scale, 1)
+    np.testing.assert_allclose(peer, truth, 0, slack, err_msg=f"ONNX Runtime's {place}")
 
 
 @np.errstate(all="ignore")  # An activation may overflow on the side that it does not take.
-def _in_float64(graph, inputs, noise=None):
+def _in_float64(graph, inputs, noise, roundings_in_a_product):
     def widened(array):
         return np.asarray(array, np.float64 if np.asarray(array).dtype.kind == "f" else None)
 
@@ -87,13 +118,13 @@ def _in_float64(graph, inputs, noise=None):
         if noise is not None and dtype.is_float:
             # Errors of one size would often cancel exactly.
             factors = noise.choice([-1.0, 1.0], result.shape) * noise.uniform(0.5, 2, result.shape)
-            result = result + _rounding(component, operands, result) * factors
+            result = result + _rounding(component, operands, result, roundings_in_a_product) * factors
         return np.asarray(result)
 
     return {name: widened(array) for name, array in interpret(graph, inputs, arithmetic).items()}
 
 
-def _rounding(component, operands, result):
+def _rounding(component, operands, result, roundings_in_a_product):
     """The size of the error that a component may add to each element."""
     if (
         isinstance(component, Contraction | Combining | ops.CumulativeSum | ops.Scatter)
@@ -101,7 +132,7 @@ def _rounding(component, operands, result):
     ):
         magnitudes = component.evaluate(*map(np.abs, operands))
         if isinstance(component, Contraction):
-            return ROUNDINGS_IN_A_PRODUCT * ROUNDING * magnitudes.max(initial=0)
+            return roundings_in_a_product * ROUNDING * magnitudes.max(initial=0)
         return ROUNDING * magnitudes
     if isinstance(component, Elementwise):
         return ROUNDING * np.abs(result) * (result.astype(np.float32) != result)

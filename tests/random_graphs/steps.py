@@ -35,6 +35,12 @@ def require_filled(x):
         raise Unsuitable("needs elements")
 
 
+def require_exact(x):
+    require_filled(x)
+    if not x.exact or x.largest > 50_000:
+        raise Unsuitable("needs values that no rounding can reorder")
+
+
 def number(maker, value):
     return maker.given(np.float32(value))
 
