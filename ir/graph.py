@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -65,6 +65,11 @@ class Node:
         return only
 
     @property
+    def name(self) -> str:
+        """For messages: the model's first node behind it, or else its first result."""
+        return self.origins[0] if self.origins else self.outputs[0].name
+
+    @property
     def is_symbolic(self) -> bool:
         """Whether an attribute holds a bounded dimension, so that constant operands give no constant."""
         return any(isinstance(attribute, index.Expression) for attribute in self.attributes)
@@ -78,6 +83,10 @@ class Node:
     def bodies(self) -> list[Graph]:
         """Of a branch or a loop."""
         return [attribute for attribute in vars(self.operator).values() if isinstance(attribute, Graph)]
+
+    def with_changed_bodies(self, change: Callable[[Graph], Graph]) -> Node:
+        bodies = {name: change(body) for name, body in vars(self.operator).items() if isinstance(body, Graph)}
+        return replace(self, operator=replace(self.operator, **bodies)) if bodies else self
 
     @cached_property
     def symbols(self) -> frozenset[index.Symbol]:
@@ -157,10 +166,8 @@ class Graph:
             return tuple(values.get(value, value) for value in old)
 
         def rebuild(node: Node) -> Node:
-            fields = vars(node.operator).items()
-            bodies = {name: body.renamed(values) for name, body in fields if isinstance(body, Graph)}
-            operator = replace(node.operator, **bodies) if bodies else node.operator
-            return replace(node, operator=operator, inputs=rename(node.inputs), outputs=rename(node.outputs))
+            node = node.with_changed_bodies(lambda body: body.renamed(values))
+            return replace(node, inputs=rename(node.inputs), outputs=rename(node.outputs))
 
         outputs = dict(zip(self.outputs, rename(self.outputs.values()), strict=True))
         return replace(self, inputs=rename(self.inputs), nodes=tuple(map(rebuild, self.nodes)), outputs=outputs)

@@ -134,8 +134,7 @@ class _Run:
     def _assign(self, node: Node, sizes: Mapping[index.Symbol, index.Dimension]) -> None:
         for symbol, size in [(symbol, self._number(size)) for symbol, size in sizes.items()]:
             if size not in symbol.sizes:
-                name = (*node.origins, node.outputs[0].name)[0]
-                raise UserError(f"node {name!r} gives a size of {size}, which is not in {symbol.range_text}")
+                raise UserError(f"node {node.name!r} gives a size of {size}, which is not in {symbol.range_text}")
             self.sizes[symbol] = size
 
 

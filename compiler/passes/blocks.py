@@ -28,10 +28,14 @@ _ALIGNED_ELEMENTS = 64
 """Both halves of a carried value start on a cache line."""
 
 
+def runs_between_blocks(node: Node) -> bool:
+    return isinstance(node.operator, Control | Serial)
+
+
 def cut_into_blocks(graph: Graph) -> Graph:
     """A `HostedGraph`, or the graph itself if it is one block."""
     check_symbol_scopes(graph)
-    if not any(isinstance(node.operator, Control | Serial) for node in graph.nodes):
+    if not any(map(runs_between_blocks, graph.nodes)):
         return graph
     return _Cutter(graph).cut()
 
@@ -182,7 +186,7 @@ class _Cutter:
             if isinstance(node.operator, ops.Seed):
                 draw, results = self._seed(node, scope)
                 draws.append(draw)
-            elif isinstance(node.operator, Control | Serial):
+            elif runs_between_blocks(node):
                 results = self._cut_at(node, operands, scope, level, wanted)
             else:
                 results = self._work(node, operands, scope, level)
@@ -211,7 +215,7 @@ class _Cutter:
         places = [wanted.get(value) or _new_place(value.name, value.type) for value in node.outputs]
         match operator:
             case ops.Measure(size):
-                then.append(host.Read(defined_by(node)[0], _place_of(operands[0], scope), _origin(node)))
+                then.append(host.Read(defined_by(node)[0], _place_of(operands[0], scope), node.name))
                 return self._work(replace(node, operator=ops.Extent(size), inputs=()), (), scope, level + 1)
             case ops.Branch():
                 then.append(self._branch(node, operator, operands, scope, places))
@@ -257,14 +261,14 @@ class _Cutter:
         bodies = []
         for body in (operator.then, operator.otherwise):
             sizes = operator.sizes_from(body, [value.type for value in node.outputs])
-            bodies.append([*self._scope(body, operands[1:], places), host.Assign(sizes, _origin(node))])
+            bodies.append([*self._scope(body, operands[1:], places), host.Assign(sizes, node.name)])
         return _Nested(partial(host.Choose, _place_of(operands[0], scope)), bodies)
 
     def _loop(
         self, node: Node, loop: ops.Loop, operands: Sequence[_Tensor], scope: _Scope, stacks: Sequence[Place]
     ) -> tuple[list[_Step], list[Place]]:
         """The loop's steps, and the places in which its carried values end. It stacks its rows at `stacks`."""
-        name, carried, formals = _origin(node), loop.carried, loop.body.inputs
+        name, carried, formals = node.name, loop.carried, loop.body.inputs
         types, results = [value.type for value in node.inputs], [value.type for value in loop.body.outputs.values()]
         turns = None if loop.turns is None else index.symbols(loop.turns)[0]
         turn = None if loop.turn is None else self._define(index.symbols(loop.turn)[0])
@@ -303,10 +307,6 @@ class _Cutter:
             raise UserError(f"the dimension {symbol.name!r} is defined twice; give each its own name")
         self.computed.append(symbol)
         return symbol
-
-
-def _origin(node: Node) -> str:
-    return (*node.origins, node.outputs[0].name)[0]
 
 
 def _new_place(name: str, type: TensorType) -> Place:

@@ -11,6 +11,7 @@ from sketchfuse.ir.ops.components.index_maps import Lookup
 from sketchfuse.ir.ops.components.reductions import Combining
 from sketchfuse.ir.types import Array, DType
 
+from .blocks import runs_between_blocks
 from .rewriting import Rewriter, rewrite
 
 MOST_GROWTH_BYTES = 64 << 20
@@ -31,7 +32,7 @@ def fold_constants(graph: Graph) -> Graph:
 
     def fold(rewriter: Rewriter, node: Node) -> Value | None:
         nonlocal left
-        folded = _fold(node, left)
+        folded = None if runs_between_blocks(node) else _fold(node, left)
         if folded is None:
             return None
         if not any(np.may_share_memory(folded, np.asarray(value.data)) for value in node.inputs):
@@ -86,7 +87,7 @@ def _keep_broadcasts_small(rewriter: Rewriter, node: Node) -> Value | None:
             return value
         return rewriter.add(ops.Broadcast(value.shape), rewriter.constant(_distinct(value.data), name=value.name))
 
-    if isinstance(node.operator, Contraction):
+    if isinstance(node.operator, Contraction) or runs_between_blocks(node):
         return None
     inputs = tuple(map(shrink, node.inputs))
     if inputs == node.inputs:
@@ -95,6 +96,8 @@ def _keep_broadcasts_small(rewriter: Rewriter, node: Node) -> Value | None:
 
 
 def _resolve_empty(rewriter: Rewriter, node: Node) -> Value | None:
+    if runs_between_blocks(node):
+        return None
     operator, result = node.operator, node.output
     filled = [value for value in node.inputs if value.type.elements != 0]
     if len(filled) == len(node.inputs) and result.type.elements != 0:

@@ -14,7 +14,7 @@ def check_symbol_scopes(graph: Graph, outer: Set[Symbol] = frozenset()) -> None:
     known = {*outer, *graph.symbols}
     for node in graph.nodes:
         if unknown := _used_by(node) - known:
-            name, dimension = (*node.origins, node.outputs[0].name)[0], min(symbol.name for symbol in unknown)
+            name, dimension = node.name, min(symbol.name for symbol in unknown)
             raise UserError(
                 f"node {name!r} uses the dimension {dimension!r}, which is in no input's shape and has no value there; "
                 "define it earlier, and outside any branch or loop that has ended"

@@ -5,7 +5,7 @@ that it reads as inputs, but for constants. It sees the symbols that are defined
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .. import index
 from ..errors import ValidationError, require
@@ -147,6 +147,23 @@ class Loop(Control):
         """What the new symbols become when the first of these values are carried into a turn."""
         carried = _reshaped(operands[: self.carried], self.shapes)
         return _assignments(carried, values[: self.carried], _differing(carried, operands[: self.carried]))
+
+
+def with_constants_in_bodies(node: Node) -> Node:
+    """The node, with the constants that it would pass to its bodies unchanged as constants of those."""
+    if not node.bodies:
+        return node
+    loop = node.operator if isinstance(node.operator, Loop) else None
+    own = loop.carried + loop.scanned if loop else 1
+    passed = node.inputs[own:]
+
+    def bind(body: Graph) -> Graph:
+        formals = body.inputs[len(body.inputs) - len(passed) :]
+        body = body.renamed({formal: value for formal, value in zip(formals, passed, strict=True) if value.is_constant})
+        return replace(body, inputs=tuple(value for value in body.inputs if not value.is_constant))
+
+    inputs = (*node.inputs[:own], *(value for value in passed if not value.is_constant))
+    return replace(node.with_changed_bodies(bind), inputs=inputs)
 
 
 def defined_by(node: Node) -> list[Symbol]:

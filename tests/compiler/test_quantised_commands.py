@@ -120,6 +120,29 @@ def test_quantize_weights(scheme, bits, error):
     sketchfuse("verify", path, "--quantize-weights", scheme)
 
 
+HOSTED = """
+block step(h, w) -> next { next = tanh(h @ transpose(w, order=[1, 0])) }
+block layer(h) -> y { w = weight f32[128, 128] seeded(scale=0.5); y = h @ w }
+block same(h) -> y { y = -h }
+model m(x: f32[3, 128], flag: bool[], none_at: i64[0, 128], nothing: f32[0, 128]) -> (y, drawn) {
+  w = weight f32[128, 128] seeded(scale=0.5)
+  last = loop(scatter(x, none_at, nothing), w, body=step, carried=1, count=3)
+  y = branch(flag, last, then=layer, otherwise=same)
+  drawn = seed()
+}"""
+
+
+def test_quantize_weights_within_loops_and_branches():
+    empty = {"none_at": np.zeros((0, 128), np.int64), "nothing": np.zeros((0, 128), np.float32)}
+    inputs = {"x": np.sin(np.arange(384, dtype=np.float32)).reshape(3, 128), "flag": np.array(True), **empty}
+    package = compile(written(Path("m.sf"), HOSTED), "package", quantize_weights="int8")
+    with load(package) as loaded:
+        first, second = loaded.run(inputs), loaded.run(inputs)
+    assert 0.002 < difference(first["y"], interpret(parse_sf(HOSTED), inputs)["y"]) < 0.02
+    assert first["drawn"] != second["drawn"]
+    assert (package / "model.weights").stat().st_size < 1.4 * 2 * 128 * 128
+
+
 def test_a_scheme_that_is_unknown_or_idle():
     small = written(Path("small.sf"), TIES)
     assert "has no effect" in sketchfuse("explain", small, "--quantize-weights", "int8").err

@@ -13,5 +13,4 @@ def check_constant_scales(graph: Graph) -> None:
         try:
             check_scales(node.operator, node.inputs, varying.isdisjoint(node.inputs[:1]))
         except ValidationError as error:
-            name = (*node.origins, node.outputs[0].name)[0]
-            raise UserError(f"node {name!r} ({node.operator.name}): {error}") from None
+            raise UserError(f"node {node.name!r} ({node.operator.name}): {error}") from None

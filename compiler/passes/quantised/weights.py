@@ -1,11 +1,13 @@
 """Quantises a float model's matmul weights and embedding tables, for `--quantize-weights`."""
 
 import warnings
+from dataclasses import replace
 
 import numpy as np
 
 from sketchfuse.ir import ops
 from sketchfuse.ir.graph import Graph, Node, Value
+from sketchfuse.ir.ops.control import with_constants_in_bodies
 from sketchfuse.ir.types import Array, DType
 
 from ..constants import fold_constants, resolve_empty_tensors
@@ -26,8 +28,24 @@ _BLOCKS_AT_A_TIME = 1024
 
 
 def quantize_weights(graph: Graph, scheme: str) -> Graph:
-    """The graph as components, in which those weights are dequantised from blocks."""
+    """The graph as components, in which those weights are dequantised from blocks. So are those of its bodies."""
+    graph, count = _quantised(graph, SCHEMES[scheme])
+    if not count:
+        warnings.warn(
+            "--quantize-weights has no effect: no float matmul weights or tables are large enough", stacklevel=2
+        )
+    return graph
+
+
+def _quantised(graph: Graph, dtype: DType) -> tuple[Graph, int]:
+    """With the number of weights that were quantised."""
     made: dict[tuple[Value, int], Value] = {}
+    counts_in_bodies = []
+
+    def quantise_body(body: Graph) -> Graph:
+        body, count = _quantised(body, dtype)
+        counts_in_bodies.append(count)
+        return body
 
     def quantise(rewriter: Rewriter, node: Node) -> Value | None:
         axis = _block_axis(node)
@@ -35,7 +53,7 @@ def quantize_weights(graph: Graph, scheme: str) -> Graph:
             return None
         if (weights, axis) not in made:
             # A tied table gives a language model its logits, whose errors no later layer averages out.
-            codes, scales = in_blocks(np.asarray(weights.data), axis, DType.I8 if weights in tied else SCHEMES[scheme])
+            codes, scales = in_blocks(np.asarray(weights.data), axis, DType.I8 if weights in tied else dtype)
             operands = (
                 rewriter.constant(codes, name=weights.name),
                 rewriter.constant(scales, name=f"{weights.name}.scale"),
@@ -48,12 +66,9 @@ def quantize_weights(graph: Graph, scheme: str) -> Graph:
     for step in (remove_dead_code, decompose, resolve_empty_tensors, fold_constants, fold_scales):
         graph = step(graph)
     tied = _tied_weights(graph)
-    graph = rewrite(graph, quantise)
-    if not made:
-        warnings.warn(
-            "--quantize-weights has no effect: no float matmul weights or tables are large enough", stacklevel=2
-        )
-    return decompose(graph)
+    nodes = tuple(with_constants_in_bodies(node).with_changed_bodies(quantise_body) for node in graph.nodes)
+    graph = decompose(rewrite(replace(graph, nodes=nodes), quantise))
+    return graph, len(made) + sum(counts_in_bodies)
 
 
 def in_blocks(weights: Array, axis: int, dtype: DType) -> tuple[Array, Array]:
