@@ -15,6 +15,7 @@ from typing import Self
 
 from sketchfuse.ir import index, ops
 from sketchfuse.ir.builder import Builder
+from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.fusion.placement import Form
 from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.fusion.regions import Phase, Region, Regions
@@ -140,6 +141,11 @@ class Fragments(DeviceSchedule):
         if takes_halves and not fits_halves([region.root for region in layout.products], tensors):
             # TF32 takes twice the room. A narrower chunk would need the weights packed otherwise.
             layout = _Layout(replace(self, buffers=2), job, widens=True)
+            if layout.needs.local_bytes > profile(job).local_memory_bytes:
+                raise UserError(
+                    f"the weights of {job.sketch.roots[0].name!r} or its neighbour are too large for halves, and "
+                    "their kernel has no room for float32; use --precision tf32"
+                )
         grid, pending = layout.grid(tensors.packed), iter(layout.products.values())
 
         def configure(operation: tile.Operation) -> tile.Operation:

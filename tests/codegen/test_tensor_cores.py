@@ -142,6 +142,14 @@ def test_fragments_of_tf32_get_the_buffers_that_their_config_names():
     assert listing.count("row_warps=2, buffers=3") == 2
 
 
+def test_fragments_that_cannot_widen_for_huge_weights_are_refused_while_compiling(tmp_path):
+    body = """up = weight f32[128, 512] seeded(scale=1e7); down = weight f32[512, 128] seeded
+        y = relu(x @ up) @ down"""
+    (tmp_path / "m.sf").write_text(model("x: f32[60000, 128]", body))
+    with pytest.raises(UserError, match="use --precision tf32"):
+        compile(tmp_path / "m.sf", tmp_path / "package", target="opencl", device_profile="nvidia", precision="f16")
+
+
 def test_a_device_gets_the_profile_of_its_compute_capability(opencl):
     def profile(major, **others):
         own = {"type": "gpu", "local_memory_type": 1, "local_memory_bytes": 48 << 10, "vendor": "NVIDIA"}
