@@ -21,7 +21,6 @@ from sketchfuse.ir.graph import Graph
 from sketchfuse.ir.printer import to_text
 
 from ..frontends.state import with_state
-from ..fusion.policies import POLICIES
 from ..overrides.tuned import TuningWarning, tuned, unused_choices
 from ..planning import Observer, Settings, make_scheduler, plan_graph, run_passes
 from ..system.files import write_text
@@ -61,7 +60,8 @@ def read_graphs(model: object, options: Options, progress: Progress = silent) ->
     progress("Reading the model", 0, 1)
     patterns, source = options.state_patterns, source_of(model)
     graphs = with_state([read_source(source, options, bindings) for bindings in options.bindings], patterns)
-    if sizes := narrower_sizes(graphs[0]):
+    # A plan names the components of the variant that was asked for, and a narrower one may have others.
+    if not options.plan_file and (sizes := narrower_sizes(graphs[0])):
         # Nobody asked for these, so a model that is refused at such sizes goes without them.
         with suppress(UserError):
             narrower = replace(options, dims={**options.dims, **sizes})
@@ -119,7 +119,7 @@ def _cache_key(graphs: Sequence[Graph], options: Options) -> str:
     settings = options.settings
     choices = settings.fusion.name, sorted(settings.disable), options.precision, options.fast_math, options.pack_at_load
     package = options.name, options.embed_weights, options.runner, options.host_architecture
-    plan_files = [] if options.fusion in POLICIES else [Path(options.fusion)]
+    plan_files = [options.plan_file] if options.plan_file else []
     tuning = sorted(options.tuning_log.choices.items()) if options.tuning_log else []
     return cache.fingerprint(graphs, (options.targets, choices, package, tuning, graphs[0].state), plan_files)
 

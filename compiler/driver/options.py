@@ -1,7 +1,7 @@
 """What a user may ask of a compilation, and the targets, bindings and settings that follow from it."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Integral
@@ -17,7 +17,7 @@ from sketchfuse.ir.types import DType
 from ..frontends.bindings import Bindings
 from ..frontends.state import patterns_of
 from ..frontends.variants import Sizes, variant_bindings
-from ..fusion.policies import POLICIES
+from ..fusion.policies import POLICIES, Policy
 from ..overrides.plan_file import read_plan
 from ..overrides.plugins import Plugins, load_plugins
 from ..overrides.tuning_log import Log, read_log
@@ -65,6 +65,11 @@ class Options:
         for option, given, choices in (("target", self.target, TARGETS), ("precision", self.precision, PRECISIONS)):
             if given not in choices:
                 raise UserError(f"--{option}: {given!r} is not one of {', '.join(choices)}")
+        for keyword, by_name in (("shapes", self.shapes), ("dims", self.dims), ("constants", self.constants)):
+            if not (isinstance(by_name, Mapping) and _are_names(by_name)):
+                raise UserError(f"{keyword}= takes a dict whose keys are names, not {by_name!r:.60}")
+        if not _are_names(self.outputs):
+            raise UserError(f"outputs= takes a name or a list of names, not {self.outputs!r:.60}")
         if self.quantize_weights not in (None, *SCHEMES):
             raise UserError(f"--quantize-weights: {self.quantize_weights!r} is not one of {', '.join(SCHEMES)}")
         if self.device_profile is not None and self.target != "opencl":
@@ -126,12 +131,24 @@ class Options:
             templates=plugins.templates,
             cost_model=plugins.cost_model,
         )
-        policies = {**POLICIES, **plugins.policies}
-        if self.fusion in policies:
-            return replace(settings, fusion=policies[str(self.fusion)])
-        if not Path(self.fusion).is_file():
-            raise UserError(f"--fusion: {str(self.fusion)!r} is neither a plan file nor one of {', '.join(policies)}")
-        return read_plan(Path(self.fusion)).imposed_on(settings)
+        if self.plan_file is None:
+            return replace(settings, fusion=self._policies[str(self.fusion)])
+        if not self.plan_file.is_file():
+            names = ", ".join(self._policies)
+            raise UserError(f"--fusion: {str(self.fusion)!r} is neither a plan file nor one of {names}")
+        return read_plan(self.plan_file).imposed_on(settings)
+
+    @property
+    def plan_file(self) -> Path | None:
+        return None if self.fusion in self._policies else Path(self.fusion)
+
+    @property
+    def _policies(self) -> Mapping[str, Policy]:
+        return {**POLICIES, **self.loaded_plugins.policies}
+
+
+def _are_names(given: object) -> bool:
+    return isinstance(given, Collection) and all(isinstance(name, str) for name in given)
 
 
 def _words(given: str | Sequence[str]) -> list[str]:

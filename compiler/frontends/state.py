@@ -18,7 +18,7 @@ def patterns_of(given: str | Sequence[str] | Mapping[str, str]) -> tuple[tuple[s
     entries = [given] if isinstance(given, str) else given
     try:
         pairs = list(entries.items()) if isinstance(entries, Mapping) else [entry.split("=") for entry in entries]
-        patterns = tuple((output.strip(), input.strip()) for output, input in pairs)
+        patterns = tuple((str.strip(output), str.strip(input)) for output, input in pairs)
     except (AttributeError, TypeError, ValueError):
         raise UserError(f"--state: {given!r} is not OUTPUT=INPUT, as in {_EXAMPLE}") from None
     for output, input in patterns:

@@ -7,8 +7,8 @@ from typing import Any
 from sketchfuse.codegen.plan.scheduler import Choice, Scheduler
 from sketchfuse.codegen.schedule import Job, Schedule
 from sketchfuse.ir import ops
-from sketchfuse.ir.arguments import suggestion
-from sketchfuse.ir.errors import UserError
+from sketchfuse.ir.arguments import attribute_types, checked_attribute, suggestion
+from sketchfuse.ir.errors import UserError, ValidationError
 from sketchfuse.ir.fusion.sketch import Sketch, is_floating
 from sketchfuse.ir.fusion.verdict import Verdict
 from sketchfuse.ir.graph import Node
@@ -84,7 +84,8 @@ def schedule_of(entry: PlanEntry, job: Job, scheduler: Scheduler) -> Schedule | 
     """The cheapest schedule that has the entry's config, or why there is none. Raises `UserError` for a bad field."""
     suited = {template.name: template for template in reversed(scheduler.templates) if template.suits(job)}
     template = suited.get(entry.schedule or "")
-    if not (candidates := list(template.candidates(job)) if template else []):
+    candidates = (list(template.candidates(job)) or _spelled_out(template, entry)) if template else []
+    if not candidates:
         others = ", ".join(name for name, other in suited.items() if list(other.candidates(job)))
         reason = f"no template {entry.schedule!r} builds this sketch for {job.target.name}; use {others}, or name none"
         return Verdict("schedule", reason)
@@ -95,6 +96,17 @@ def schedule_of(entry: PlanEntry, job: Job, scheduler: Scheduler) -> Schedule | 
     if choices := [choice for choice in judged if isinstance(choice, Choice)]:
         return min(choices, key=lambda choice: choice.seconds).schedule
     return next(verdict for verdict in judged if isinstance(verdict, Verdict))
+
+
+def _spelled_out(template: type[Schedule], entry: PlanEntry) -> list[Schedule]:
+    """A whole config needs no candidate to complete it. Sharing weights can pick one that its template never offers."""
+    types = attribute_types(template)
+    if entry.config.keys() != types.keys():
+        return []
+    try:
+        return [template(**{key: checked_attribute(key, value, types[key]) for key, value in entry.config.items()})]
+    except ValidationError as error:
+        raise UserError(f"{entry.place}, config: {error}") from None
 
 
 def check_config(entry: PlanEntry, example: Mapping[str, Any]) -> None:
