@@ -25,6 +25,14 @@ def has_revision(revision):
     )
 
 
+def extract(revision, folder, *paths):
+    """Write a revision's files, or those under `paths`, into `folder`."""
+    archive = subprocess.run(["git", "archive", revision, *paths], cwd=ROOT, capture_output=True, check=False)
+    if archive.returncode:
+        raise click.ClickException(f"{revision} is neither a folder nor a revision: {archive.stderr.decode()}")
+    subprocess.run(["tar", "x"], input=archive.stdout, cwd=folder, check=True)
+
+
 @dataclass(frozen=True)
 class Checkout:
     """A copy of the sources, compiled to bytecode as pip would, with a cache of its own."""
@@ -39,10 +47,7 @@ class Checkout:
             for package in PACKAGES:
                 shutil.copytree(Path(source, package), sources / package)
         else:
-            archive = subprocess.run(["git", "archive", source, *PACKAGES], cwd=ROOT, capture_output=True, check=False)
-            if archive.returncode:
-                raise click.ClickException(f"{source} is neither a folder nor a revision: {archive.stderr.decode()}")
-            subprocess.run(["tar", "x"], input=archive.stdout, cwd=sources, check=True)
+            extract(source, sources, *PACKAGES)
         compileall.compile_dir(sources, quiet=1)
         return Checkout(folder)
 

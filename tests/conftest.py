@@ -1,4 +1,4 @@
-"""What every test shares: the cache, the targets and Hypothesis's settings."""
+"""What every test shares: the cache, the targets, release 1's files and Hypothesis's settings."""
 
 import ctypes
 import functools
@@ -6,6 +6,8 @@ import os
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from benchmarks.checkouts import RELEASE_ONE, extract, has_revision
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
@@ -74,3 +76,19 @@ def target(request):
     if request.param == "opencl":
         request.getfixturevalue("opencl")
     return request.param
+
+
+@pytest.fixture(scope="session")
+def release_one(tmp_path_factory):
+    """The repository as it was at release 1."""
+    if not has_revision(RELEASE_ONE):
+        pytest.xfail("this copy has no git history; test_formats.py pins the formats without it")
+    folder = tmp_path_factory.mktemp("release_one")
+    extract(RELEASE_ONE, folder)
+    return folder
+
+
+@pytest.fixture(params=["today", "release 1"])
+def manual(request):
+    """A folder with a README, docs/ and examples/. What release 1's showed must work for ever."""
+    return request.config.rootpath if request.param == "today" else request.getfixturevalue("release_one")

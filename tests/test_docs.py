@@ -1,6 +1,8 @@
-"""The manual's examples run, and it lists every option. The tutorial and `.sf` examples have tests of their own."""
+"""The manual's examples run, as do those of release 1's, and it lists every option. Tutorials have their own tests."""
 
+import itertools
 import re
+import runpy
 import shlex
 import sys
 from dataclasses import dataclass
@@ -28,14 +30,15 @@ IMAGE = onnx_models.random(2, 5)
 
 
 def examples(page, language):
-    found = re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text("utf-8"), re.M | re.S)
+    found = re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
     assert found
     return found
 
 
 @pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
+def folder(request, tmp_path, monkeypatch):
+    root = request.getfixturevalue("manual") if "manual" in request.fixturenames else ROOT
+    (tmp_path / "examples").symlink_to(root / "examples")
     monkeypatch.chdir(tmp_path)
 
 
@@ -55,43 +58,70 @@ def small_network(path):
     return onnx_models.expected(network, {"x": IMAGE})
 
 
-def test_the_readme():
+def follow_the_readme(readme):
+    """Gives the right outputs of its model, and the names that its Python leaves."""
     wanted, scope = small_network("resnet50.onnx"), {"image": IMAGE}
     np.save("x.npy", IMAGE)
-    run_commands(examples("README.md", "sh")[0].removeprefix("pip install .\n"))
-    exec(*examples("README.md", "python"), scope)
-    for outputs in (dict(np.load("y.npz")), scope["outputs"]):
-        onnx_models.assert_same(outputs, wanted)
+    run_commands(examples(readme, "sh")[0].removeprefix("pip install .\n"))
+    onnx_models.assert_same(dict(np.load("y.npz")), wanted)
+    exec(*examples(readme, "python"), scope)
+    return wanted, scope
 
 
-@pytest.mark.parametrize(
-    "text",
-    [text for page in ("cli", "research", "extending") for text in examples(f"docs/{page}.md", "sh")],
-    ids=lambda text: text[:60],
-)
-def test_commands(text):
-    run_commands(text)
+def test_the_readme():
+    wanted, scope = follow_the_readme(ROOT / "README.md")
+    np.testing.assert_allclose(scope["y"], 1, atol=1e-5)
+
+    need("cc")
+    include, calls = examples(ROOT / "README.md", "c")[0].split("\n", 1)
+    arrays = f"float image[] = {{{', '.join(map(str, IMAGE.flat))}}}, scores[6];"
+    printing = 'for (int at = 0; at < 6; at++) printf("%g ", scores[at]);'
+    written(Path("app.c"), f"#include <stdio.h>\n{include}\nint main(void) {{ {arrays} {calls} {printing} }}")
+    run(*re.search(r"`(cc .*?)`", (ROOT / "README.md").read_text("utf-8"))[1].split())
+    np.testing.assert_allclose(np.float32(run("./a.out").split()), wanted["y"].flat, atol=1e-4)
 
 
-@pytest.mark.parametrize(
-    "page", ["cli", "python", "operators", "onnx", "quantised", "jit", "extending", "pytorch", "state"]
-)
-def test_python(page):
+def test_release_ones_readme(release_one):
+    wanted, scope = follow_the_readme(release_one / "README.md")
+    onnx_models.assert_same(scope["outputs"], wanted)
+
+
+def pages(in_both, added):
+    cases = [*itertools.product(("today", "release 1"), in_both), *(("today", page) for page in added)]
+    return pytest.mark.parametrize(("manual", "page"), cases, indirect=["manual"])
+
+
+@pages(["cli", "research"], ["extending"])
+def test_commands(manual, page):
+    run_commands("\n".join(examples(manual / f"docs/{page}.md", "sh")))
+
+
+@pages(["cli", "python", "operators", "onnx"], ["quantised", "jit", "extending", "pytorch", "state"])
+def test_python(manual, page):
     if page == "pytorch":
         pytest.importorskip("torch", reason="no PyTorch; install it with `pip install '.[torch]'`")
-    exec("\n".join(examples(f"docs/{page}.md", "python")), {})
+    exec("\n".join(examples(manual / f"docs/{page}.md", "python")), {})
 
 
-def test_tuning():
+def test_release_ones_other_examples(release_one):
+    """Today's have tests of their own."""
+    for text in examples(release_one / "docs/language.md", "sf"):
+        assert parse_sf(text).outputs
+    for name in ("alexnet", "resnet50", "yolov2"):
+        assert sketchfuse("explain", release_one / f"examples/{name}.sf", "--json").json["sketches"]
+    runpy.run_path(str(release_one / "examples/sketch_api.py"))
+
+
+def test_tuning(manual):
     """With a small model and few trials, and this machine as the other one."""
     small_network("net.onnx")
-    here, elsewhere = examples("docs/tuning.md", "sh")
+    here, elsewhere = examples(manual / "docs/tuning.md", "sh")
     run_commands(here.replace("examples/demo.sf", "net.onnx").replace("--budget 120", "--trials 0"))
     run_commands(elsewhere.replace("--arch aarch64", "--trials 1").replace("results.json", "trials/results.json"))
     assert "measured" in Path("net.tuning").read_text()
 
 
-def test_the_runtime(opencl):
+def test_the_runtime(manual, opencl):
     for name, body, inputs, outputs in (
         ("net", "y = x * 2", "x", "y"),
         ("backbone", "features = x + 1", "x", "features"),
@@ -100,15 +130,15 @@ def test_the_runtime(opencl):
         source = written(Path(f"{name}.sf"), model(f"{inputs}: f32[2, 5]", body, outputs))
         compile(source, name, target="cpu" if name == "net" else "opencl")
     scope = {"image": IMAGE, "next_image": -IMAGE}
-    exec("\n".join(examples("docs/runtime.md", "python")), scope)
+    exec("\n".join(examples(manual / "docs/runtime.md", "python")), scope)
     np.testing.assert_allclose(scope["scores"], (IMAGE + 1) * 3)
     np.testing.assert_allclose(scope["features"]["features"].numpy(), 1 - IMAGE)
     np.testing.assert_allclose(scope["model"].run({"x": IMAGE})["y"], scope["outputs"]["y"])
 
 
-def test_c():
+def test_c(manual):
     need("cc")
-    simple, varying = examples("docs/packages.md", "c")
+    simple, varying = examples(manual / "docs/packages.md", "c")
     include, simple = simple.replace("/opt/app", "package").split("\n", 1)
     around = """
         static float x[5 * 33], y[5 * 33];
@@ -133,20 +163,33 @@ def test_c():
 
 
 def test_the_architecture_page_shows_real_dumps():
-    run_commands(*examples("docs/architecture.md", "sh"))
+    run_commands(*examples(ROOT / "docs/architecture.md", "sh"))
     files = [*Path("dumps").iterdir(), Path("head.toml"), Path("head/manifest.json")]
     dumps = [" ".join(path.read_text("utf-8").split()) for path in files]
-    for shown in examples("docs/architecture.md", "text"):
+    for shown in examples(ROOT / "docs/architecture.md", "text"):
         assert any(" ".join(shown.split()) in dump for dump in dumps), shown
 
 
-def test_a_new_operator():
+def test_a_new_operator(manual):
     needs = (dataclass, Composite, AclClass, Builder, Value, require, ops.Sub, ops.Clamp)
     scope = {each.__name__: each for each in needs} | {"__name__": __name__}
-    exec(*examples("docs/architecture.md", "python"), scope)
+    exec(*examples(manual / "docs/architecture.md", "python"), scope)
     builder = Builder()
     graph = builder.finish({"y": builder.add(scope["Softshrink"](), builder.input("x", TensorType(DType.F32, (19,))))})
     check(graph, reference=parse_sf(model("x: f32[19]", "y = sign(x) * relu(abs(x) - 0.5)")))
+
+
+def test_links_lead_to_files_and_headings():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.M)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.S)
+        for file, anchor in re.findall(r"\]\(([^)#:]*)#?([^):]*)\)", prose):
+            linked = page.parent / (file or page.name)
+            assert linked.exists(), (page.name, file)
+            assert not anchor or anchor in anchors(linked), (page.name, file, anchor)
 
 
 def test_every_command_option_and_kind_is_described():

@@ -1,7 +1,6 @@
 """The public surface is promised for ever, so it changes only on purpose.
 
-After adding to it, run this file as a script to write format1/surface.txt again. No line may leave that file, except
-for one that gains an optional parameter at its end.
+After adding to it, run this file as a script to write release2/surface.txt again. Nothing may leave it.
 """
 
 import dataclasses
@@ -18,7 +17,8 @@ from sketchfuse.runtime.manifest import Tensor
 from sketchfuse.runtime.model import KernelTime
 from sketchfuse.runtime.opencl import C_SOURCES
 
-PINNED = Path(__file__).parent / "format1/surface.txt"
+PINNED = Path(__file__).parent / "release2/surface.txt"
+RELEASE_ONE = Path(__file__).parent / "format1/surface.txt"
 
 
 def parameters(function):
@@ -62,6 +62,25 @@ def surface():
 
 def test_the_surface_is_the_pinned_one():
     assert surface() == PINNED.read_text("utf-8").splitlines()
+
+
+def extends(new, old):
+    """A command may gain flags. A call may gain optional parameters, and a record or an enum members, at the end."""
+    if old.startswith("sketchfuse "):
+        return new.split()[:2] == old.split()[:2] and set(old.split()) <= set(new.split())
+    if old.startswith("fields of "):
+        return f"{new} ".startswith(f"{old} ")
+    if old.startswith("typedef enum"):
+        members, _, name = old.partition(" }")
+        return new.startswith(members) and new.endswith(name)
+    optional = r"((, )?\w+=[^,]+)*\)" if old.endswith(")") else ""
+    return bool(re.fullmatch(re.escape(old.removesuffix(")")) + optional, new))
+
+
+def test_all_of_release_ones_surface_is_kept():
+    today = surface()
+    changed = set(RELEASE_ONE.read_text("utf-8").splitlines()) - set(today)
+    assert [old for old in changed if not any(extends(new, old) for new in today)] == []
 
 
 if __name__ == "__main__":

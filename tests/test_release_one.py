@@ -1,4 +1,7 @@
-"""Release 1's own code, taken from the repository's history, stores its files; today's opens them."""
+"""Release 1, taken from the repository's history: today's code opens what it stores, and serves its C callers.
+
+The examples in its manual run in test_docs.py and test_tutorial.py.
+"""
 
 import os
 import subprocess
@@ -8,12 +11,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import toy_programs as toy
+from c_tools import LIBRARIES, need, run
 from command_line import refusal, sketchfuse, written
 from onnx_models import random
 
-from benchmarks.checkouts import RELEASE_ONE, Checkout, has_revision
+from benchmarks.checkouts import Checkout
+from sketchfuse.codegen.package import write_package
 from sketchfuse.compiler import compile
 from sketchfuse.compiler.frontends.sf import read_sf
+from sketchfuse.ir import index
 from sketchfuse.ir.interpreter import interpret
 from sketchfuse.runtime import load
 
@@ -22,11 +29,9 @@ RETIRED = {"cpu": {"depth_first", "attention"}, "opencl": {"chain", "attention"}
 
 
 @pytest.fixture(scope="module")
-def stored(tmp_path_factory, target):
-    if not has_revision(RELEASE_ONE):
-        pytest.xfail("this copy has no git history; test_formats.py pins the formats without it")
+def stored(tmp_path_factory, release_one, target):
     folder = tmp_path_factory.mktemp("stored")
-    checkout = Checkout.of(RELEASE_ONE, folder / "code")
+    checkout = Checkout.of(release_one, folder / "code")
     command = [sys.executable, PINNED / "store.py", PINNED / "network.sf", folder, target]
     subprocess.run(command, env=os.environ | {"PYTHONPATH": str(checkout.folder)}, check=True)
     return folder
@@ -74,6 +79,27 @@ def test_its_tuning_log_gives_the_configs_of_its_plan(stored, target, tmp_path):
     sketchfuse(*explain, "--fusion", stored / "plan.toml", "--plan", tmp_path / "b")
     assert "warning" not in logged.err
     assert sketches(tmp_path / "a") == sketches(tmp_path / "b")
+
+
+def test_a_program_built_with_its_header_runs_on_todays_library(stored, target, tmp_path):
+    need("cc")
+    old, new = stored / "package", compile(stored / "model.sf", tmp_path / "package", target=target)
+    run("cc", old / "example.c", f"-L{old}", "-lmodel", "-o", tmp_path / "caller")
+    before, after = (run(tmp_path / "caller", cwd=folder, LD_LIBRARY_PATH=str(folder)) for folder in (old, new))
+    assert "heads: 12288 elements" in after
+    assert after == before
+
+
+def test_its_c_callers_pass_their_own_checks(release_one, target, tmp_path):
+    need("gcc")
+    rows, callers = index.symbol("rows", 1, 40), release_one / "tests/runtime/callers"
+    write_package(toy.cpu_program(rows) if target == "cpu" else toy.opencl_program(rows, images=True), tmp_path)
+    # Statuses are promised, and the wording of messages is not.
+    text = (callers / f"{target}.c").read_text("utf-8").replace("rows in 1..40", "from 1 to 40")
+    flags = "-Wall", "-Wextra", "-Werror", "-DWEIGHTS=" + ",".join(f"{w!r}f" for w in toy.weights().tolist())
+    libraries = ("libmodel.a", *LIBRARIES, *["-l:libOpenCL.so.1"] * (target == "opencl"))
+    run("gcc", *flags, "-I.", f"-I{callers}", written(tmp_path / "caller.c", text), *libraries, cwd=tmp_path)
+    assert run("./a.out", cwd=tmp_path) == ""
 
 
 GATE = "model m(x: f32[24, 16]) -> (y) { w = weight f32[16, 16] seeded; a = x @ w; b = relu(a); y = b @ w }"

@@ -31,7 +31,7 @@ STAND_IN = """g (uint8[1, 224, 224, 3] picture) => (float[1, 10] probabilities) 
 def follow(page, monkeypatch, capsys):
     """Runs the page's commands, and gives what each program printed."""
     printed = {}
-    for block in re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.S):
+    for block in re.findall(r"```sh\n(.*?)```", page.read_text("utf-8"), re.S):
         for program, *arguments in map(shlex.split, block.replace("\\\n", "").splitlines()):
             if program == "sketchfuse":
                 sketchfuse(*arguments)
@@ -44,9 +44,9 @@ def follow(page, monkeypatch, capsys):
     return printed
 
 
-def test_python_and_c_print_the_likeliest_classes(tmp_path, monkeypatch, capsys):
+def test_python_and_c_print_the_likeliest_classes(manual, tmp_path, monkeypatch, capsys):
     need("cc")
-    shutil.copytree(ROOT / "examples/resnet", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(manual / "examples/resnet", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     weights = {"w": onnx_models.random(4, 3, 3, 3), "fc": onnx_models.random(4 * 28 * 28, 10) / 100}
     model = onnx_models.parse(STAND_IN, most=np.float32(255), **weights)
@@ -54,7 +54,7 @@ def test_python_and_c_print_the_likeliest_classes(tmp_path, monkeypatch, capsys)
     Path("labels.txt").write_text("".join(f"class {number}, a name\n" for number in range(10)))
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (300, 451, 3), np.uint8)).save("photo.jpg")
 
-    printed = follow("tutorial.md", monkeypatch, capsys)
+    printed = follow(manual / "docs/tutorial.md", monkeypatch, capsys)
     with Image.open("picture.ppm") as picture:
         (wanted,) = onnx_models.expected(model, {"picture": np.asarray(picture)[None]})["probabilities"]
     best = np.argsort(-wanted)[:3]
@@ -87,7 +87,7 @@ def test_python_and_c_stream_the_same_answer(tmp_path, monkeypatch, capsys):
     table, head = onnx_models.random(len(pieces), 16), onnx_models.random(16, len(pieces))
     onnx.save(onnx_models.parse(TALKER, table=table, head=head * (np.arange(len(pieces)) > 1)), "smol.onnx")
 
-    printed = follow("chat.md", monkeypatch, capsys)
+    printed = follow(ROOT / "docs/chat.md", monkeypatch, capsys)
     prompt = (
         "<|im_start|> u s e r \u010a W h at \u0120is \u0120 t h e \u0120 c a p it a l \u0120 o f \u0120 F r an c e ? "
         "<|im_end|> \u010a <|im_start|> a s s is t ant \u010a"

@@ -26,6 +26,7 @@ from ..fusion.policies import POLICIES
 from ..planning import make_scheduler
 from ..system.limits import checked_type
 from .draft import Draft
+from .release_one import no_softmax_down_an_image
 from .tensor import Operand, Tensor, as_tensors
 from .workload import Workload, Workshop
 
@@ -57,7 +58,7 @@ class Context:
         if rules not in ("ours", "acl"):
             raise UserError(f"rules must be 'ours' or 'acl', not {rules!r}")
         self.target, self.rules = target, rules
-        self._rules = POLICIES["acl"].rules if rules == "acl" else ()
+        self._rules = POLICIES["acl"].rules if rules == "acl" else (no_softmax_down_an_image,)
         self._workshop = Workshop(target, LoadOptions(threads, device), options)
         self._scheduler = make_scheduler(self._workshop.target, self._workshop.settings)
 
