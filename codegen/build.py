@@ -7,7 +7,7 @@ from typing import Any
 
 from sketchfuse.ir import host, ops
 from sketchfuse.ir.errors import UserError
-from sketchfuse.ir.graph import Graph, Node, Value
+from sketchfuse.ir.graph import Graph, Value
 from sketchfuse.ir.index import Dimension
 from sketchfuse.ir.types import TensorType
 
@@ -143,12 +143,8 @@ def _agreements(steps: Sequence[Step]) -> tuple[Agreement, ...]:
     for node in refits:
         for actual, assumed in zip(node.inputs[0].shape, node.output.shape, strict=True):
             if actual != assumed:
-                found.setdefault((actual, assumed), Agreement(actual, assumed, _name_in_model(node)))
+                found.setdefault((actual, assumed), Agreement(actual, assumed, node.name))
     return tuple(found.values())
-
-
-def _name_in_model(node: Node) -> str:
-    return node.origins[0] if node.origins else node.output.name
 
 
 def _programs(sources: list[OpenClSource]) -> tuple[OpenClSource, ...]:
@@ -177,7 +173,7 @@ def _kernel(plan: Plan, step: Step, code: Code, numbers: Mapping[Storage, int]) 
         nodes=step.origins,
         schedule=str(step.schedule),
         launches=tuple(launches),
-        lookups=tuple(map(_name_in_model, checked_lookups(step.sketch))),
+        lookups=tuple(node.name for node in checked_lookups(step.sketch)),
         flops=step.estimate.flops,
         bytes=step.estimate.bytes,
         estimated_seconds=step.estimate.seconds,

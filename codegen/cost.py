@@ -8,9 +8,10 @@ from sketchfuse.ir.fusion.horizontal import independent_parts
 from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.fusion.sketch import Sketch, is_root
 from sketchfuse.ir.graph import Node, Value
+from sketchfuse.ir.ops.components.conditional_reads import Lookup
 from sketchfuse.ir.ops.components.contractions import Contraction
 from sketchfuse.ir.ops.components.elementwise import Elementwise
-from sketchfuse.ir.ops.components.index_maps import Lookup, Slice
+from sketchfuse.ir.ops.components.index_maps import Slice
 from sketchfuse.ir.ops.components.reductions import Window
 from sketchfuse.ir.types import DType
 
@@ -50,14 +51,14 @@ def traffic_seconds(job: Job) -> float:
     if not job.is_cpu:
         return sum(sizes) / rates.bandwidth(sum(sizes))
     near = sum(size for size in sizes if not is_far(job, size))
-    far, last_cache_bytes = sum(sizes) - near, rates.caches[-1][0]
+    far, last_cache_bytes = sum(sizes) - near, rates.caches[-1].bytes
     return near / rates.bandwidth(min(sum(sizes), last_cache_bytes)) + far / rates.memory
 
 
 def is_far(job: Job, size: int) -> bool:
     """Whether a tensor of these bytes comes from main memory. That must not depend on its kernel's other tensors, or a
     merge could seem to push it out of the cache."""
-    return 2 * size > job.target.rates.caches[-1][0]
+    return 2 * size > job.target.rates.caches[-1].bytes
 
 
 def touched_bytes(job: Job, value: Value) -> int:

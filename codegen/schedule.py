@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Self
 from sketchfuse.ir.builder import Builder
 from sketchfuse.ir.fusion import placement
 from sketchfuse.ir.fusion.analysis import Analysis, analyse
-from sketchfuse.ir.fusion.blocks import block_weights
+from sketchfuse.ir.fusion.block_weights import block_weights
 from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.fusion.regions import Regions
 from sketchfuse.ir.fusion.sketch import Sketch
@@ -19,8 +19,9 @@ from sketchfuse.ir.fusion.stages import Stage
 from sketchfuse.ir.fusion.verdict import ACCEPTED, Verdict
 from sketchfuse.ir.fusion.work import Work, count_work
 from sketchfuse.ir.graph import Value
+from sketchfuse.ir.ops.components.conditional_reads import Lookup
 from sketchfuse.ir.ops.components.contractions import Contraction, Convolve
-from sketchfuse.ir.ops.components.index_maps import Lookup, Slice
+from sketchfuse.ir.ops.components.index_maps import Slice
 from sketchfuse.ir.types import DType, Shape, TensorType
 
 from .target import Target

@@ -26,5 +26,10 @@ class Step:
         return self.job.sketch
 
     @property
+    def is_packing(self) -> bool:
+        """Whether it only packs an operand for another step, and is no part of the model."""
+        return not self.job.may_pack
+
+    @property
     def tensors(self) -> tuple[Value, ...]:
         return (*self.sketch.inputs, *self.sketch.outputs, *self.packed, *self.temporaries)

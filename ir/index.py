@@ -326,6 +326,14 @@ def ceiling_divide(numerator: Index, divisor: Index) -> Index:
     return (numerator + divisor - 1) // divisor
 
 
+@overload
+def round_up(size: int, unit: int) -> int: ...
+@overload
+def round_up(size: Index, unit: Index) -> Index: ...
+def round_up(size: Index, unit: Index) -> Index:
+    return ceiling_divide(size, unit) * unit
+
+
 def at_most(left: Index, right: Index) -> bool:
     """Whether `left <= right` can be proved."""
     difference = left - right

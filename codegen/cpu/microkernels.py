@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from sketchfuse.ir import index, ops
-from sketchfuse.ir.fusion.blocks import BlockFormat, block_weights
+from sketchfuse.ir.fusion.block_weights import BlockFormat, block_weights
 from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.graph import Node
 from sketchfuse.ir.ops.components.quantised import BYTE_PRODUCTS

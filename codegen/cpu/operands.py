@@ -45,7 +45,7 @@ def left_staging(dot: Dot, kernel: MicroKernel, views: Views) -> Staging:
         return Staging.IN_PLACE
     if kernel.depth == 1 and not is_contiguous and _stride(formula, anywhere, anywhere.at[-1], views) is not None:
         return Staging.PLANES
-    room = index.ceiling_divide(product.channels, kernel.depth) * kernel.depth
+    room = index.round_up(product.channels, kernel.depth)
     if value.dtype == DType.U8 and kernel.depth > 1 and room == WORD_BYTES and len(product.window) > 1:
         across, along = (_stride(formula, anywhere, anywhere.at[axis], views) for axis in (1, -1))
         if along == 1 or (across, along) == (1, product.channels):

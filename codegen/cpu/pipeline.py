@@ -14,7 +14,7 @@ from sketchfuse.ir.fusion.stencil import Stencil, is_stencil
 from sketchfuse.ir.fusion.tiling import Tiling
 from sketchfuse.ir.fusion.verdict import ACCEPTED, Verdict
 from sketchfuse.ir.graph import Node, Value
-from sketchfuse.ir.index import ceiling_divide
+from sketchfuse.ir.index import round_up
 from sketchfuse.ir.types import TensorType
 
 from ..kernels.accesses import Views, may_overrun, vectorised
@@ -178,7 +178,7 @@ class Pipeline(TileSchedule):
         lanes = math.lcm(*self.columns) if self.transposed else 2 * native
         unit = lanes if self.transposed else 1
         style = Style(
-            lambda length, _: ceiling_divide(length, unit) * unit,
+            lambda length, _: round_up(length, unit),
             self.transposed,
             reuses_overlap=True,
             skips=self.skips,

@@ -176,4 +176,4 @@ def _launch_seconds(job: Job, tiling: Tiling) -> float:
     """With the combining of splits."""
     rates, partials = job.target.rates, partial_types(tiling)
     moved = sum(index.likely(tensor.elements) * tensor.dtype.size for tensor in partials)
-    return rates.launch_seconds * (2 if partials else 1) + 2 * moved / rates.caches[1][1]
+    return rates.launch_seconds * (2 if partials else 1) + 2 * moved / rates.caches[1].bandwidth

@@ -8,7 +8,7 @@ from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.fusion.regions import Region
 from sketchfuse.ir.fusion.stencil import Stencil
 from sketchfuse.ir.fusion.tiling import Tiling
-from sketchfuse.ir.index import ceiling_divide
+from sketchfuse.ir.index import ceiling_divide, round_up
 
 from .. import cost
 from ..kernels.matrices import is_product
@@ -75,6 +75,6 @@ def best_register_tile(job: Job, tiling: Tiling, region: Region) -> TileShape:
     aligned = [tile for tile in (*shapes, narrowest) if span.is_fixed or span.most % tile.columns == 0]
 
     def cycles(tile: TileShape) -> float:
-        return product_cycles(ceiling_divide(rows, tile.rows) * tile.rows, columns, sizes.combined, tile, width)
+        return product_cycles(round_up(rows, tile.rows), columns, sizes.combined, tile, width)
 
     return min(aligned or shapes, key=cycles)

@@ -58,6 +58,6 @@ def with_streaming(target: CpuTarget, arithmetic: float, weights: int, passes: i
 
     # Past two readers, most find the weights in the shared cache.
     from_memory = min(readers, 2) * weights / rates.memory / (1.2 if is_shared else 1)
-    first = from_memory + max(readers - 2, 0) * weights / rates.caches[1][1]
-    later = 0 if 2 * pulled <= rates.caches[0][0] else pulled / rates.bandwidth(weights)
+    first = from_memory + max(readers - 2, 0) * weights / rates.caches[1].bandwidth
+    later = 0 if 2 * pulled <= rates.caches[0].bytes else pulled / rates.bandwidth(weights)
     return overlapped(first) + (own_passes - 1) * overlapped(later)

@@ -14,7 +14,8 @@ from sketchfuse.ir.fusion.tiling import blocks
 from sketchfuse.ir.fusion.verdict import Verdict
 from sketchfuse.ir.graph import Value
 from sketchfuse.ir.index import Dimension, ceiling_divide
-from sketchfuse.ir.ops.components.index_maps import Generator, IndexMap
+from sketchfuse.ir.ops.components.generators import Generator
+from sketchfuse.ir.ops.components.index_maps import IndexMap
 
 from .. import cost
 from ..kernels.panels import is_packed, pack_weights, panel_counts
@@ -180,13 +181,13 @@ class Direct(TileSchedule):
         # A panel is read once for each row tile. It must share the cache with the next one, and with the rows.
         resident = 2 * self.columns * problem.column + problem.left / self.row_blocks
         overflow = min(max(resident / target.level2_bytes - 1, 0), 1)
-        rereading = overflow * problem.weights * (problem.rows // self.rows) / rates.caches[1][1]
+        rereading = overflow * problem.weights * (problem.rows // self.rows) / rates.caches[1].bandwidth
         tasks, longest = problem.groups, 1.0
         for units, count in zip(self._units(job), (self.row_blocks, self.column_blocks), strict=True):
             count = min(count, units)
             tasks, longest = tasks * count, longest * ceiling_divide(units, count) * count / units
         multiplying = (arithmetic + 0.15 * rereading) * imbalance(target, tasks, longest)
-        return cost.overhead_seconds(job, stagings) + multiplying + self._copied_bytes(job) / rates.caches[0][1]
+        return cost.overhead_seconds(job, stagings) + multiplying + self._copied_bytes(job) / rates.caches[0].bandwidth
 
     def _stagings(self, target: CpuTarget) -> int:
         """How often each row of the left operand is staged: once by each thread that meets it."""

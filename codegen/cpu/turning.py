@@ -91,7 +91,7 @@ def _staged(dot: Dot, views: Views, lanes: int, pitch: int) -> Iterator[Statemen
 
 def _copy(formula: Formula, read: Read, down: Axis, columns: Axis, views: Views, lanes: int, pitch: int) -> Map | None:
     """Stages a value with its columns side by side. None unless that turns it."""
-    room = index.ceiling_divide(columns.range.most, pitch) * pitch
+    room = index.round_up(columns.range.most, pitch)
     steps = {columns.variable: 1, down.variable: room}
     starts: dict[index.Symbol | Variable, Index] = {axis.variable: axis.range.start for axis in (down, columns)}
     strides, extents = [], []

@@ -118,7 +118,8 @@ class Winograd(TileSchedule):
         # What a task keeps beyond the second-level cache comes back from the third, at each pass over it.
         scratch = 4 * size**2 * min(self.tiles, tiles) * (channels + self.panels * self.columns)
         overflow = min(max(2 * scratch / target.level2_bytes - 1, 0), 1)
-        spilled = overflow * 4 * points * tiles * (0.25 * channels * (column_blocks + 2) + columns) / rates.caches[1][1]
+        spilled_bytes = overflow * 4 * points * tiles * (0.25 * channels * (column_blocks + 2) + columns)
+        spilled = spilled_bytes / rates.caches[1].bandwidth
         is_shared = blocks > 1 and problem.groups == 1
         streamed = with_streaming(
             target, seconds_of(target, multiplying), 4 * points * channels * columns, blocks, is_shared

@@ -8,7 +8,8 @@ from sketchfuse.ir import index, ops
 from sketchfuse.ir.fusion import placement
 from sketchfuse.ir.graph import Value
 from sketchfuse.ir.index import Index
-from sketchfuse.ir.ops.components.index_maps import Generator, IndexMap, Subscripts
+from sketchfuse.ir.ops.components.generators import Generator
+from sketchfuse.ir.ops.components.index_maps import IndexMap, Subscripts
 
 from ..tile.operations import Axis, Element, Formula, Lanes, Map, Place, Read, Reduce, Tile
 from ..view import View, first_step
@@ -150,4 +151,4 @@ def _has_room(access: Access, axis: Axis, width: int) -> bool:
     """The axis must start where the tile's row does."""
     start = index.substitute(access.address, {axis.variable: axis.range.start})
     is_at_start = access.padded > 0 and all(factor % access.padded == 0 for _, factor in index.terms(start))
-    return is_at_start and index.at_most(index.ceiling_divide(axis.range.most, width) * width, access.padded)
+    return is_at_start and index.at_most(index.round_up(axis.range.most, width), access.padded)

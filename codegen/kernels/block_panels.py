@@ -7,7 +7,7 @@ import numpy as np
 
 from sketchfuse.ir import ops
 from sketchfuse.ir.builder import Builder
-from sketchfuse.ir.fusion.blocks import BlockWeights
+from sketchfuse.ir.fusion.block_weights import BlockWeights
 from sketchfuse.ir.graph import Value
 from sketchfuse.ir.index import ceiling_divide
 from sketchfuse.ir.operator import Component

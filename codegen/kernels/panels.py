@@ -6,7 +6,7 @@ import numpy as np
 
 from sketchfuse.ir import index, ops
 from sketchfuse.ir.builder import Builder
-from sketchfuse.ir.fusion.blocks import block_weights
+from sketchfuse.ir.fusion.block_weights import block_weights
 from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.graph import Node, Value
 from sketchfuse.ir.interpreter import interpret
@@ -63,7 +63,7 @@ def pack_panels(builder: Builder, roots: Sequence[Node], columns: int, kernel: M
     assert total is not None
     product = Product.of(roots[0])
     if kernel and kernel.depth > 1:
-        filled = pad_axis(builder, total, 3, 0, index.ceiling_divide(product.channels, kernel.depth) * kernel.depth)
+        filled = pad_axis(builder, total, 3, 0, index.round_up(product.channels, kernel.depth))
         split = builder.add(ops.Reshape((product.groups, sum(counts), columns, -1, kernel.depth)), filled)
         turned = builder.add(ops.Transpose((0, 1, 3, 2, 4)), builder.add(ops.Cast(kernel.right), split))
         panels = builder.add(ops.Reshape((product.groups, sum(counts), -1, kernel.depth * columns)), turned)

@@ -137,7 +137,7 @@ def _single(name: str, extent: Dimension) -> tuple[Index, Axis]:
 
 def _scratch(value: Value, tiles: Axis, channels: Axis) -> Tile:
     """Points lie an odd number of lines apart, so that they share no cache set."""
-    length = index.ceiling_divide(channels.range.most, LINE) * LINE if channels.is_whole else channels.range.most
+    length = index.round_up(channels.range.most, LINE) if channels.is_whole else channels.range.most
     lines = index.largest(index.ceiling_divide(tiles.range.most * length, LINE)) | 1
     extents = (index.largest(value.shape[0]), tiles.range.most, channels.range.most)
     origin = (0, tiles.range.start, channels.range.start)

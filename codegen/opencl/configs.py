@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sketchfuse.ir.index import ceiling_divide
+from sketchfuse.ir.index import ceiling_divide, round_up
 
 from ..tile.microkernel import WORD_BYTES
 from .tensor_cores import COLUMN_LANES, FRAGMENT, ROW_LANES, WARP, MatrixInstruction
@@ -207,7 +207,7 @@ class RowWarps:
 
 def in_quads(elements: int) -> int:
     """Rounded up to whole ones."""
-    return ceiling_divide(elements, QUAD) * QUAD
+    return round_up(elements, QUAD)
 
 
 def pitch_of(length: int) -> int:

@@ -22,7 +22,7 @@ from sketchfuse.ir.fusion.regions import Phase, Region, Regions
 from sketchfuse.ir.fusion.tiling import Tiling, count_of
 from sketchfuse.ir.fusion.verdict import ACCEPTED, Verdict
 from sketchfuse.ir.graph import Value
-from sketchfuse.ir.index import ceiling_divide
+from sketchfuse.ir.index import ceiling_divide, round_up
 
 from ..kernels import tilings
 from ..kernels.holding import Style
@@ -174,7 +174,7 @@ class _Layout:
             self.products[region] = WarpTiling(
                 instruction,
                 ceiling_divide(self.rows, FRAGMENT * config.warps) * FRAGMENT,
-                ceiling_divide(columns, FRAGMENT) * FRAGMENT,
+                round_up(columns, FRAGMENT),
                 ceiling_divide(depth, instruction.depth),
                 config.warps,
                 buffers=config.buffers,

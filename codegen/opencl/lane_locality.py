@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from sketchfuse.ir import index, ops
 from sketchfuse.ir.fusion.verdict import ACCEPTED, Verdict
 from sketchfuse.ir.graph import Value
-from sketchfuse.ir.ops.components.index_maps import Lookup, Subscripts
+from sketchfuse.ir.ops.components.conditional_reads import Lookup
+from sketchfuse.ir.ops.components.index_maps import Subscripts
 from sketchfuse.ir.types import DType
 
 from ..kernels import tilings

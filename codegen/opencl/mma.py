@@ -14,7 +14,7 @@ from sketchfuse.ir.fusion.sketch import Sketch, is_floating
 from sketchfuse.ir.fusion.verdict import Verdict
 from sketchfuse.ir.fusion.work import operations_in
 from sketchfuse.ir.graph import Node, Value
-from sketchfuse.ir.index import ceiling_divide
+from sketchfuse.ir.index import round_up
 from sketchfuse.ir.types import DType, TensorType
 
 from .. import cost
@@ -146,7 +146,7 @@ def pack_lines(builder: Builder, roots: Sequence[Node], columns: int, instructio
     if instruction is TF32 and lines.dtype == DType.F32:
         lines = builder.add(ops.Mul(), lines, builder.constant(TF32_ROUNDING, DType.F32))
     step = max(instruction.depth, F16.depth)
-    return pad_axis(builder, lines, 3, 0, ceiling_divide(lines.shape[3], step) * step)
+    return pad_axis(builder, lines, 3, 0, round_up(lines.shape[3], step))
 
 
 def fits_halves(roots: Iterable[Node], tensors: Tensors) -> bool:

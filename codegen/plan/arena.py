@@ -3,7 +3,7 @@
 from bisect import insort
 from collections.abc import Sequence
 
-from sketchfuse.ir.index import ceiling_divide
+from sketchfuse.ir.index import round_up
 
 from ..program import ALIGNMENT, Space
 from ..view import Storage
@@ -34,4 +34,4 @@ def plan_arena(uses: Sequence[Sequence[Storage]]) -> tuple[dict[Storage, int], i
 
 
 def _size(storage: Storage) -> int:
-    return ceiling_divide(storage.bytes, ALIGNMENT) * ALIGNMENT
+    return round_up(storage.bytes, ALIGNMENT)

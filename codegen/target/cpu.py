@@ -6,7 +6,7 @@ from functools import cached_property
 
 from sketchfuse.ir.types import DType
 
-from .rates import Rates
+from .rates import Cache, Rates
 
 FEW_CORES, MANY_CORES = 2, 16
 """A package serves any number of threads. Unless it is for one machine, it is priced for few cores, where arithmetic
@@ -56,8 +56,8 @@ class CpuTarget:
         cores = self.priced_cores
         cycles, memory_cycles = cores * ASSUMED_HERTZ, min(cores, CORES_THAT_SATURATE_MEMORY) * ASSUMED_HERTZ
         # In each cycle, a core issues two vector instructions, and moves 16, 10 or 5 bytes from a level.
-        level2 = (cores * self.level2_bytes, 16 * cycles)
-        level3 = (max(16, 2 * cores) << 20, 10 * cycles)
+        level2 = Cache(cores * self.level2_bytes, 16 * cycles)
+        level3 = Cache(max(16, 2 * cores) << 20, 10 * cycles)
         return Rates(
             launch_seconds=1e-6 * max(math.log2(cores) / 2, 1),
             operations=2 * self.lanes() * cycles,

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from .rates import Rates
+from .rates import Cache, Rates
 
 MOST_ELEMENTS = (1 << 31) - (1 << 20)
 """Subscripts are 32 bits wide, and the last work-group may count some way past the end."""
@@ -57,7 +57,7 @@ class DeviceProfile:
 
 DESKTOP = DeviceProfile(
     "desktop",
-    Rates(4e-6, 3e13, ((24 << 20, 4e12),), 2.5e12),
+    Rates(4e-6, 3e13, (Cache(24 << 20, 4e12),), 2.5e12),
     compute_units=132,
     fast_local_memory=True,
     accumulators=64,
@@ -81,7 +81,7 @@ HOPPER = replace(NVIDIA, name="hopper", local_memory_bytes=200 << 10, compute_ca
 """The driver reports 48 KiB of local memory, but builds and runs kernels with as much as the hardware has."""
 INTEL = DeviceProfile(
     "intel",
-    Rates(8e-6, 1e12, ((3 << 20, 3e11),), 5e10),
+    Rates(8e-6, 1e12, (Cache(3 << 20, 3e11),), 5e10),
     compute_units=6,
     fast_local_memory=True,
     accumulators=32,
@@ -90,12 +90,12 @@ INTEL = DeviceProfile(
     integer_dot=True,
 )
 MALI = DeviceProfile(
-    "mali", Rates(2e-5, 4e11, ((1 << 20, 1e11),), 2.5e10), compute_units=12, half_arithmetic=True, integer_dot=True
+    "mali", Rates(2e-5, 4e11, (Cache(1 << 20, 1e11),), 2.5e10), compute_units=12, half_arithmetic=True, integer_dot=True
 )
 ADRENO = replace(MALI, name="adreno", compute_units=4, accumulators=32, max_image_size=(16384, 16384))
 CPU = DeviceProfile(
     "cpu",
-    Rates(1e-5, 1e11, ((1 << 20, 1e11), (16 << 20, 6e10)), 3e10),
+    Rates(1e-5, 1e11, (Cache(1 << 20, 1e11), Cache(16 << 20, 6e10)), 3e10),
     compute_units=4,
     is_cpu=True,
     vector_lanes=8,

@@ -1,6 +1,13 @@
 """The few speeds from which the cost model works. Only their proportions matter."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Cache(NamedTuple):
+    bytes: int
+    bandwidth: float
+    """Bytes per second."""
 
 
 @dataclass(frozen=True)
@@ -8,10 +15,10 @@ class Rates:
     launch_seconds: float
     operations: float
     """Single-element arithmetic instructions per second, over the whole processor. A multiply-add is one."""
-    caches: tuple[tuple[int, float], ...]
-    """For each level from the nearest: the bytes that it holds, and the bytes per second that it moves."""
+    caches: tuple[Cache, ...]
+    """From the nearest level that prices count, which on a CPU is the second."""
     memory: float
     """Bytes per second."""
 
     def bandwidth(self, working_set: int) -> float:
-        return next((speed for capacity, speed in self.caches if working_set <= capacity), self.memory)
+        return next((cache.bandwidth for cache in self.caches if working_set <= cache.bytes), self.memory)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from sketchfuse.ir.fusion.blocks import BlockFormat
+from sketchfuse.ir.fusion.block_weights import BlockFormat
 from sketchfuse.ir.index import ceiling_divide
 from sketchfuse.ir.types import DType
 

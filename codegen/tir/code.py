@@ -196,10 +196,6 @@ class Code:
         copies = index.ceiling_divide(len(picks), sum(map(lanes_of, vectors)))
         return tirx.Shuffle(list(vectors) * copies, list(picks))
 
-    def spread(self, value: Expr, count: int) -> Expr:
-        """As a vector, even if it is the same in all lanes."""
-        return widen(value, count)
-
     def has_vectors_of(self, count: int) -> bool:
         return True
 

@@ -16,8 +16,10 @@ from sketchfuse.ir.fusion import placement
 from sketchfuse.ir.fusion.sketch import Sketch, is_literal
 from sketchfuse.ir.graph import Node, Value
 from sketchfuse.ir.index import Index
+from sketchfuse.ir.ops.components.conditional_reads import Lookup, Pad
 from sketchfuse.ir.ops.components.elementwise import Elementwise
-from sketchfuse.ir.ops.components.index_maps import Generator, IndexMap, Lookup, Pad, Subscripts
+from sketchfuse.ir.ops.components.generators import Generator
+from sketchfuse.ir.ops.components.index_maps import IndexMap, Subscripts
 from sketchfuse.ir.types import DType
 
 from .code import Code, Expr, convert, lanes_of, widen, within_shape

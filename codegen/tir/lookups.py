@@ -2,7 +2,7 @@
 
 from sketchfuse.ir.fusion.sketch import Sketch
 from sketchfuse.ir.graph import Node
-from sketchfuse.ir.ops.components.index_maps import Lookup
+from sketchfuse.ir.ops.components.conditional_reads import Lookup
 
 
 def checks_indices(node: Node) -> bool:

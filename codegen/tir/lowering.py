@@ -23,6 +23,7 @@ from .memory import Registers, StridedArray
 
 AnyFunction = TypeVar("AnyFunction", bound=Function)
 Cell: TypeAlias = tuple[Registers, Index]
+"""One place in an array of registers."""
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,11 @@ from sketchfuse.ir.fusion.product import Product
 from sketchfuse.ir.fusion.sketch import Sketch
 from sketchfuse.ir.graph import Node, Value
 from sketchfuse.ir.index import Index
+from sketchfuse.ir.ops.components.conditional_reads import Lookup
 from sketchfuse.ir.ops.components.contractions import Contraction
 from sketchfuse.ir.ops.components.elementwise import Elementwise
-from sketchfuse.ir.ops.components.index_maps import Generator, Lookup, Subscripts, replace_at
+from sketchfuse.ir.ops.components.generators import Generator
+from sketchfuse.ir.ops.components.index_maps import Subscripts, replace_at
 from sketchfuse.ir.ops.components.reductions import Combining
 from sketchfuse.ir.types import broadcast_subscripts
 

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from sketchfuse.ir import ops
 from sketchfuse.ir.index import Dimension
-from sketchfuse.ir.ops.components.index_maps import PadMode, replace_at
+from sketchfuse.ir.ops.components.conditional_reads import PadMode
+from sketchfuse.ir.ops.components.index_maps import replace_at
 from sketchfuse.ir.ops.composites.terms import Operand, Term
 
 

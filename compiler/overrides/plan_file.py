@@ -30,7 +30,7 @@ def plan_text(plan: Plan, settings: Settings) -> str:
         disable |= copies
     lines = [_HEADER, f"format = {FORMAT}", f"disable = {toml_text(sorted(disable))}"]
     for step in plan.steps:
-        if step.job.may_pack:
+        if not step.is_packing:
             names = components_of(step.sketch)
             operators = ", ".join(node.operator.name for node in step.sketch.nodes if not is_floating(node))
             lines += ["", f"[[sketch]]  # {step.name}: {operators}", f"components = {toml_text(names)}"]

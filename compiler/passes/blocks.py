@@ -279,7 +279,7 @@ class _Cutter:
         current, destinations = [], []
         for at in range(carried):
             room = max(index.largest(type.elements) for type in (types[at], formals[at].type, results[at]))
-            room = index.ceiling_divide(room, _ALIGNED_ELEMENTS) * _ALIGNED_ELEMENTS
+            room = index.round_up(room, _ALIGNED_ELEMENTS)
             buffer = Buffer(node.outputs[at].name, types[at].dtype, 2 * room)
             _store(operands[at], Place(buffer), scope)
             current.append(Place(buffer, index.of(half) * room))

@@ -6,8 +6,8 @@ from sketchfuse.ir import index, ops
 from sketchfuse.ir.errors import UserError
 from sketchfuse.ir.graph import Graph, Node, Value
 from sketchfuse.ir.interpreter import evaluate
+from sketchfuse.ir.ops.components.conditional_reads import Lookup
 from sketchfuse.ir.ops.components.contractions import Contraction
-from sketchfuse.ir.ops.components.index_maps import Lookup
 from sketchfuse.ir.ops.components.reductions import Combining
 from sketchfuse.ir.types import Array, DType
 

@@ -48,12 +48,12 @@ class _Returned(NamedTuple):
     result: Any
 
 
-def in_child(work: Callable[[Report], Result], patience: float = 0, quiet: bool = False) -> Result:
+def in_child(work: Callable[[], Result], patience: float = 0, quiet: bool = False) -> Result:
     """What `work` returns, which must pickle.
 
     With `patience`, the child has that many seconds. A `quiet` one has no standard error. It ends with this process.
     """
-    with contextlib.closing(_Child(work, patience, quiet)) as child:
+    with contextlib.closing(_Child(lambda _: work(), patience, quiet)) as child:
         result: Result = child.result()
         return result
 

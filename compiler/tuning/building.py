@@ -13,7 +13,7 @@ from sketchfuse.runtime import measuring
 
 from ..driver.building import build, check_package, write
 from ..driver.options import Options
-from ..system.forking import ChildEnded, Report, in_child
+from ..system.forking import ChildEnded, in_child
 from ..workbench.verify import tolerance_for
 from .search import Search, Trial
 
@@ -61,7 +61,7 @@ class TrialBuilder:
 def _build_apart(plan: Plan, options: Options, folder: Path, patience: float) -> str | None:
     """Writes the package from a child process, or says why not. Raises `UserError` for a full disk and its like."""
 
-    def work(_: Report) -> UserError | str | None:
+    def work() -> UserError | str | None:
         try:
             variant = build_variant(plan, options.name)
             try:

@@ -35,7 +35,7 @@ def kernels_of(plan: Plan) -> list[Kernel]:
     kernels, names = [], []
     for step in plan.steps:
         names.append(step.name)
-        if step.job.may_pack:
+        if not step.is_packing:
             kernels.append(Kernel(site_of(SKETCH, step.job), step, tuple(names), frozenset(components_of(step.sketch))))
             names = []
     return kernels

@@ -29,7 +29,7 @@ def stored_tensors(
     offsets, arena_bytes = {}, 0
     for storage in plan.arena:
         offsets[storage] = arena_bytes
-        arena_bytes += index.ceiling_divide(storage.bytes, ALIGNMENT) * ALIGNMENT
+        arena_bytes += index.round_up(storage.bytes, ALIGNMENT)
     probe = _returning_its_arena(build(replace(plan, arena=offsets), options), arena_bytes)
     with TemporaryDirectory() as folder:
         write_package(Program(options.name, {}, (probe,)), Path(folder, "probe"), options.cc)

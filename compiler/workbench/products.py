@@ -20,7 +20,7 @@ from ..passes.quantised.products import obstacle
 
 def describe_products(plan: Plan) -> list[dict[str, object]]:
     """Empty for a model with nothing quantised."""
-    steps = [step for step in plan.steps if step.job.may_pack] if is_quantised(plan.graph) else []
+    steps = [step for step in plan.steps if not step.is_packing] if is_quantised(plan.graph) else []
     roots = ((step, root) for step in steps for root in step.sketch.roots if isinstance(root.operator, Contraction))
     return [_product(plan, step, root) for step, root in roots]
 

@@ -73,7 +73,7 @@ def describe(plan: Plan, measured: Mapping[str, float] | None = None) -> dict[st
 def _step(plan: Plan, step: Step, measured: float | None) -> dict[str, Any]:
     return {
         "name": step.name,
-        "title": title_of(step.sketch) if step.job.may_pack else "packing",
+        "title": "packing" if step.is_packing else title_of(step.sketch),
         "nodes": list(step.origins),
         "schedule": step.schedule.name,
         "config": asdict(step.schedule),

@@ -125,7 +125,7 @@ def _first_wrong_kernel(
     plan: Plan, reference: Reference, stored: Mapping[Value, Array], tolerance: float
 ) -> Culprit | None:
     for step in plan.steps:
-        if not step.job.may_pack:
+        if step.is_packing:
             continue  # It packs weights for the next kernel, whose results would show a fault.
         kernel = kernel_graph(step)
         operands = {value.name: stored[value] for value in kernel.inputs}

@@ -12,19 +12,11 @@ from functools import lru_cache
 
 from .. import index
 from ..graph import Node, Value
+from ..ops.components.conditional_reads import Concat, Lookup, Pad
 from ..ops.components.contractions import Contraction
 from ..ops.components.elementwise import Elementwise
-from ..ops.components.index_maps import (
-    Broadcast,
-    Concat,
-    Generator,
-    IndexMap,
-    Lookup,
-    Pad,
-    Permutation,
-    Subscripts,
-    replace_at,
-)
+from ..ops.components.generators import Generator
+from ..ops.components.index_maps import Broadcast, IndexMap, Permutation, Subscripts, replace_at
 from ..ops.components.reductions import CumulativeSum, Reduce, Window
 from ..types import Shape, broadcast_subscripts
 from .horizontal import independent_parts

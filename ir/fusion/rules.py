@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
+from ..ops.components.conditional_reads import Concat, Lookup, Pad
 from ..ops.components.contractions import Contraction
 from ..ops.components.elementwise import Elementwise
-from ..ops.components.index_maps import Concat, Lookup, Pad, Reshape
+from ..ops.components.index_maps import Reshape
 from . import placement
 from .analysis import analyse
 from .horizontal import independent_parts

@@ -9,7 +9,8 @@ from functools import cached_property
 
 from ..graph import Graph, Node, Value, readers_among
 from ..ops.components.contractions import Contraction
-from ..ops.components.index_maps import Generator, IndexMap
+from ..ops.components.generators import Generator
+from ..ops.components.index_maps import IndexMap
 from ..ops.components.quantised import Dequantize
 from ..ops.components.reductions import Combining, CumulativeSum
 

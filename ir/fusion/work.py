@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from .. import index
 from ..graph import Node, Value
+from ..ops.components.conditional_reads import Concat, Lookup, Pad
 from ..ops.components.elementwise import Elementwise, Pow
-from ..ops.components.index_maps import Concat, Lookup, Pad
 from ..ops.components.reductions import Reduce
 from .sketch import Sketch, is_literal, is_root
 

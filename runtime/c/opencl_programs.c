@@ -41,10 +41,11 @@ static uint64_t key_of(const OpenCl *cl, const Source *source) {
     return hash_property(key, cl->GetPlatformInfo, platform, CL_PLATFORM_VERSION);
 }
 
-/* Asking for exact division is an error on a device that lacks it, so that option is blanked out there. */
+/* Asking for exact division is an error on a device that lacks it, so that option is blanked out there. Warnings are
+ * off, since some drivers print them to the program's standard error. */
 static int32_t build(const OpenCl *cl, const Source *source, Handle program) {
-    char options[strlen(source->options) + 1];
-    char *exact = strstr(strcpy(options, source->options), EXACT_DIVISION);
+    char options[strlen(source->options) + sizeof " -w"];
+    char *exact = strstr(strcat(strcpy(options, source->options), " -w"), EXACT_DIVISION);
     uint64_t offered = query_number(cl->GetDeviceInfo, cl->device, CL_DEVICE_SINGLE_FP_CONFIG);
     if (exact && !(offered & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT)) memset(exact, ' ', strlen(EXACT_DIVISION));
     return cl->BuildProgram(program, 1, &cl->device, options + strspn(options, " "), NULL, NULL);

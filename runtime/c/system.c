@@ -32,8 +32,13 @@ void add_to_message(sketchfuse_error *error, const char *format, ...) {
 }
 
 sketchfuse_status out_of_memory(sketchfuse_error *error) {
-    return fail(error, SKETCHFUSE_NO_RESOURCES, "out of memory; the workspace alone takes %zu bytes",
-                tables.description.workspace_bytes);
+    size_t state_bytes = 0;
+    for (size_t at = tables.description.input_count; at < input_count(); at++)
+        state_bytes += tables.description.inputs[at].largest_bytes;
+    fail(error, SKETCHFUSE_NO_RESOURCES, "out of memory; the workspace alone takes %zu bytes",
+         tables.description.workspace_bytes);
+    if (state_bytes) add_to_message(error, ", and the state %zu at its largest", state_bytes);
+    return SKETCHFUSE_NO_RESOURCES;
 }
 
 int64_t nanoseconds(void) {

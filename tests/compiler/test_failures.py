@@ -67,7 +67,7 @@ def test_the_earlier_package_and_the_cache_outlive_what_stops_a_compile(here, mo
         return {path: path.read_bytes() for folder in ("package", "cache") for path in (here / folder).iterdir()}
 
     def compile_until(place, stop):
-        def work(_):
+        def work():
             signal.signal(signal.SIGINT, signal.default_int_handler)
             monkeypatch.setattr(place, lambda *_: stop()) if place else stop()
             return attempt(*COMPILE, "--dim", "N=3")
@@ -173,7 +173,7 @@ def test_statuses_are_known_whatever_the_caller_does_about_sigchld(here, disposi
         with pytest.raises(UserError, match=r"C compiler .*false failed"):
             compile_small(here, cc="false")
         with pytest.raises(ChildEnded) as ended:
-            in_child(lambda _: time.sleep(60), patience=0.01)
+            in_child(lambda: time.sleep(60), patience=0.01)
         assert ended.value.status == -signal.SIGALRM
         assert signal.getsignal(signal.SIGCHLD) == disposition
     finally:
@@ -182,11 +182,11 @@ def test_statuses_are_known_whatever_the_caller_does_about_sigchld(here, disposi
 
 @pytest.mark.parametrize("closed", [(2,), (1, 2), (0, 1, 2)])
 def test_a_child_answers_when_standard_streams_are_closed(closed):
-    def noisy(_):
+    def noisy():
         os.write(2, b"a warning from native code")
         return "answer"
 
-    def work(_):
+    def work():
         for descriptor in closed:
             os.close(descriptor)
         return in_child(noisy)

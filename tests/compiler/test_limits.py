@@ -27,7 +27,7 @@ OUTER = "model m(x: f32[400000, 1], z: f32[1, 400000]) -> (y) { %s }"
 def capped(command, path, *flags):
     """The command's result, with 2 GiB more than this process has, and a minute."""
 
-    def work(_):
+    def work():
         cap = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + (2 << 30)
         resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
         return attempt(command, path, *flags)
@@ -68,6 +68,14 @@ def test_too_much_is_refused(tmp_path, text, command, words):
     result = capped(command[0], written(tmp_path / "m.sf", text).name, *command[1:])
     assert (result.status, words in result.err) == (2, True), result.err
     assert [path.name for path in tmp_path.iterdir()] == ["m.sf"]
+
+
+def test_a_state_that_does_not_fit_is_named(tmp_path):
+    text = "model m(x: f32[1, 64], log: f32[past, 64]) -> (longer) { longer = concat(log, x, axis=0) }"
+    flags = "--state", "longer=log", "--dim", "past=0..1000000000"
+    assert attempt("compile", written(tmp_path / "m.sf", text), "-o", "package", *flags).status == 0
+    result = capped("run", "package")
+    assert (result.status, "the state 256000000256 at its largest" in result.err) == (2, True), result.err
 
 
 def test_a_huge_constant_in_onnx_is_refused():

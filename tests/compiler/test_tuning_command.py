@@ -163,7 +163,7 @@ def test_the_log_outlives_a_kill_and_a_full_disk(model, tmp_path, monkeypatch):
     before = read_log(log)
 
     def tune_until(place, stop):
-        def work(_):
+        def work():
             monkeypatch.setattr(place, stop)
             return attempt(*tune)
 

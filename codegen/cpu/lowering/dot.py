@@ -100,7 +100,7 @@ class Multiplier:
         code, size, columns = self.code, self.config.columns, self.point.axis(self.dot.columns)
         extent = columns.variable.extent
         rest = extent % size
-        narrow = index.ceiling_divide(rest, self.width) * self.width if isinstance(rest, int) and rest else size
+        narrow = index.round_up(rest, self.width) if isinstance(rest, int) and rest else size
         assert isinstance(narrow, int)
         whole = index.ceiling_divide(extent, size) - (narrow < size)
         first, last = (0, whole + 1) if columns.is_whole else (columns.range.start // size, columns.range.stop // size)

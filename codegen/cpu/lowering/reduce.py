@@ -6,7 +6,7 @@ from functools import reduce
 
 from ...tile import operations as tile
 from ...tile.operations import Lanes
-from ...tir.code import Expr, lanes_of
+from ...tir.code import Expr, lanes_of, widen
 from ...tir.lowering import Point
 from ..configs import Together
 from ..loops import span
@@ -67,7 +67,7 @@ class _Total:
         for store in operation.keeps:
             self.task.store(store, point, element)
         if self.rest and self.rest_sum and count != self.width:
-            element = code.fold_lanes(code.spread(element, count), self._combine)
+            element = code.fold_lanes(widen(element, count), self._combine)
             self.rest[0] = self._combine(self.rest[0], element)
             self.rest_sum.advance()
             self.has_rest = True

@@ -57,7 +57,7 @@ class LeftOperand:
         depth = self.kernel.depth
         self.steps = index.ceiling_divide(self.channels, depth)
         """For each tap. Zeros fill up the last one."""
-        self.room = index.ceiling_divide(most, depth) * depth
+        self.room = index.round_up(most, depth)
 
     def prepare(self, start: Index, count: Index, most: int) -> Locate:
         """Make `count` rows readable, and at most `most`."""

@@ -10,7 +10,6 @@ from ...tir.lowering import Point
 from ...tir.memory import Registers
 from ...tir.opencl.function import OpenClFunction
 from ..configs import AnyTiling, RowWarps, Teams, WarpTiling
-from ..limits import profile
 from ..local_memory import Layout, demands_of, lay_out, members_of
 from ..tensor_cores import WARP
 from .block import item_block
@@ -26,15 +25,14 @@ from .window import slide
 
 def lower_grid(grid: tile.Grid, function: OpenClFunction) -> None:
     teams, code, points = grid.config, function.code, grid.points
-    function.has_entered = not (profile(function.step.job).is_in_stretch and _fetches_before_entering(grid))
     if isinstance(teams, RowWarps):
         _lower_in_fragments(grid, teams, function)
         return
     assert isinstance(teams, Teams)
-    function.most_registers = teams.most_registers
     # The work-groups of a stretch have one size, and shuffles need whole warps.
     count = teams.count if function.profile.compute_capability else min(teams.count, index.largest(points))
-    (group,), item = function.grid([index.ceiling_divide(points, count)], count * teams.size)
+    groups, enters_later = index.ceiling_divide(points, count), _fetches_before_entering(grid)
+    (group,), item = function.grid([groups], count * teams.size, teams.most_registers, enters_later)
     if teams.interleaved:
         member, team = function.places(item, (teams.size, count))
         members = Members(member, teams.size, team, count)
@@ -58,12 +56,12 @@ def _fetches_before_entering(grid: tile.Grid) -> bool:
     match grid.body:
         case [tile.Dot(config=WarpTiling())]:
             return True
-    return isinstance(grid.config, RowWarps)
+    return False
 
 
 def _lower_in_fragments(grid: tile.Grid, config: RowWarps, function: OpenClFunction) -> None:
-    teams, function.most_registers = Teams(WARP * config.warps), config.most_registers
-    places, item = function.grid([counter.extent for counter in grid.variables], teams.size)
+    teams, counts = Teams(WARP * config.warps), [counter.extent for counter in grid.variables]
+    places, item = function.grid(counts, teams.size, config.most_registers, enters_later=True)
     # The products share one ring of buffers.
     layout = Layout(dict.fromkeys(tile.operations(grid.body), 0), {DType.F32: config.local_elements})
     team = RowTeam(function, teams, Members(item, teams.size, 0, 1), True, layout)

@@ -9,7 +9,7 @@ from sketchfuse.ir import index, ops
 from sketchfuse.ir.fusion.placement import pulls
 from sketchfuse.ir.fusion.sketch import is_literal
 from sketchfuse.ir.index import Index
-from sketchfuse.ir.ops.components.index_maps import Lookup
+from sketchfuse.ir.ops.components.conditional_reads import Lookup
 from sketchfuse.ir.types import DType
 
 from ...tile.operations import Element, Formula, Map, Place, Tile, in_registers, tiles_written

@@ -63,7 +63,7 @@ class CpuFunction(Function):
         address = self.code.fresh(name, ir.PointerType(ir.PrimType(element), "global"))
         self.code.declare(tirx.Bind(address, tirx.reinterpret(address.ty, start)))
         size = index.largest(index.product(extents)) * dtype.size
-        self._scratch_bytes += index.ceiling_divide(size, ALIGNMENT) * ALIGNMENT
+        self._scratch_bytes += index.round_up(size, ALIGNMENT)
         return StridedArray(self.code, self.code.view(address, name, element), dtype, index.dense_strides(extents))
 
     def tile(self, name: str, dtype: DType, shape: Sequence[int]) -> StridedArray:

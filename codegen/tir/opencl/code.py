@@ -71,7 +71,7 @@ class OpenClCode(Code):
                 return super()._operation(atom, type)
             # A maximum, as `ir.index` spells it. Written as one, its two negations cancel.
             return tirx.Max(*(widen(self.index(-side), count) for side in (atom.left, atom.right))) * self.index(-1)
-        if count > 1 or index.bounds(atom.left)[0] < 0:
+        if count > 1 or index.bounds(atom.left)[0] < 0 or index.bounds(atom.right)[0] < 1:
             return super()._operation(atom, type)
         # TVM would print `convert_uint`, through which NVIDIA's compiler does not see that a divisor is constant.
         left, right = (tirx.call_pure_extern("uint32", "(uint)", self.index(side)) for side in (atom.left, atom.right))

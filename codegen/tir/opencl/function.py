@@ -63,12 +63,19 @@ class OpenClFunction(Function):
         if self.profile.compute_capability and (self.profile.allows_tf32 or step.job.precision == DType.F16):
             self.elements = ApproximateElements(**vars(self.elements))
         self.has_entered = True
-        """Lowering clears this if it will say where a kernel in a stretch must `enter`."""
+        """False only until a kernel in a stretch, which `enters_later`, does."""
         self.most_registers = 0
         """For each work-item, where the schedule counts on several groups sharing a compute unit; 0 for no limit."""
 
-    def grid(self, counts: Sequence[Dimension], group_size: int) -> tuple[tuple[Index, ...], Index]:
-        """Launch a grid of work-groups. Gives this group's place in it, and the work-item's number in the group."""
+    def grid(
+        self, counts: Sequence[Dimension], group_size: int, most_registers: int = 0, enters_later: bool = False
+    ) -> tuple[tuple[Index, ...], Index]:
+        """Launch a grid of work-groups. Gives this group's place in it, and the work-item's number in the group.
+
+        `enters_later` promises a call of `enter`.
+        """
+        self.most_registers = most_registers
+        self.has_entered = not (enters_later and self.profile.is_in_stretch)
         self._groups, self.group_size = index.product(counts), group_size
         group, item = (tirx.call_pure_extern("int32", f"(int)get_{kind}_id", 0) for kind in ("group", "local"))
         return self.places(self.code.name(group, self._groups), counts), self.code.name(item, group_size)

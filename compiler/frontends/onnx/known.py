@@ -18,8 +18,9 @@ from sketchfuse.ir.graph import Node, Value
 from sketchfuse.ir.index import Dimension
 from sketchfuse.ir.interpreter import evaluate
 from sketchfuse.ir.operator import Operator
+from sketchfuse.ir.ops.components.conditional_reads import Lookup
 from sketchfuse.ir.ops.components.elementwise import Elementwise
-from sketchfuse.ir.ops.components.index_maps import IndexMap, Lookup
+from sketchfuse.ir.ops.components.index_maps import IndexMap
 from sketchfuse.ir.ops.control import Control
 from sketchfuse.ir.types import Array, DType
 

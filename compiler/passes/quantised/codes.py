@@ -6,7 +6,8 @@ import numpy as np
 
 from sketchfuse.ir import index, ops
 from sketchfuse.ir.graph import Graph, Node, Value
-from sketchfuse.ir.ops.components.index_maps import IndexMap, Lookup
+from sketchfuse.ir.ops.components.conditional_reads import Lookup
+from sketchfuse.ir.ops.components.index_maps import IndexMap
 from sketchfuse.ir.ops.components.reductions import Combining
 from sketchfuse.ir.ops.composites.integer_products import SIGN_BIT, with_other_sign
 from sketchfuse.ir.ops.composites.terms import Term

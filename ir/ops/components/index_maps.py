@@ -1,18 +1,16 @@
-"""Components that move elements without computing on them, and those that make elements from subscripts."""
+"""Components that move elements without computing on them, by arithmetic on subscripts alone."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
 
 import numpy as np
 
 from ... import index
-from ...errors import UserError, require
+from ...errors import require
 from ...index import Dimension, Index
 from ...operator import AclClass, Component
 from ...types import (
     Array,
-    DType,
     Shape,
     TensorType,
     broadcast_shapes,
@@ -22,13 +20,9 @@ from ...types import (
     static,
 )
 
-__all__ = [
-    "Broadcast", "Concat", "Extent", "Gather", "GatherElements", "Iota", "Pad", "Refit", "Reshape", "Slice",
-    "Transpose",
-]  # fmt: skip
+__all__ = ["Broadcast", "Refit", "Reshape", "Slice", "Transpose"]
 
 Subscripts = tuple[Index, ...]
-PadMode = Literal["constant", "reflect", "edge", "wrap"]
 
 
 class IndexMap(Component):
@@ -67,7 +61,7 @@ class Reshape(Permutation):
 
     def _resolved(self, operand: Shape) -> Shape:
         known = [extent for extent in self.shape if extent != -1]
-        _require_extents(known)
+        require_extents(known)
         require(len(self.shape) - len(known) <= 1, "only one extent may be -1")
         elements, others = index.product(operand), index.product(known)
         shape = tuple(elements // others if extent == -1 and others != 0 else extent for extent in self.shape)
@@ -106,7 +100,7 @@ class Refit(Permutation):
     acl_class = AclClass.SIMPLE
 
     def infer(self, x: TensorType) -> TensorType:
-        _require_extents(self.shape)
+        require_extents(self.shape)
         require(
             len(self.shape) == x.rank and all(map(may_be_equal, x.shape, self.shape)),
             f"the shape must be {shape_text(self.shape)}",
@@ -134,7 +128,7 @@ class Slice(IndexMap):
 
     def infer(self, x: TensorType) -> TensorType:
         axis = normalise_axis(self.axis, x.rank)
-        _require_extents([self.count])
+        require_extents([self.count])
         ends = (self.start, self.start + (self.count - 1) * self.step)
         # Only the outer side of each end is tested, so that a bounded count may come to 0.
         low, high = ends if self.step >= 0 else ends[::-1]
@@ -157,7 +151,7 @@ class Broadcast(IndexMap):
     shape: tuple[Dimension, ...]
 
     def infer(self, x: TensorType) -> TensorType:
-        _require_extents(self.shape)
+        require_extents(self.shape)
         shape = tuple(self.shape)
         require(broadcast_shapes(x.shape, shape) == shape, f"does not broadcast to {shape_text(shape)}")
         return x.with_shape(shape)
@@ -167,179 +161,6 @@ class Broadcast(IndexMap):
 
     def source(self, at: Subscripts, operand: Shape) -> Subscripts:
         return broadcast_subscripts(at, operand)
-
-
-@dataclass(frozen=True)
-class Pad(Component):
-    """Adds elements around every axis. The `constant` mode takes a scalar fill, or else fills with zero."""
-
-    before: tuple[Dimension, ...]
-    after: tuple[Dimension, ...]
-    mode: PadMode = "constant"
-
-    def infer(self, x: TensorType, fill: TensorType | None = None) -> TensorType:
-        require(self.mode in get_args(PadMode), f"mode must be one of {', '.join(get_args(PadMode))}")
-        require(len(self.before) == len(self.after) == x.rank, "before and after need one count per axis")
-        _require_extents((*self.before, *self.after))
-        if self.mode == "constant":
-            require(fill in (None, x.with_shape(())), f"the fill must be a scalar of type {x.dtype}")
-        else:
-            require(fill is None, f"mode {self.mode} takes no fill")
-            require(x.elements != 0, f"mode {self.mode} cannot pad an empty tensor")
-        sides = zip(self.before, x.shape, self.after, strict=True)
-        return x.with_shape([before + extent + after for before, extent, after in sides])
-
-    def evaluate(self, x: Array, fill: Array | None = None) -> Array:
-        widths = list(zip(static(self.before), static(self.after), strict=True))
-        options: dict[str, Any] = {} if fill is None else {"constant_values": fill}
-        return np.pad(x, widths, self.mode, **options) if widths else x
-
-    def source(self, at: Subscripts, operand: Shape) -> Subscripts:
-        """An element within the operand. In `constant` mode the fill replaces it outside."""
-
-        def fold(position: Index, before: Index, extent: Index, after: Index) -> Index:
-            position -= before
-            if before == after == 0:
-                return position
-            if self.mode == "wrap":
-                return position % extent
-            if self.mode == "reflect" and extent != 1:
-                period = index.maximum(2 * extent - 2, 1)
-                return index.minimum(position % period, period - position % period)
-            return index.clamp(position, 0, extent - 1)
-
-        return tuple(map(fold, at, self.before, operand, self.after))
-
-
-@dataclass(frozen=True)
-class Concat(Component):
-    axis: int
-
-    def infer(self, first: TensorType, *others: TensorType) -> TensorType:
-        axis = normalise_axis(self.axis, first.rank)
-        total = first.shape[axis]
-        for other in others:
-            require(
-                other.rank == first.rank
-                and other == first.with_shape(replace_at(first.shape, axis, other.shape[axis])),
-                f"the operands must agree in all but axis {axis}",
-            )
-            total += other.shape[axis]
-        return first.with_shape(replace_at(first.shape, axis, total))
-
-    def evaluate(self, *operands: Array) -> Array:
-        return np.concatenate(operands, self.axis)
-
-
-@dataclass(frozen=True)
-class Lookup(Component):
-    """Reads `axis` at positions that are data. Negative ones count from the end; others outside are errors."""
-
-    axis: int = 0
-
-    def position(self, at: Subscripts, rank: int, positions_rank: int) -> Subscripts:
-        """The element of the second operand that the result consults `at` these subscripts."""
-        raise NotImplementedError
-
-    def source(self, at: Subscripts, rank: int, position: Index) -> Subscripts:
-        """The element of the first operand that is then read."""
-        raise NotImplementedError
-
-    def _checked_axis(self, x: TensorType, positions: TensorType) -> int:
-        require(positions.dtype in (DType.I32, DType.I64), f"indices must be i32 or i64, not {positions.dtype}")
-        axis = normalise_axis(self.axis, x.rank)
-        require(x.shape[axis] != 0 or positions.elements == 0, "cannot gather from an empty axis")
-        return axis
-
-    def check_range(self, extent: int, positions: Array) -> None:
-        outside = positions[(positions < -extent) | (positions >= extent)]
-        if outside.size:
-            raise UserError(f"{self.name}: index {outside[0]} is out of range for an axis of {extent}")
-
-
-class Gather(Lookup):
-    """NumPy's `take`."""
-
-    def infer(self, x: TensorType, positions: TensorType) -> TensorType:
-        axis = self._checked_axis(x, positions)
-        return x.with_shape((*x.shape[:axis], *positions.shape, *x.shape[axis + 1 :]))
-
-    def evaluate(self, x: Array, positions: Array) -> Any:
-        self.check_range(x.shape[self.axis], positions)
-        return np.take(x, positions, self.axis)
-
-    def position(self, at: Subscripts, rank: int, positions_rank: int) -> Subscripts:
-        return at[self.axis % rank :][:positions_rank]
-
-    def source(self, at: Subscripts, rank: int, position: Index) -> Subscripts:
-        axis = self.axis % rank
-        return (*at[:axis], position, *at[len(at) - (rank - axis - 1) :])
-
-
-class GatherElements(Lookup):
-    """NumPy's `take_along_axis`, without broadcasting."""
-
-    def infer(self, x: TensorType, positions: TensorType) -> TensorType:
-        axis = self._checked_axis(x, positions)
-        require(
-            positions.rank == x.rank and all(map(index.at_most, replace_at(positions.shape, axis, 0), x.shape)),
-            "the indices must have the data's rank, and be no larger along the other axes",
-        )
-        return x.with_shape(positions.shape)
-
-    def evaluate(self, x: Array, positions: Array) -> Any:
-        self.check_range(x.shape[self.axis], positions)
-        grid: list[Array] = list(np.indices(positions.shape, sparse=True))
-        grid[self.axis] = positions
-        return x[tuple(grid)]
-
-    def position(self, at: Subscripts, rank: int, positions_rank: int) -> Subscripts:
-        return at
-
-    def source(self, at: Subscripts, rank: int, position: Index) -> Subscripts:
-        return replace_at(at, self.axis, position)
-
-
-class Generator(Component):
-    """An i64 tensor that needs no operand."""
-
-    acl_class = AclClass.SIMPLE
-
-    def element(self, at: Subscripts) -> Index:
-        raise NotImplementedError
-
-
-@dataclass(frozen=True)
-class Iota(Generator):
-    """0, 1, ... `count - 1`."""
-
-    count: Dimension
-
-    def infer(self) -> TensorType:
-        _require_extents([self.count])
-        return TensorType(DType.I64, (self.count,))
-
-    def evaluate(self) -> Array:
-        return np.arange(static([self.count])[0])
-
-    def element(self, at: Subscripts) -> Index:
-        return at[0]
-
-
-@dataclass(frozen=True)
-class Extent(Generator):
-    """The size that a bounded dimension has in this run, as a scalar."""
-
-    of: Dimension
-
-    def infer(self) -> TensorType:
-        return TensorType(DType.I64, ())
-
-    def evaluate(self) -> Array:
-        return np.array(self.of)
-
-    def element(self, at: Subscripts) -> Index:
-        return self.of
 
 
 def replace_at(items: Sequence[Index], axis: int, item: Index) -> tuple[Index, ...]:
@@ -352,7 +173,7 @@ def may_be_equal(left: Dimension, right: Dimension) -> bool:
     return left == right or not (index.at_most(left + 1, right) or index.at_most(right + 1, left))
 
 
-def _require_extents(extents: Sequence[Dimension]) -> None:
+def require_extents(extents: Sequence[Dimension]) -> None:
     require(all(index.at_most(0, extent) for extent in extents), f"{shape_text(extents)} holds a negative size")
 
 

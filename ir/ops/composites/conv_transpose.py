@@ -13,9 +13,9 @@ from ...graph import Value
 from ...index import Dimension
 from ...operator import AclClass, Composite
 from ...types import DType, Shape, static
+from ..components.conditional_reads import Gather
 from ..components.contractions import Convolve
 from ..components.elementwise import Mod
-from ..components.index_maps import Gather
 from .composing import PerAxis, padding, per_axis
 from .terms import Term
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from ...errors import require
 from ...types import DType
+from ..components.conditional_reads import Pad
 from ..components.contractions import Contraction, Convolve
 from ..components.elementwise import Xor
-from ..components.index_maps import Pad
 from ..components.quantised import BYTES, ByteConvolve, ByteMatMul
 from ..components.reductions import window_of
 from .terms import Term

@@ -15,7 +15,7 @@ from ...graph import Value
 from ...operator import Composite
 from ...types import Array, DType, Shape, static
 from ..components.elementwise import Add, Div, Mul, Pow, Sqrt
-from ..components.index_maps import Extent
+from ..components.generators import Extent
 from ..components.reductions import Kind, Reduce, Sliding, Window, window_of
 from .activations import Clamp
 from .composing import Layout, PerAxis, cast, channels_first, in_layout, padding, per_axis, widened

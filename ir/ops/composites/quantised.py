@@ -12,9 +12,10 @@ from ...errors import require
 from ...graph import Value
 from ...operator import AclClass, Composite, Operator
 from ...types import DType, Shape, normalise_axis, shape_text, static
+from ..components.conditional_reads import Pad
 from ..components.contractions import MatMul
 from ..components.elementwise import Maximum, Minimum
-from ..components.index_maps import Pad, replace_at
+from ..components.index_maps import replace_at
 from ..components.quantised import Dequantize, Quantize
 from .integer_products import integer_product
 from .layers import Convolution

@@ -7,8 +7,9 @@ from ...errors import require
 from ...graph import Value
 from ...operator import AclClass, Composite
 from ...types import DType, static
+from ..components.conditional_reads import Gather
 from ..components.elementwise import Copy
-from ..components.index_maps import Gather, Reshape, Transpose
+from ..components.index_maps import Reshape, Transpose
 from .composing import Layout, check_layout
 
 __all__ = ["DataFormatVecPermute", "Output", "Reorg"]

@@ -15,8 +15,8 @@ from ...graph import Value
 from ...index import Dimension
 from ...operator import AclClass, Composite
 from ...types import Array, DType, Shape, TensorType, normalise_axis, static
+from ..components.conditional_reads import Gather
 from ..components.elementwise import Abs, Ceil, Floor, Maximum, Minimum, Round
-from ..components.index_maps import Gather
 from .composing import Layout
 from .terms import Term
 

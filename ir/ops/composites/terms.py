@@ -16,7 +16,8 @@ from ...index import Dimension
 from ...operator import Operator
 from ...types import Array, DType, Shape, normalise_axis
 from ..components.elementwise import Add, And, Cast, Div, Equal, Less, LessEqual, Mul, Neg, Not, Or, Sub, Where
-from ..components.index_maps import Broadcast, Extent, Iota, Reshape, Slice, Transpose
+from ..components.generators import Extent, Iota
+from ..components.index_maps import Broadcast, Reshape, Slice, Transpose
 from ..components.reductions import Kind, Reduce
 from .composing import widened
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from sketchfuse.ir import fitting, index, ops
 from sketchfuse.ir.errors import ValidationError, require
 from sketchfuse.ir.index import Dimension
-from sketchfuse.ir.ops.components.index_maps import PadMode, replace_at
+from sketchfuse.ir.ops.components.conditional_reads import PadMode
+from sketchfuse.ir.ops.components.index_maps import replace_at
 from sketchfuse.ir.ops.composites.terms import Term
 from sketchfuse.ir.types import DType, normalise_axis, static
 
