@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PACKAGES := ir runtime codegen compiler
 DEMO := examples/demo.sf
 
-.PHONY: demo test lint benchmark clean
+.PHONY: demo test test-long lint benchmark clean
 
 demo: $(VENV)/installed
 	$(BIN)/sketchfuse explain $(DEMO)
@@ -15,7 +15,11 @@ demo: $(VENV)/installed
 	$(BIN)/sketchfuse ablate $(DEMO) --variant '--fusion none'
 
 test: $(VENV)/installed-test
-	$(BIN)/pytest -n auto --dist worksteal $(PYTEST_FLAGS)
+	$(BIN)/pytest -n auto --dist worksteal -m 'not long' $(PYTEST_FLAGS)
+	@echo 'The longest tests were left out. `make test-long` runs them.'
+
+test-long: $(VENV)/installed-test
+	$(BIN)/pytest -n auto --dist worksteal -m long $(PYTEST_FLAGS)
 
 # mypy and import-linter need the namespace as a real folder.
 lint: $(VENV)/installed-lint

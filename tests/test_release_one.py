@@ -24,6 +24,8 @@ from sketchfuse.ir import index
 from sketchfuse.ir.interpreter import interpret
 from sketchfuse.runtime import load
 
+pytestmark = pytest.mark.long
+
 PINNED = Path(__file__).parent / "format1"
 RETIRED = {"cpu": {"depth_first", "attention"}, "opencl": {"chain", "attention"}}
 

@@ -222,6 +222,7 @@ def test_each_drivers_dot_product_gives_exact_sums(opencl, driver, tmp_path):
         check(cases, package.run(cases.inputs))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("schedule", [Mma(16, 32, 1, 2, 1, 1, 2), Mma(16, 16, 1, 1, 1, 2, 2, splits=2)], ids=str)
 def test_tensor_cores(opencl, schedule):
     cases = word_cases()
@@ -234,6 +235,7 @@ def test_rarer_forms():
     run_here(rarer_cases(), cpu_target())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["neon", "sdot", "usmmla"])
 def test_arm_under_qemu(name, tmp_path):
     qemu, cases = qemu_aarch64(), usual_cases()

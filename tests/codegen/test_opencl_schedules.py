@@ -22,5 +22,6 @@ def test_matches_the_interpreter(opencl, built, name):
     built.check_on_device(name)
 
 
+@pytest.mark.long
 def test_oclgrind_finds_no_race_or_bad_access(built):
     built.check_under_oclgrind(CASES)

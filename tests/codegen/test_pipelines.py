@@ -72,6 +72,7 @@ CASES = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", CASES)
 def test_one_kernel_under_the_best_config_and_the_last(target, name):
     inputs, body, outputs = CASES[name]

@@ -37,6 +37,7 @@ CASES = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", CASES)
 def test_every_template_that_suits(target, name):
     (device,) = Options(target=target).targets
@@ -65,6 +66,7 @@ def test_a_tile_of_whole_lines_ends_where_a_narrow_image_does(target):
     check(NORMED_LINES, device, WIDTHS, fusion=ONE_KERNEL)
 
 
+@pytest.mark.long
 def test_a_tile_of_whole_lines_ends_there_on_tensor_cores_too(opencl):
     device, config = replace(TWINS, allows_tf32=True), MmaPipeline((1, 2, 2, 40), 0, 32, (1,), (1,), (8,))
     check(NORMED_LINES, device, WIDTHS, tolerance=2e-3, fusion=ONE_KERNEL, schedules=lambda _: config)

@@ -101,6 +101,7 @@ def check(cases, inputs, **options):
     assert not faults, "\n".join(faults)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("dtype", DType)
 def test_components_mean_what_the_interpreter_says(dtype, target):
     check(cases_on_inputs(dtype), every_pair(dtype), target=target)

@@ -46,6 +46,7 @@ def edited(plan, folder, change):
     return folder
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", CASES)
 def test_matches_the_interpreter(opencl, built, name):
     built.check_on_device(name)

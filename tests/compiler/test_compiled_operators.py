@@ -80,6 +80,7 @@ def test_reference_operators_fuse_with_their_neighbours(body, target, tmp_path):
     assert agrees_with_interpreter(model, graph)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "dims"), [("alexnet", {"size": 67, "hidden": 64}), ("yolov2", {"size": 32}), ("resnet50", {"size": 32})]
 )

@@ -127,6 +127,7 @@ def own_cache(here, monkeypatch):
     return here / "own"
 
 
+@pytest.mark.long
 def test_damage_anywhere_in_the_cache_changes_nothing(here, own_cache):
     intact = compile_small(here)
     for file in filter(Path.is_file, own_cache.rglob("*")):
@@ -135,6 +136,7 @@ def test_damage_anywhere_in_the_cache_changes_nothing(here, own_cache):
     assert compile_small(here) == intact
 
 
+@pytest.mark.long
 def test_a_full_disk_under_the_cache_only_costs_time(here, monkeypatch):
     """Folders can be made there, but every file that is written meets /dev/full."""
     full = here / "full"
@@ -194,6 +196,7 @@ def test_a_child_answers_when_standard_streams_are_closed(closed):
     assert in_child(work) == "answer"
 
 
+@pytest.mark.long
 def test_the_command_works_when_nobody_can_read_it(here):
     written(here / "small.sf", SMALL)
     assert (

@@ -111,6 +111,7 @@ def compiled(model, inputs, target, folder):
     return outputs
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", MODELS)
 def test_hazard(kind, target, tmp_path):
     model = parse(f"g {MODELS[kind]}", **WEIGHTS)

@@ -21,6 +21,7 @@ def cases():
     return {case.name.removeprefix("test_"): case for case in node_cases.load_cases()}
 
 
+@pytest.mark.long
 def test_every_case_is_imported_right_or_refused(cases):
     verdicts = {name: node_cases.judge("interpreter", case) for name, case in cases.items()}
     assert {name: reason for name, (verdict, reason) in verdicts.items() if verdict in ("wrong", "crashed")} == {}

@@ -61,6 +61,7 @@ def scattered(x, weights, strides, dilations, pads, output_padding, group):
     return result.reshape(x.shape[0], -1, *full)[:, :, *kept]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("place", ["source", "stored weights", "given weights"])
 def test_transposed_convolution_keeps_an_infinity_where_it_lands(place, target, tmp_path):
     cases = Cases()

@@ -126,6 +126,7 @@ COMMANDS = (
 )
 
 
+@pytest.mark.long
 @scaled(2)
 @example(commands=COMMANDS[3], options=WORKING | {"--quantize-weights": ["int8"]}, **PLAIN)
 @example(commands=COMMANDS[3], options=WORKING | {"--constant": ["flag=false"], "--fusion": ["none"]}, **PLAIN)

@@ -24,7 +24,12 @@ def check_seeds(first, options):
     check_cases([make_case(seed) for seed in range(first, first + CASES_IN_A_MODEL)], **options)
 
 
-@pytest.mark.parametrize(("batch", "options"), list(enumerate([{}, *CPU, *OPENCL])), ids=str)
+def test_seeded_graphs_by_default():
+    check_seeds(0, {})
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("batch", "options"), list(enumerate([*CPU, *OPENCL], 1)), ids=str)
 def test_seeded_graphs(request, batch, options):
     if options.get("target") == "opencl":
         request.getfixturevalue("opencl")

@@ -39,6 +39,7 @@ def model_bytes(model):
     return sum(numpy_helper.to_array(tensor).nbytes for tensor in model.graph.initializer)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_a_list_of_sizes_takes_no_more_room_than_one_of_them(name, target):
     model, sizes = PRODUCTS[name], (1, 4, 32)
@@ -103,6 +104,7 @@ def test_a_tied_table_in_blocks_shares_its_codes(bits, options, request):
     assert_same(outputs, wanted, tolerance=1e-2 if "precision" in options else 1e-4)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("scheme", "share"), [(None, 1), ("int8", 8.5 / 32), ("int4", 5 / 32)])
 def test_a_decoders_prompts_and_steps_share_its_weights(scheme, share):
     """Its matrices are small, so filling their last panels takes a visible share."""

@@ -205,6 +205,7 @@ def test_threads_take_turns_though_the_outputs_grow(tmp_path):
     assert sorted(lengths) == list(range(1, 1001))
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("opencl")
 def test_queued_runs_keep_the_state_on_the_device(source):
     oracle = Oracle(DECODER)
@@ -242,6 +243,7 @@ def test_sixty_inputs_are_summarised(tmp_path):
     assert "seeded ones: x0 f32[2] and 59 more like it." in sketchfuse("run", tmp_path / "p").err
 
 
+@pytest.mark.long
 def test_tuning_and_ablation_replay_the_same_step(tmp_path):
     flags = [written(tmp_path / "m.sf", LOG), "--state", "y=log", "--dim", "past=0..6", "--dim", "new=1..4"]
     assert "warning" not in sketchfuse("tune", *flags, "-o", tmp_path / "log", "--trials", 2).err
