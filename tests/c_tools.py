@@ -17,6 +17,9 @@ def need(*tools):
 
 
 def run(*command, cwd=None, status=0, **environment):
+    """A program that is named without a path is a tool, and the test is skipped without it."""
+    if "/" not in str(command[0]):
+        need(command[0])
     result = subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True, timeout=200)
     assert result.returncode == status, result.stdout + result.stderr
     return result.stdout + result.stderr

@@ -1,5 +1,6 @@
 """What every test shares: the cache, the targets, release 1's files and Hypothesis's settings."""
 
+import collections
 import ctypes
 import functools
 import os
@@ -54,6 +55,14 @@ def pytest_make_collect_report(collector):
     return _fail_if_skipped((yield), collector.config)
 
 
+def pytest_terminal_summary(terminalreporter):
+    """One line for each reason. Pytest's own summary has one for each test function."""
+    reasons = collections.Counter(report.longrepr[2] for report in terminalreporter.stats.get("skipped", ()))
+    reasons.update(f"Skipped: {report.wasxfail}" for report in terminalreporter.stats.get("xfailed", ()))
+    for reason, count in reasons.most_common():
+        terminalreporter.write_line(f"{reason} ({count} tests)")
+
+
 @functools.cache
 def _has_opencl_platform():
     try:
@@ -82,7 +91,7 @@ def target(request):
 def release_one(tmp_path_factory):
     """The repository as it was at release 1."""
     if not has_revision(RELEASE_ONE):
-        pytest.xfail("this copy has no git history; test_formats.py pins the formats without it")
+        pytest.xfail("no git, or no history; test_formats.py pins the formats without it")
     folder = tmp_path_factory.mktemp("release_one")
     extract(RELEASE_ONE, folder)
     return folder

@@ -10,7 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from c_tools import need
 
+from sketchfuse.codegen.package.toolchain import compiler_command
 from sketchfuse.codegen.program import (
     Argument,
     CpuLaunch,
@@ -99,6 +101,9 @@ def runner_arguments(folder, rows):
 
 @functools.cache
 def c_object(source, *command):
+    """By default with zig, which pip installs."""
+    need(*command[:1])
+    command = command or compiler_command(None)
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "kernels.o")
         subprocess.run([*command, "-xc", "-", "-c", "-O1", "-fPIC", "-o", output], input=source, text=True, check=True)
@@ -134,7 +139,7 @@ def variant(target, rows, launches, seed=0, **code):
     )
 
 
-def cpu_variant(rows, name="model", target=BASELINE, seed=0, cc=("gcc",)):
+def cpu_variant(rows, name="model", target=BASELINE, seed=0, cc=()):
     is_fixed = isinstance(rows, int)
     prefix = f"{name}_{target.name.replace('-', '_')}_{rows if is_fixed else 'any'}"
     source = C_KERNELS.replace("NAME", prefix).replace("SIZES", "" if is_fixed else "int64_t rows,")

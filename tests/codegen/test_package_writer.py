@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import toy_programs as toy
+from c_tools import need
 
 from sketchfuse.codegen.package import write_package
 from sketchfuse.codegen.program import Weight
@@ -26,6 +27,8 @@ def check(folder, rows, seed=0):
 
 @pytest.mark.parametrize("options", [{"runner": True}, {"cc": "gcc", "embed_weights": True}])
 def test_the_same_program_gives_the_same_bytes(tmp_path, options):
+    if "cc" in options:
+        need(options["cc"])
     folders = (tmp_path / "a", tmp_path / "deeper" / "with space é")
     for folder in folders:
         write_package(toy.cpu_program(3), folder, **options)
@@ -106,6 +109,7 @@ def test_names_that_c_cannot_take(tmp_path, name):
 
 
 def test_any_text_stays_text(tmp_path):
+    need("cc")
     text = 'a*/ /* "b" \\ ??/ %s\n#error é package_run\\'
     (variant,) = toy.cpu_program(3).variants
     renamed = replace(variant, outputs={text: variant.outputs["y"]})

@@ -44,6 +44,7 @@ def test_the_c_api(tmp_path, sanitizer):
 
 def test_a_host_program_under_the_sanitizers(tmp_path):
     """The first loop never ends if `floor` is negative, and the second passes its bound if `x` is large."""
+    need("gcc")
     text = """g (float[N] x, float floor) => (places, halves) {
         stays = Less(floor, zero)
         same = Loop (, stays, x) <body = a (int64 i, bool go, float[?] h) => (go, n) { n = Abs(h) }>
@@ -59,6 +60,7 @@ def test_a_host_program_under_the_sanitizers(tmp_path):
 
 
 def test_a_state_under_the_sanitizers(tmp_path, target):
+    need("gcc")
     text = """model m(log: f32[2, past], x: f32[2, 1], total: f32[2, 1]) -> (longer, row, sum) {
         longer = concat(log, x, axis=1); sum = total + x; row = reduce(longer, kind=max, axes=[0])
         row = reshape(row, shape=[-1]) }"""
@@ -105,6 +107,7 @@ def test_cgroup_quotas_bound_the_thread_count(tmp_path):
 
 @pytest.mark.usefixtures("opencl")
 def test_a_caller_brings_its_own_opencl_objects(tmp_path):
+    need("gcc")
     flags = ("-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
     write_package(toy.opencl_program(ROWS, images=True), tmp_path, cc=" ".join(("gcc", *flags)))
     sources = (CALLERS / "opencl.c", "libmodel.a", "-l:libOpenCL.so.1")
@@ -155,7 +158,7 @@ def test_two_packages_in_one_cpp_program_through_cmake(tmp_path):
 
 def test_every_symbol_carries_the_name(tmp_path):
     variant = toy.cpu_variant(3, name="net")
-    stray = toy.c_object("__attribute__((weak)) float __extendhfsf2(short half) { return half; }", "gcc")
+    stray = toy.c_object("__attribute__((weak)) float __extendhfsf2(short half) { return half; }")
     write_package(Program("net", {}, (replace(variant, objects=(*variant.objects, stray)),)), tmp_path)
     for library, flag in (("libnet.a", "-g"), ("libnet.so", "-D")):
         symbols = run("nm", flag, "--defined-only", "--format=just-symbols", tmp_path / library).split()

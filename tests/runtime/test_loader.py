@@ -69,7 +69,7 @@ def test_each_of_millions_of_tasks_runs_once(tmp_path):
         weights=(),
         prepare=(),
         kernels=(Kernel("count", (), "toy", launches),),
-        objects=(toy.c_object(source, "gcc"),),
+        objects=(toy.c_object(source),),
     )
     write_package(Program("model", {}, (variant,)), tmp_path)
     assert (load(tmp_path, threads=3).run({})["y"] == 3).all()
@@ -167,7 +167,7 @@ def test_profile_keeps_kernels_apart_when_the_caller_is_preempted(tmp_path):
     tasks = {"opening": 1, "first": 2, "second": 2, "skipped": 0, "closing": 1}
     functions = {name: f"model_{name}" for name in tasks} | {"skipped": "model_closing"}
     kernels = tuple(Kernel(name, (), "toy", (CpuLaunch(functions[name], (), tasks[name], 0),)) for name in tasks)
-    code = toy.c_object((Path(__file__).parent / "callers" / "stalling.c").read_text(), "gcc")
+    code = toy.c_object((Path(__file__).parent / "callers" / "stalling.c").read_text())
     variant = replace(toy.cpu_variant(1), inputs={}, prepare=(), kernels=kernels, objects=(code,))
     write_package(Program("model", {}, (variant,)), tmp_path)
     assert [kernel.seconds for kernel in load(tmp_path, threads=2).profile({})] == pytest.approx([1, 2, 8, 0, 16])
@@ -365,7 +365,7 @@ def test_a_child_of_fork_inherits_nothing_of_a_run_that_is_half_done(tmp_path, h
         state=(State(input=1, output=1, axis=None),) if has_state else (),
         prepare=(),
         kernels=(Kernel("mark", (), "toy", (launch,)),),
-        objects=(toy.c_object(FORKED_KERNEL, "gcc"),),
+        objects=(toy.c_object(FORKED_KERNEL),),
     )
     write_package(Program("model", {}, (variant,)), tmp_path)
     model, held, marks = load(tmp_path, threads=tasks), np.ones(1, np.uint8), np.zeros(tasks, np.uint8)
