@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+from sketchfuse.ir.fusion.block_weights import block_weights
 from sketchfuse.ir.fusion.product import Product
+from sketchfuse.ir.fusion.thin import is_thin
 from sketchfuse.ir.graph import Node
 from sketchfuse.ir.ops.components.quantised import BYTE_PRODUCTS
 from sketchfuse.ir.types import DType
@@ -72,10 +74,13 @@ def instruction_for(job: Job, root: Node) -> MatrixInstruction | None:
     if isinstance(root.operator, BYTE_PRODUCTS):
         # The tiles between the stages of a pipeline are floats.
         return BYTES if job.is_one_product else None
+    is_one_row = Product.of(root).rows == 1
     if dtype == DType.F16 or (dtype == DType.F32 and job.precision == DType.F16):
-        return F16
+        # One query uses each key once, which does not repay gathering the keys into local memory.
+        is_one_query = is_one_row and is_thin(root) and block_weights(job.sketch, root) is None
+        return None if is_one_query else F16
     # TF32 holds every bfloat16. A single row waits only for its weights, so rounding it would gain nothing.
-    may_round = dtype == DType.F32 and device.allows_tf32 and Product.of(root).rows != 1
+    may_round = dtype == DType.F32 and device.allows_tf32 and not is_one_row
     return TF32 if dtype == DType.BF16 or may_round else None
 
 

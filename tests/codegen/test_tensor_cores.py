@@ -151,6 +151,13 @@ def test_fragments_that_cannot_widen_for_huge_weights_are_refused_while_compilin
         compile(tmp_path / "m.sf", tmp_path / "package", target="opencl", device_profile="nvidia", precision="f16")
 
 
+def test_one_query_keeps_off_the_tensor_cores_but_one_row_of_weights_does_not():
+    scores = model("q: f32[288, 1, 64], k: f32[288, 64, 128]", "y = q @ k")
+    layer = model("x: f32[1, 576]", "w = weight f32[576, 1536] seeded; y = x @ w")
+    chosen = ["mma" in templates(plan_of(text, HOPPER, precision=DType.F16)) for text in (scores, layer)]
+    assert chosen == [False, True]
+
+
 def test_a_device_gets_the_profile_of_its_compute_capability(opencl):
     def profile(major, **others):
         own = {"type": "gpu", "local_memory_type": 1, "local_memory_bytes": 48 << 10, "vendor": "NVIDIA"}
