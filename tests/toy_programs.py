@@ -103,7 +103,7 @@ def runner_arguments(folder, rows):
 def c_object(source, *command):
     """By default with zig, which pip installs."""
     need(*command[:1])
-    command = command or compiler_command(None)
+    command = command or (*compiler_command(None), "-mcpu=baseline")
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "kernels.o")
         subprocess.run([*command, "-xc", "-", "-c", "-O1", "-fPIC", "-o", output], input=source, text=True, check=True)

@@ -169,6 +169,7 @@ def test_each_x86_form_that_this_cpu_has(name):
     assert used == {"multiply_add", *(["vpdpbusd"] if "vnni" in name else ["pmaddubsw", "pmaddwd"])}
 
 
+@pytest.mark.long
 def test_opencl(opencl):
     for cases, profile in ((usual_cases(), "desktop"), (rarer_cases(), "cpu")):
         run_here(cases, device_profile(profile))

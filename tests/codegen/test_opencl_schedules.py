@@ -17,6 +17,7 @@ def test_every_template_has_a_case():
     assert {type(case.schedule) for case in cases if case.schedule} == set(TEMPLATES)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", CASES)
 def test_matches_the_interpreter(opencl, built, name):
     built.check_on_device(name)

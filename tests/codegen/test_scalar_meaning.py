@@ -107,6 +107,7 @@ def test_components_mean_what_the_interpreter_says(dtype, target):
     check(cases_on_inputs(dtype), every_pair(dtype), target=target)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("dtype", [DType.F32, DType.F64, DType.I32, DType.U64])
 def test_constants_are_exact_and_are_not_folded_away(dtype, target):
     check(cases_on_constants(dtype), every_pair(dtype), target=target)

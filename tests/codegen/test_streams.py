@@ -51,6 +51,7 @@ def masks(hidden):
     return [np.where(seen, 0, hidden).astype(np.float32) for seen in visible.values()]
 
 
+@pytest.mark.long
 def test_one_kernel_skips_whatever_mask_it_is_given(target):
     graph = parse_sf(model(f"{HEADS}, mask: f32[{QUERIES}, {KEYS}]", SCORES + "y = softmax(s + mask) @ v"))
     plan = plan_of(graph, device_of(target), fusion=ONE_KERNEL, schedules=streamed(skips=True, splits=2))

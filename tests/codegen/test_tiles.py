@@ -94,6 +94,7 @@ def test_bad_cores_are_refused(tmp_path, options, message):
         compile(written(tmp_path / "m.sf", HEAD), tmp_path / "package", **options)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("splits", [2, 7, 64])
 def test_rows_in_parts(target, splits):
     (device,) = Options(target=target).targets

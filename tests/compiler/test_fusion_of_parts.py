@@ -35,6 +35,7 @@ def test_concat_reads_can_be_disabled():
     assert not any(isinstance(node.operator, ops.Concat) for step in plan.steps for node in step.sketch.nodes)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "body",
     [

@@ -172,6 +172,7 @@ def test_random_expressions_trace_to_what_numpy_computes(interpreted, seed):
     check_programs(seed, 1)
 
 
+@pytest.mark.long
 def test_random_expressions_compile_to_what_numpy_computes(target):
     check_programs(0, 10, target=target)
 

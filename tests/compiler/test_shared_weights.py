@@ -87,6 +87,7 @@ def test_a_table_that_differs_in_one_element_keeps_its_own():
         assert_same(package.run(inputs), expected(model, inputs))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("options", [{}, {"precision": "bf16"}, {"disable": "integers"}, {"target": "opencl"}])
 @pytest.mark.parametrize("bits", [4, 8])
 def test_a_tied_table_in_blocks_shares_its_codes(bits, options, request):

@@ -138,6 +138,7 @@ def test_a_model_that_cannot_take_a_single_step_goes_without_them():
         assert loaded.run({"x": np.float32([5, 6, 7])})["y"] == 7
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("batch", ["1..3", [1, 3]])
 def test_a_new_state_takes_its_batch_from_the_first_run(batch):
     small = decoder(layers=1)

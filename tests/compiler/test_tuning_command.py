@@ -134,6 +134,7 @@ def test_a_file_that_is_no_log_is_refused_and_left_alone(model, tmp_path, text, 
     assert log.read_text() == text
 
 
+@pytest.mark.long
 def test_tuning_survives_an_interrupt_and_resumes(model, tmp_path, target, monkeypatch):
     log, flags, calls = tmp_path / "log", ("--dim", "N=12", "--target", target), []
 

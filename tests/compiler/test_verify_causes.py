@@ -77,6 +77,7 @@ def test_float64_keeps_casts_and_integers_and_widens_within_composites():
     np.testing.assert_allclose(outputs["soft"], powers / powers.sum(), rtol=1e-13)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("body", "x"),
     [
