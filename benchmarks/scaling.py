@@ -55,7 +55,7 @@ FORMS = {"network": _network, "chain": _chain, "tangle": _tangle, "fan": _fan}
 def measure(form, nodes, target="cpu"):
     """The numbers of nodes and kernels, and the seconds of each stage."""
     text = "\n".join(("model m(x: f32[1, 16, 14, 14]) -> (y) { y = x", *FORMS[form](nodes, random.Random(0)), "}"))
-    options, clock = Options(target), [time.perf_counter()]
+    options, clock = Options(target, no_cache=True), [time.perf_counter()]
 
     def tick():
         clock.append(time.perf_counter())
