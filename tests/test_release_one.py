@@ -6,7 +6,6 @@ The examples in its manual run in test_docs.py and test_tutorial.py.
 import os
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +14,7 @@ import toy_programs as toy
 from c_tools import LIBRARIES, need, run
 from command_line import refusal, sketchfuse, written
 from onnx_models import random
+from plan_files import sketches, without_schedules
 
 from benchmarks.checkouts import Checkout
 from sketchfuse.codegen.package import write_package
@@ -49,10 +49,6 @@ def assert_computes_the_network(package):
         assert np.linalg.norm(actual[name] - expected) <= 2e-5 * np.linalg.norm(expected), name
 
 
-def sketches(plan):
-    return sorted(tomllib.loads(plan.read_text())["sketch"], key=lambda sketch: sketch["components"])
-
-
 def test_its_package_and_blob_run(stored):
     assert_computes_the_network(stored / "package")
     assert_computes_the_network((stored / "blob").read_bytes())
@@ -73,9 +69,7 @@ def test_its_model_and_plan_give_the_same_kernels(stored, target, tmp_path):
 
 
 def test_its_tuning_log_gives_the_configs_of_its_plan(stored, target, tmp_path):
-    plan = tomllib.loads((stored / "plan.toml").read_text())
-    groups = "".join(f"[[sketch]]\ncomponents = {sketch['components']}\n" for sketch in plan["sketch"])
-    grouping = written(tmp_path / "grouping.toml", f"format = 1\n{groups}")
+    grouping = without_schedules(stored / "plan.toml", tmp_path / "grouping.toml")
     explain = "explain", stored / "model.sf", "--target", target
     logged = sketchfuse(*explain, "--fusion", grouping, "--tuning", stored / "tuning.toml", "--plan", tmp_path / "a")
     sketchfuse(*explain, "--fusion", stored / "plan.toml", "--plan", tmp_path / "b")

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +9,7 @@ import onnx
 import onnx_models
 import pytest
 from command_line import sketchfuse, written
+from plan_files import sketches, without_schedules
 
 from sketchfuse.compiler import compile
 from sketchfuse.runtime import load
@@ -41,10 +41,6 @@ def test_the_language_keeps_its_meaning(tmp_path):
     }
 
 
-def sketches(plan):
-    return sorted(tomllib.loads(plan.read_text("utf-8"))["sketch"], key=lambda sketch: sketch["components"])
-
-
 def assert_follows(plan, folder, *flags):
     assert "warning" not in sketchfuse("explain", PINNED / "network.sf", *flags, "--plan", folder / "new.toml").err
     for old, new in zip(sketches(plan), sketches(folder / "new.toml"), strict=True):
@@ -62,8 +58,7 @@ def test_a_plan_and_a_profile_give_the_same_kernels(name, tmp_path):
 def test_a_tuning_log_still_names_its_sketches(name, tmp_path):
     """An entry that matched no sketch would give a warning."""
     plan = PINNED / f"{name}.toml"
-    groups = "".join(f"[[sketch]]\ncomponents = {sketch['components']}\n" for sketch in sketches(plan))
-    grouping = written(tmp_path / "grouping.toml", f"format = 2\n{groups}")
+    grouping = without_schedules(plan, tmp_path / "grouping.toml")
     assert_follows(plan, tmp_path, *FLAGS[name], "--fusion", grouping, "--tuning", PINNED / f"{name}.tuning")
 
 

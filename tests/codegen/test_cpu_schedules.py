@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import Phase, given, settings
+from fuzzing import scaled
+from hypothesis import given
 from hypothesis import strategies as st
 from kernels import ONE_KERNEL, check, model, packaged, plan_of, templates
 
@@ -24,12 +25,6 @@ SHAPED_LIKE = {
     for name in ("x86-64-v3", "x86-64-v4", "aarch64")
 }
 targets = st.sampled_from(list(SHAPED_LIKE.values()))
-
-
-def scaled(examples):
-    """A few examples in CI, and as many more as the profile in use asks for."""
-    # Shrinking would compile hundreds of times.
-    return settings(max_examples=max(examples * settings().max_examples // 50, 1), phases=[Phase.generate])
 
 
 def forcing(template, **changes):

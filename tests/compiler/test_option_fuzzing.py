@@ -12,7 +12,8 @@ import numpy as np
 import onnx
 import pytest
 from command_line import attempt, sketchfuse
-from hypothesis import Phase, assume, example, given, settings
+from fuzzing import scaled
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
 from onnx_models import parse, random
 
@@ -40,11 +41,6 @@ FLAGS = (*WORKING, "--shape", "--constant", "--outputs", "--cores", "--quantize-
 
 scraps = st.lists(st.sampled_from(PIECES), max_size=6).map("".join)
 texts = scraps | st.builds("{}={}".format, st.sampled_from(NAMES), scraps)
-
-
-def scaled(examples):
-    """A few examples in CI, and as many more as the profile in use asks for."""
-    return settings(max_examples=examples * settings().max_examples // 50, phases=[Phase.explicit, Phase.generate])
 
 
 @pytest.fixture(scope="module")
