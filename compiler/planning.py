@@ -111,6 +111,11 @@ def make_scheduler(target: Target, settings: Settings) -> Scheduler:
     return Scheduler(target, enabled, *arithmetic, settings.cost_model, settings.disable, settings.forms)
 
 
+def scheduler_of(plan: Plan, settings: Settings) -> Scheduler:
+    """One that chooses as the plan's own did, for fusing its graph again."""
+    return make_scheduler(plan.target, replace(settings, forms=plan.forms))
+
+
 def run_passes(graph: Graph, settings: Settings, observe: Observer | None = None) -> Graph:
     """The graph of components that fusion starts from."""
     apart = settings.fusion.keeps_operators_apart

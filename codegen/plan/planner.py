@@ -25,7 +25,7 @@ from ..target import Target
 from ..view import Storage, View
 from . import hosting
 from .arena import plan_arena
-from .forms import recipes
+from .forms import Forms, recipes
 from .layout import dense_view, lay_out
 from .scheduler import Choice, Scheduler
 
@@ -58,6 +58,8 @@ class Plan:
     arena: Mapping[Storage, int]
     """Offsets in bytes."""
     workspace_bytes: int
+    forms: Forms
+    """Of the shared weights, to which the choice of its kernels was held."""
     decisions: tuple[Decision, ...] = ()
     blocks: tuple[range, ...] = ()
     """For a `HostedGraph`: the steps of each block, and where each of its buffers lies."""
@@ -123,6 +125,7 @@ class _Planner:
             weights=self.weights,
             arena=arena,
             workspace_bytes=workspace_bytes,
+            forms=self.scheduler.forms,
         )
 
     def _add(self, job: Job, choice: Choice, stage: list[Step]) -> None:

@@ -14,7 +14,7 @@ from sketchfuse.ir.fusion.verdict import ACCEPTED, Verdict
 
 from ..fusion.grouping import Grouping, Proposal
 from ..fusion.policies import POLICIES
-from ..planning import Settings, fuse, make_scheduler
+from ..planning import Settings, fuse, make_scheduler, scheduler_of
 from .format1.configs import migrated_schedule
 from .imposed import PlanEntry
 from .tuning_keys import FUSION, SKETCH, Site, site_of
@@ -110,7 +110,7 @@ def unused_choices(log: Log, plans: Iterable[Plan], settings: Settings) -> list[
 def _kept_apart(plan: Plan, settings: Settings, choices: Changes) -> set[Site]:
     """A refused merge leaves no trace in a plan, so this fuses again and watches."""
     met: set[Site] = set()
-    scheduler = make_scheduler(plan.target, settings)
+    scheduler = scheduler_of(plan, settings)
 
     def watch(sketch: Sketch) -> Verdict:
         met.add(site_of(FUSION, scheduler.job(sketch)))

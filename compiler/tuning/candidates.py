@@ -30,8 +30,11 @@ Words: TypeAlias = Mapping[tuple[str, str], Collection[str]]
 
 def ranked(job: Job, scheduler: Scheduler) -> list[Choice]:
     """The heuristic's choice, then the best of each other template, then the rest by their estimates."""
-    choices = scheduler.rank(job)
-    assert isinstance(choices, list)
+    chosen, cheapest_first = scheduler.choose(job), scheduler.rank(job)
+    assert isinstance(chosen, Choice)
+    assert isinstance(cheapest_first, list)
+    # The choice is not the cheapest where that would need a second copy of a weight.
+    choices = [chosen, *(choice for choice in cheapest_first if choice.schedule != chosen.schedule)]
     leaders = {choice.schedule.name: choice for choice in reversed(choices)}.values()
     return sorted(dict.fromkeys(choices), key=lambda choice: choice not in leaders)
 

@@ -19,7 +19,7 @@ from ..overrides.imposed import components_of
 from ..overrides.tuned import takes_fusion_choices, tuned
 from ..overrides.tuning_keys import FUSION, SKETCH, Site, digest, site_of
 from ..overrides.tuning_log import Changes, Config, Option
-from ..planning import Settings, fuse, make_scheduler, plan_graph, plan_groups
+from ..planning import Settings, fuse, plan_graph, plan_groups, scheduler_of
 from . import candidates
 
 
@@ -89,7 +89,7 @@ class Space:
 
     @cached_property
     def scheduler(self) -> Scheduler:
-        return make_scheduler(self.target, self.settings)
+        return scheduler_of(self.untuned, self.settings)
 
     @cached_property
     def _grouping(self) -> Grouping | None:

@@ -3,14 +3,16 @@
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 from command_line import written
+from onnx_models import parse, random
 
 from sketchfuse.codegen.cpu.product import Direct
 from sketchfuse.compiler.driver import api
 from sketchfuse.compiler.driver.options import Options
 from sketchfuse.compiler.overrides.tuning_keys import FUSION
-from sketchfuse.compiler.overrides.tuning_log import Log, read_log, write_log
+from sketchfuse.compiler.overrides.tuning_log import Config, Log, read_log, write_log
 from sketchfuse.compiler.tuning.candidates import neighbours
 from sketchfuse.compiler.tuning.search import Search, Trial
 from sketchfuse.compiler.tuning.space import Space
@@ -38,6 +40,20 @@ def search(tmp_path_factory):
     options = Options(**OPTIONS)
     (graph,) = api.read_graphs(written(tmp_path_factory.mktemp("model") / "m.sf", MODEL), options)
     return Search(Space(graph, options.targets[0], options.settings))
+
+
+@pytest.mark.parametrize("options", [OPTIONS, {"target": "opencl", "device_profile": "desktop"}])
+def test_trials_of_a_tied_embedding_start_from_what_compiling_gives(options, tmp_path):
+    text = "g (int64[7] ids) => (y) { x = Gather(rows, ids)  w = Transpose(rows)  z = MatMul(x, w)  y = Softmax(z) }"
+    onnx.save(parse(text, rows=random(301, 64)), tmp_path / "m.onnx")
+    options = Options(**options)
+    (graph,) = api.read_graphs(tmp_path / "m.onnx", options)
+    space = Space(graph, options.targets[0], options.settings)
+    untuned = {kernel.site: Config.of(kernel.step.schedule) for kernel in space.kernels}
+    assert {site: sketch.default for site, sketch in space.sketches({}).items()} == untuned
+    for site, config in untuned.items():
+        steps = space.plan({site: config}).steps
+        assert [step.schedule for step in steps] == [step.schedule for step in space.untuned.steps]
 
 
 def run(search, log, trial, seconds, machine="here", whole=None):
