@@ -8,6 +8,7 @@ from sketchfuse.ir.index import Variable
 from ..tile.microkernel import MicroKernel
 
 MOST_LANES = 64
+MOST_PIXELS = 32
 MOST_TASKS = 4096
 """What a config may ask for."""
 

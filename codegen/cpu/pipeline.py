@@ -36,7 +36,7 @@ from ..kernels.tilings import (
 )
 from ..schedule import Job, Tensors, TileSchedule, within
 from ..tile.operations import Dot, Lanes, Map, Operation, Reduce, TileProgram, Window, configured, lane_axis
-from .configs import RegisterTiling
+from .configs import MOST_LANES, MOST_PIXELS, RegisterTiling
 from .loops import cpu, native_lanes
 from .microkernels import micro_kernel
 from .operands import with_operands
@@ -137,7 +137,7 @@ class Pipeline(TileSchedule):
     def _check_stage(self, job: Job, tiling: Tiling, region: Region, rows: int, columns: int) -> Verdict:
         root = region.root
         if not is_product(region):
-            return within(self.name, rows=(rows, 32), columns=(columns, 64))
+            return within(self.name, rows=(rows, MOST_PIXELS), columns=(columns, MOST_LANES))
         if not (verdict := check_register_tile(self.name, rows, columns, native_lanes(job, root.output.dtype))):
             return verdict
         matrix = Matrix.of(root, tiling.box(region))

@@ -18,7 +18,7 @@ from ..kernels.stencil import is_one_stencil, pack_taps, slides_along, whole_win
 from ..schedule import Job, Tensors, TileSchedule, within
 from ..target.cpu import CpuTarget
 from ..tile.operations import Lanes, TileProgram, Window, lane_axis
-from .configs import MOST_LANES, MOST_TASKS, Tasks
+from .configs import MOST_LANES, MOST_PIXELS, MOST_TASKS, Tasks
 from .loops import cpu
 from .pricing import task_count
 
@@ -40,7 +40,7 @@ class SlidingWindow(TileSchedule):
         return [cls(pixels, lanes, task_count(cpu(job), cls(pixels, lanes, 1).estimate(job)))]
 
     def supports(self, job: Job) -> Verdict:
-        sizes = within(self.name, pixels=(self.pixels, 32), lanes=(self.lanes, MOST_LANES))
+        sizes = within(self.name, pixels=(self.pixels, MOST_PIXELS), lanes=(self.lanes, MOST_LANES))
         return sizes and within(self.name, tasks=(self.tasks, MOST_TASKS))
 
     def estimate(self, job: Job) -> float:
