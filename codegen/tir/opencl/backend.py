@@ -1,18 +1,22 @@
 """Has TVM print an OpenCL function, and chooses the options with which the driver builds it."""
 
 import re
+from typing import Any
 
 import tvm
+import tvm_ffi
+from tvm import tirx
 
 from ...program import OpenClSource
 from ...target.device import DeviceProfile
 from . import words
-from .code import UNROLLED, helper_text
+from .code import helper_text
 from .function import ENTER, OpenClFunction
 
 new_function = OpenClFunction
 
 _LOCAL_ARRAY = re.compile(r"^  __local (?P<type>(?P<element>\w+?)4) (?P<name>\w+)\[(?P<count>\d+)\];", re.M)
+_LOOP_HEAD = re.compile(r"^(?P<indent> *)for \(int (?P<counter>\w+)", re.M)
 _ELEMENT_BYTES = {"char": 1, "short": 2, "int": 4, "float": 4, "long": 8, "double": 8}
 _SWIZZLED_BYTES = 1024
 """`wgmma` swizzles by the address, in a pattern that repeats after this."""
@@ -47,7 +51,19 @@ def _printed(function: OpenClFunction) -> str:
         # Nothing is unrolled, since each twin has barriers, and a CPU's driver takes minutes over hundreds of those.
         # Oclgrind cannot run what `restrict` becomes in an inlined function.
         return text.replace("* restrict ", "* ")
-    return re.sub(rf"^( *)(?=for \(int {UNROLLED})", r"\1#pragma unroll\n\1", text, flags=re.M)
+    return _with_unroll_pragmas(text, kernel)
+
+
+def _with_unroll_pragmas(text: str, kernel: Any) -> str:
+    """TVM prints a loop in the same way whatever its kind."""
+    loops: list[Any] = []
+    tvm_ffi.structural_walk(kernel.body, (tirx.For, loops.append))
+    unrolled = {loop.loop_var.name for loop in loops if loop.kind == tirx.ForKind.UNROLLED}
+
+    def marked(head: re.Match[str]) -> str:
+        return f"{head['indent']}#pragma unroll\n{head[0]}" if head["counter"] in unrolled else head[0]
+
+    return _LOOP_HEAD.sub(marked, text)
 
 
 def _as_kernel(function: OpenClFunction, text: str) -> str:

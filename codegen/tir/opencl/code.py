@@ -1,7 +1,6 @@
 """`Code`, with the constructs that TVM would misprint in OpenCL C spelled another way."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cache, reduce
 from pathlib import Path
 from typing import Any
@@ -15,9 +14,6 @@ from ...target.device import VECTOR_WIDTHS
 from ..code import Code, Expr, lanes_of, widen
 from ..scalar.vector import Vector, exact
 
-UNROLLED = "unrolled_"
-"""TVM prints no pragma for a loop. The backend adds one to each loop whose counter starts like this."""
-
 
 @cache
 def helper_text(name: str) -> str:
@@ -26,11 +22,6 @@ def helper_text(name: str) -> str:
 
 
 class OpenClCode(Code):
-    @contextmanager
-    def loop(self, name: str, extent: Index, unroll: bool = False, below: Index | None = None) -> Iterator[Index]:
-        with super().loop(UNROLLED + name if unroll and isinstance(extent, int) else name, extent, False, below) as at:
-            yield at
-
     def select(self, condition: Expr | bool, chosen: Expr, otherwise: Expr) -> Expr:
         if isinstance(condition, bool):
             return chosen if condition else otherwise
