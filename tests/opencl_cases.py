@@ -257,6 +257,16 @@ CASES = {
     "attention": Case(
         attention("T", "T", 8, 12, TOKENS), Pipeline((1, 8, 12), 8, 16, (2, 4), (1, 1), (8, 8)), sizes=LENGTHS
     ),
+    # Without barrier.cl, PoCL 3.1 gives wrong scores here.
+    "attention-branch-after-barrier": Case(
+        model(
+            "x: f32[131, T]",
+            "v = transpose(x, order=[1, 0]); y = matmul(softmax(matmul(v, x) * 0.01), v)",
+            dimensions=TOKENS,
+        ),
+        Pipeline((1, 131), 32, 128, (8, 16), (16, 1), (8, 32)),
+        sizes=LENGTHS,
+    ),
     "thin": Case(attention(1, "T", 8, 12, TOKENS), Thin((1, 1, 1, 12), 8, 16, 2), sizes=LENGTHS),
     "attention-odd": Case(attention(11, 35, 7, 21), Pipeline((1, 8, 21), 16, 32, (4, 4), (1, 1), (8, 8))),
     "attention-f16": Case(

@@ -26,7 +26,7 @@ def build(function: OpenClFunction) -> OpenClSource:
     profile, printed = function.profile, _printed(function)
     text = _as_kernel(function, printed)
     extensions = tuple(name for name in ("cl_khr_fp16", "cl_khr_fp64") if f"EXTENSION {name} : enable" in text)
-    helpers = function.nvidia.definitions if profile.compute_capability else ()
+    helpers = (helper_text("barrier.cl"), *(function.nvidia.definitions if profile.compute_capability else ()))
     return OpenClSource(
         text,
         (function.name,),
