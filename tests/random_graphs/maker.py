@@ -124,7 +124,7 @@ class Maker:
     def input(self, shape, mean=0, scale=1):
         if not all(isinstance(extent, int) or extent in SYMBOLS.values() for extent in shape):
             raise Unsuitable("an input's extent is a number or a name")
-        if math.prod(map(index.largest, shape)) > 2 * self.most_elements:
+        if not self._may_be_input(shape):
             raise Unsuitable("too large")
         sizes = [tuple(extent if isinstance(extent, int) else run[str(extent)] for extent in shape) for run in RUNS]
         numbers = {size: (self.generator().integers(-16, 17, size) / 8 + mean) * scale for size in dict.fromkeys(sizes)}
@@ -207,6 +207,9 @@ class Maker:
         self._names += 1
         return f"s{self.seed}_{self._names}"
 
+    def _may_be_input(self, shape):
+        return math.prod(map(index.largest, shape)) <= 2 * self.most_elements
+
     def _first_shape(self):
         kind = self.random.choices(("small", "layer", "image", "long"), (60, 25, 7, 8))[0]
         if kind == "small":
@@ -222,7 +225,8 @@ class Maker:
         if kind == "layer":
             batch = self.pick(1, 1, 2, SYMBOLS["A"])
             sides = [self.random.randint(6, 45 if batch == 1 else 24) for _ in "hw"]
-            return [batch, self.pick(*WIDE), *(SYMBOLS["B"] if self.chance(0.2) else side for side in sides)]
+            shape = [batch, self.pick(*WIDE), *(SYMBOLS["B"] if self.chance(0.2) else side for side in sides)]
+            return shape if self._may_be_input(shape) else [1, *shape[1:]]
         self.most_elements, self.most_steps = MOST_ELEMENTS_OF_IMAGES, 5
         if kind == "long":
             shape = [self.pick(1, 2, 5, 16), self.random.randint(3000, 60_000)]
