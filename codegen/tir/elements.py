@@ -26,6 +26,7 @@ from .code import Code, Expr, convert, lanes_of, widen, within_shape
 from .concatenation import read_concatenation
 from .lookups import checks_indices
 from .memory import Registers, StridedArray
+from .rounding import Products
 from .scalar import functions, storage
 from .scalar.vector import Vector
 from .vectors import lanes
@@ -39,6 +40,8 @@ class Elements:
     """The memory of the kernel's inputs and outputs."""
     report_bad_index: Callable[[Node, Index], None]
     """Given a lookup, and the extent of its axis."""
+    products: Products
+    """Those of the whole kernel."""
     held: Mapping[Value, StridedArray] = field(default_factory=dict)
     """Virtual tensors of which the schedule keeps a piece in memory of its own."""
     given: Mapping[Value, Expr] = field(default_factory=dict)
@@ -136,9 +139,13 @@ class Elements:
                 return self.constant(value.data.item(), value.dtype)
             return self.tensor(value).load(*at)
         match node.operator:
+            case ops.Mul() if value in self.products.rounded:
+                left, right = self._vectors(*self._operands(node, at))
+                return left.rounded_product(right).expr
+            case ops.Add() | ops.Sub() if any(map(self._is_fused, node.inputs)):
+                return self._fused_sum(node, at)
             case Elementwise() as operator:
-                operands = [self.read(*element) for element in placement.operands_at(node, at)]
-                return self.apply(operator, node.inputs[-1].dtype, *operands)
+                return self.apply(operator, node.inputs[-1].dtype, *self._operands(node, at))
             case Pad(mode="constant", before=before):
                 fill = self.read(node.inputs[1], ()) if node.inputs[1:] else self.constant(0, value.dtype)
                 return self.read_padded(node.inputs[0], tuple(a - b for a, b in zip(at, before, strict=True)), fill)
@@ -152,6 +159,27 @@ class Elements:
                 # TVM's analysis fails when it follows a bounded dimension into floating point.
                 return Vector.of(self.code, convert(self.code.index(operator.element(at)), "int64")).opaque().expr
         raise AssertionError(f"the schedule has not given {value.name!r} at {at}")
+
+    def _operands(self, node: Node, at: Subscripts) -> list[Expr]:
+        return [self.read(*element) for element in placement.operands_at(node, at)]
+
+    def _vectors(self, *elements: Expr) -> list[Vector]:
+        count = max(map(lanes_of, elements))
+        return [Vector.of(self.code, self.code.bind(element), count) for element in elements]
+
+    def _is_fused(self, value: Value) -> bool:
+        return value in self.products.fused and value in self.sketch.producers and value not in self.given
+
+    def _fused_sum(self, node: Node, at: Subscripts) -> Expr:
+        """A sum or a difference. If both terms are products, the second is rounded."""
+        first, second = placement.operands_at(node, at)
+        is_first = self._is_fused(first[0])
+        (product, place), (other, other_place) = (first, second) if is_first else (second, first)
+        factors = self._operands(self.sketch.producers[product], place)
+        left, right, term = self._vectors(*factors, self.read(other, other_place))
+        if isinstance(node.operator, ops.Sub):
+            left, term = (left, -term) if is_first else (-left, term)
+        return left.multiply_add(right, term).expr
 
     def _look_up(self, node: Node, operator: Lookup, at: Subscripts) -> Expr:
         code = self.code

@@ -17,6 +17,7 @@ from .code import Code, Expr
 from .elements import Elements
 from .lookups import checked_lookups
 from .memory import Registers, StridedArray
+from .rounding import products_of
 from .sums import PRODUCTS, SUMS, PairwiseSum
 
 
@@ -28,7 +29,7 @@ class Function(ABC):
         self.step = step
         self.views = views
         self.code = self.code_class(step.job.target, step.job.relaxed)
-        self.elements = Elements(self.code, step.sketch, self.tensor, self._report_bad_index)
+        self.elements = Elements(self.code, step.sketch, self.tensor, self._report_bad_index, products_of(step.sketch))
         self.used: dict[Value, StridedArray] = {}
         """The tensors that the code has touched, which become its arguments in this order."""
         self.tensor_parameters: list[Expr] = []

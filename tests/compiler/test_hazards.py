@@ -142,6 +142,25 @@ def test_lossy_steps(target, tmp_path):
     assert_same(outputs, dict(zip((output.name for output in model.graph.output), wanted, strict=True)), tolerance=0)
 
 
+def test_an_element_is_one_number_wherever_it_is_computed(target, tmp_path):
+    """The rows are too long to hold, so each reduction computes their products again."""
+    model = parse(
+        """g (float[3, 100003] x, float[3, 100003] huge, uint8[3, 100003] codes) => (gap, peaks, shares, step) {
+            m = Mul(x, third)  top = ReduceMax(m, i1)  below = Sub(m, top)  gap = Sign(below)
+            p = Mul(x, x)  n = Sub(third, p)  low = ReduceMin(n, i1)  is_low = Equal(n, low)
+            peaks = Cast <to = 1> (is_low)
+            scores = Mul(huge, third)  shares = Softmax(scores)
+            d = DequantizeLinear(codes, third)  most = ReduceMax(d, i1)  under = Sub(d, most)  step = Sign(under)
+        }""",
+        opset=18,
+        third=np.float32(1 / 3),
+        i1=[1],
+    )
+    x = random(3, 100003)
+    inputs = {"x": x, "huge": x * np.float32(1e12), "codes": np.clip(x * 20 + 100, 0, 251).astype(np.uint8)}
+    assert_same(compiled(model, inputs, target, tmp_path), expected(model, inputs), tolerance=0)
+
+
 def test_integers(target, tmp_path):
     model = parse("""g (int64[5] a, int64[5] b) => (quotient, mod, fmod, halved, sum, peak, square)
         <int64 two = {2}> {

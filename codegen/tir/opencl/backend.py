@@ -9,6 +9,7 @@ from tvm import tirx
 
 from ...program import OpenClSource
 from ...target.device import DeviceProfile
+from ..scalar.vector import ROUNDED_PRODUCT
 from . import words
 from .code import helper_text
 from .function import ENTER, OpenClFunction
@@ -26,7 +27,8 @@ def build(function: OpenClFunction) -> OpenClSource:
     profile, printed = function.profile, _printed(function)
     text = _as_kernel(function, printed)
     extensions = tuple(name for name in ("cl_khr_fp16", "cl_khr_fp64") if f"EXTENSION {name} : enable" in text)
-    helpers = (helper_text("barrier.cl"), *(function.nvidia.definitions if profile.compute_capability else ()))
+    instructions = function.nvidia.definitions if profile.compute_capability else ()
+    helpers = (helper_text("barrier.cl"), *instructions, *_rounded_products(text))
     return OpenClSource(
         text,
         (function.name,),
@@ -64,6 +66,13 @@ def _with_unroll_pragmas(text: str, kernel: Any) -> str:
         return f"{head['indent']}#pragma unroll\n{head[0]}" if head["counter"] in unrolled else head[0]
 
     return _LOOP_HEAD.sub(marked, text)
+
+
+def _rounded_products(text: str) -> list[str]:
+    """A definition for each type that the text asks for. Without the pragma, NVIDIA fuses across statements too."""
+    types = sorted(set(re.findall(rf"{ROUNDED_PRODUCT}(\w+)\(", text)))
+    body = "#pragma OPENCL FP_CONTRACT OFF\n  return a * b;"
+    return [f"static inline {type} {ROUNDED_PRODUCT}{type}({type} a, {type} b) {{\n{body}\n}}\n" for type in types]
 
 
 def _as_kernel(function: OpenClFunction, text: str) -> str:

@@ -47,7 +47,8 @@ def dequantise(x: Vector, scale: Vector, zero: Vector, shift: Vector | None = No
         steps = x.to("int32").to("float32")
     else:
         steps = (x.to("int32") - zero.to("int32")).to("float32")
-    result: Vector = steps if scale.literal == 1 else steps * scale
+    # Several kernels may dequantise the same codes, so the product is rounded in all of them.
+    result: Vector = steps if scale.literal == 1 else steps.rounded_product(scale)
     return result
 
 

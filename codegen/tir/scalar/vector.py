@@ -29,6 +29,8 @@ ROUNDER, DOUBLE_ROUNDER = 1.5 * 2**23, 1.5 * 2**52
 to the even one."""
 CURRENT_ROUNDING = 4
 """The operand that tells an AVX-512 instruction to round in the thread's own mode."""
+ROUNDED_PRODUCT = "sf_product_"
+"""With the name of a type after it, an OpenCL function that the backend defines."""
 
 _OPENCL_FLOATS = {2: "half", 4: "float", 8: "double"}
 _OPENCL_INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
@@ -277,8 +279,16 @@ class Vector:
         return self.instruction("copysign", other)
 
     def multiply_add(self, factor: Operand, addend: Operand) -> Vector:
-        """Rounded once if the CPU has the instruction, and otherwise twice."""
-        return self.call("llvm.fmuladd", factor, addend) if self.on_cpu else self * factor + addend
+        """Rounded once if the processor has the instruction, and otherwise twice."""
+        if self.on_cpu:
+            return self.call("llvm.fmuladd", factor, addend)
+        return self.bound(tirx.Add(tirx.Mul(self.expr, self.like(factor).expr), self.like(addend).expr))
+
+    def rounded_product(self, factor: Vector) -> Vector:
+        """One that is never fused with a sum that takes it."""
+        if self.on_cpu:
+            return (self * factor).call("llvm.arithmetic.fence")
+        return self.call(ROUNDED_PRODUCT + opencl_type(self.element, self.lanes), factor)
 
     def polynomial(self, coefficients: Sequence[float]) -> Vector:
         """The lowest power comes first."""
