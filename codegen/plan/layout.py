@@ -12,11 +12,11 @@ from functools import partial
 
 from sketchfuse.ir import index, ops
 from sketchfuse.ir.fusion import placement
-from sketchfuse.ir.fusion.sketch import Sketch, is_root
+from sketchfuse.ir.fusion.sketch import Sketch, is_floating, is_literal, is_root
 from sketchfuse.ir.fusion.stencil import Stencil, is_stencil
 from sketchfuse.ir.graph import Graph, Node, Value
 from sketchfuse.ir.index import Index
-from sketchfuse.ir.ops.components.elementwise import Elementwise
+from sketchfuse.ir.ops.components.elementwise import Comparison, Elementwise
 from sketchfuse.ir.ops.components.index_maps import Subscripts
 from sketchfuse.ir.types import DType, TensorType
 
@@ -38,6 +38,7 @@ def lay_out(graph: Graph, jobs: Sequence[Job], precision: DType) -> dict[Value, 
     views = {value: dense_view(value.type, Space.INPUT, number) for number, value in enumerate(graph.inputs)}
     in_place = {node.output: node for node in concatenations_in_place(graph, (job.sketch for job in jobs))}
     enclosing = {operand: whole for whole, node in in_place.items() for operand in node.inputs}
+    exact = {_family(value, enclosing)[-1] for value in _compared(graph)}
     readers: defaultdict[Value, list[Sketch]] = defaultdict(list)
     for job in jobs:
         for value in job.sketch.inputs:
@@ -48,10 +49,7 @@ def lay_out(graph: Graph, jobs: Sequence[Job], precision: DType) -> dict[Value, 
         for value in job.sketch.outputs:
             if value in views:
                 continue
-            # The value, and the concatenations that hold it, from the innermost out.
-            family = [value]
-            while family[-1] in enclosing:
-                family.append(enclosing[family[-1]])
+            family = _family(value, enclosing)
             is_convolved = any(_is_convolved(graph, member) for member in family)
             order = channels_last(value.rank) if is_convolved else _natural_order(job.sketch, value, views)
             whole = family[-1]
@@ -59,7 +57,8 @@ def lay_out(graph: Graph, jobs: Sequence[Job], precision: DType) -> dict[Value, 
             if job.follows_layouts and is_image and all(map(_keeps_axes, (job.sketch, *readers[value]))):
                 price = partial(_layout_price, job, value, readers[value], views)
                 order = min((order, list(range(value.rank))), key=price)
-            stored = TensorType(precision if whole.dtype == DType.F32 else whole.dtype, whole.shape)
+            is_narrowed = whole.dtype == DType.F32 and whole not in exact
+            stored = TensorType(precision if is_narrowed else whole.dtype, whole.shape)
             storage = Storage(Space.ARENA, stored.largest_bytes)
             _assign(in_place, views, whole, View(storage, stored.dtype, strides_in_order(whole.shape, order)))
     return views
@@ -83,6 +82,25 @@ def expected_channels_last(graph: Graph) -> frozenset[Value]:
         if is_found and result not in graph.returned:
             found.add(result)
     return frozenset(found)
+
+
+def _family(value: Value, enclosing: Mapping[Value, Value]) -> list[Value]:
+    """The value, and the concatenations that hold it, from the innermost out."""
+    family = [value]
+    while family[-1] in enclosing:
+        family.append(enclosing[family[-1]])
+    return family
+
+
+def _compared(graph: Graph) -> set[Value]:
+    """The tensors that are compared with other tensors. Were only one side of `x == max(x)` narrowed, no element
+    would be the greatest."""
+    found: set[Value] = set()
+    for node in reversed(graph.nodes):
+        is_comparison = isinstance(node.operator, Comparison) and not any(map(is_literal, node.inputs))
+        if is_comparison or (node.output in found and (is_floating(node) or isinstance(node.operator, ops.Concat))):
+            found.update(node.inputs)
+    return found
 
 
 def _assign(in_place: Mapping[Value, Node], views: dict[Value, View], whole: Value, view: View) -> None:

@@ -100,11 +100,11 @@ MODELS = {
 }
 
 
-def compiled(model, inputs, target, folder):
+def compiled(model, inputs, target, folder, **options):
     """The outputs of a second run, which must also leave the inputs alone."""
     onnx.save(model, folder / "model.onnx")
     given = {name: array.copy() for name, array in inputs.items()}
-    with load(compile(folder / "model.onnx", folder / "package", target=target)) as package:
+    with load(compile(folder / "model.onnx", folder / "package", target=target, **options)) as package:
         package.run({name: np.ones_like(array) for name, array in inputs.items()})
         outputs = package.run(given)
     assert_same(given, inputs, tolerance=0)
@@ -159,6 +159,20 @@ def test_an_element_is_one_number_wherever_it_is_computed(target, tmp_path):
     x = random(3, 100003)
     inputs = {"x": x, "huge": x * np.float32(1e12), "codes": np.clip(x * 20 + 100, 0, 251).astype(np.uint8)}
     assert_same(compiled(model, inputs, target, tmp_path), expected(model, inputs), tolerance=0)
+
+
+@pytest.mark.parametrize("options", [{}, {"disable": "reductions"}], ids=str)
+def test_a_maximum_is_found_again_where_tensors_are_stored_as_halves(options, opencl, tmp_path):
+    model = parse(
+        """g (float[50, 70] x) => (across, down, joined) {
+            across = ArgMax <axis = 1> (x)  down = ArgMin <axis = 0> (x)
+            a = Neg(x)  b = Abs(x)  both = Concat <axis = 0> (a, b)  turned = Transpose(both)
+            joined = ArgMax <axis = 0> (turned)
+        }"""
+    )
+    inputs = inputs_for(model)
+    outputs = compiled(model, inputs, "opencl", tmp_path, precision="f16", **options)
+    assert_same(outputs, expected(model, inputs), tolerance=0)
 
 
 def test_integers(target, tmp_path):
