@@ -88,6 +88,9 @@ def thin_tiles(job: Job, regions: Regions, block: int) -> Iterator[tuple[int, ..
         run = 1 if index.leaves(axis) & regions.single else run
         sizes.append(run if run <= room else math.gcd(run, room))
         room //= sizes[-1]
+    if not extents:
+        yield ()
+        return
     for last in dict.fromkeys((extents[-1], min(block, extents[-1]))):
         yield (*reversed(sizes), last)
 

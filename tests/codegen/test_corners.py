@@ -41,6 +41,11 @@ def test_a_bounded_slice_may_be_empty_in_some_runs():
     check(model("x: f32[3, N, 4]", body, "y, z, t", "dim N = 1..5"), sizes=[{"N": 1}, {"N": 5}])
 
 
+def test_a_thin_product_may_end_in_one_number():
+    text = model("x: f32[1, 10], w: f32[10, 17], at: i64[]", "y = gather(reshape(x @ w, shape=[17]), at, axis=0)")
+    assert templates(check(text, fusion=ONE_KERNEL)) == ["thin"]
+
+
 def test_padding_round_nothing_reads_nothing():
     # A read of the empty slice would look up a position outside the table, and be reported.
     body = (
