@@ -69,6 +69,10 @@ def thin_tiles(job: Job, regions: Regions, block: int) -> Iterator[tuple[int, ..
     An axis that lies inside that input's longest is whole, so that a tile reads whole runs of memory. The last axis is
     whole, or cut into blocks.
     """
+    extents = list(map(index.largest, regions.regions[-1].stage.domain))
+    if not extents:
+        yield ()
+        return
     largest = max(job.sketch.inputs, key=lambda value: index.likely(value.type.elements), default=None)
     reads = [
         at
@@ -81,16 +85,12 @@ def thin_tiles(job: Job, regions: Regions, block: int) -> Iterator[tuple[int, ..
     lengths = [index.likely(extent) for extent in largest.shape] if largest else []
     longest = lengths.index(max(lengths)) if lengths else 0
     inner = {leaf for at in reads for subscript in at[longest + 1 :] for leaf in index.leaves(subscript)}
-    extents = list(map(index.largest, regions.regions[-1].stage.domain))
     sizes, room = [], MOST_SHARERS
     for axis, extent in zip(reversed(regions.axes[:-1]), reversed(extents[:-1]), strict=True):
         run = extent if index.leaves(axis) & inner else _shared_run(subscripts, axis, extent)
         run = 1 if index.leaves(axis) & regions.single else run
         sizes.append(run if run <= room else math.gcd(run, room))
         room //= sizes[-1]
-    if not extents:
-        yield ()
-        return
     for last in dict.fromkeys((extents[-1], min(block, extents[-1]))):
         yield (*reversed(sizes), last)
 

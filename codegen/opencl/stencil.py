@@ -37,11 +37,11 @@ class SlidingWindow(DeviceSchedule):
     @classmethod
     def candidates(cls, job: Job) -> Iterable[Self]:
         device = profile(job)
-        share = index.likely(job.sketch.roots[0].output.type.elements) / filling_items(device)
         if device.is_in_stretch:
             quickest_first = sorted(itertools.product((1, 2, 3, 4), (1, 2, 4)), key=lambda tile: _latency(job, *tile))
             tiles = quickest_first[:4]
         else:
+            share = index.likely(job.sketch.roots[0].output.type.elements) / filling_items(device)
             # The largest tile that leaves enough work-items to fill the device comes first.
             tiles = [(4, device.vector_lanes), (2, device.vector_lanes), (2, 1), (1, 1)]
             tiles.sort(key=lambda tile: tile != (1, 1) and tile[0] * tile[1] > share)

@@ -140,7 +140,7 @@ class Elements:
             return self.tensor(value).load(*at)
         match node.operator:
             case ops.Mul() if value in self.products.rounded:
-                left, right = self._vectors(*self._operands(node, at))
+                left, right = Vector.alike(self.code, self._operands(node, at))
                 return left.rounded_product(right).expr
             case ops.Add() | ops.Sub() if any(map(self._is_fused, node.inputs)):
                 return self._fused_sum(node, at)
@@ -163,10 +163,6 @@ class Elements:
     def _operands(self, node: Node, at: Subscripts) -> list[Expr]:
         return [self.read(*element) for element in placement.operands_at(node, at)]
 
-    def _vectors(self, *elements: Expr) -> list[Vector]:
-        count = max(map(lanes_of, elements))
-        return [Vector.of(self.code, self.code.bind(element), count) for element in elements]
-
     def _is_fused(self, value: Value) -> bool:
         return value in self.products.fused and value in self.sketch.producers and value not in self.given
 
@@ -176,7 +172,7 @@ class Elements:
         is_first = self._is_fused(first[0])
         (product, place), (other, other_place) = (first, second) if is_first else (second, first)
         factors = self._operands(self.sketch.producers[product], place)
-        left, right, term = self._vectors(*factors, self.read(other, other_place))
+        left, right, term = Vector.alike(self.code, [*factors, self.read(other, other_place)])
         if isinstance(node.operator, ops.Sub):
             left, term = (left, -term) if is_first else (-left, term)
         return left.multiply_add(right, term).expr

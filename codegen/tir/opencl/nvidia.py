@@ -40,7 +40,7 @@ class ApproximateElements(Elements):
         name, count = _APPROXIMATIONS.get(type(operator)), max(map(lanes_of, operands))
         if name is None or dtype.arithmetic != DType.F32 or count not in _APPROXIMATED_WIDTHS:
             return super().apply(operator, dtype, *operands)
-        first, *others = (Vector.of(self.code, operand, count) for operand in operands)
+        first, *others = Vector.alike(self.code, operands)
         return first.call(_for_lanes(name, count), *others).expr
 
 

@@ -23,8 +23,7 @@ def apply(code: Code, operator: Elementwise, operands: Sequence[Expr], dtype: DT
 
     Constants give the best code when they come as `storage.constant` made them, not widened.
     """
-    count = max(map(lanes_of, operands))
-    vectors = [Vector.of(code, operand, count) for operand in operands]
+    vectors = Vector.alike(code, operands)
     # TVM aborts where it compares two unsigned constants.
     vectors = [vector.opaque() if isinstance(vector.literal, int) else vector for vector in vectors]
     if isinstance(operator, ops.Cast):

@@ -108,6 +108,12 @@ class Vector:
             return Vector(code, widen(exact(code, value), count), value.value)
         return Vector(code, code.bind(widen(code.bind(value), count)))
 
+    @staticmethod
+    def alike(code: Code, values: Sequence[Expr]) -> list[Vector]:
+        """Each in as many lanes as the widest has."""
+        count = max(map(lanes_of, values))
+        return [Vector.of(code, value, count) for value in values]
+
     @property
     def element(self) -> str:
         return element_type(self.expr)
