@@ -12,11 +12,19 @@ from random_graphs import check_cases, make_case
 
 CASES_IN_A_MODEL = 16
 
-CPU = [{}, {"fusion": "most"}, {"fusion": "none"}, {"fusion": "acl"}, {"arch": "x86-64-v2", "pack_at_load": True}]
+CPU = [
+    {},
+    {"fusion": "most"},
+    {"fusion": "none"},
+    {"fusion": "acl"},
+    {"arch": "x86-64-v2", "pack_at_load": True},
+    {"precision": "bf16"},
+]
 OPENCL = [
     {"target": "opencl"},
     {"target": "opencl", "fusion": "most"},
     {"target": "opencl", "device_profile": "cpu", "fusion": "acl"},
+    {"target": "opencl", "precision": "f16"},
 ]
 
 

@@ -3,12 +3,15 @@
 A graph is evaluated again with noise of a rounding's size after every inexact component. How far that moves an
 output is how far any float32 implementation may stray. ONNX Runtime must agree with the truth as well, which is
 what checks the importer and the interpreter.
+
+Under a lower `precision`, the noisy evaluations also round each operand that the compiler may narrow.
 """
 
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 
@@ -29,6 +32,8 @@ ROUNDINGS_IN_A_PRODUCT = 4
 """At the scale of its largest sum, since Winograd mixes the errors of neighbouring pixels."""
 ROUNDINGS_IN_BLOCKS = 16
 """The same where weights are in blocks, and so activations may be rounded to 16 bits."""
+NARROWED = {"f16": (np.float16, object), "bf16": (ml_dtypes.bfloat16, Contraction)}
+"""For each precision, the type that it rounds to, and the components whose operands it may round."""
 NOISY_RUNS = 5
 SAFETY = 16
 """The tolerance, in multiples of what the noise did."""
@@ -74,7 +79,8 @@ def _judge(case, results, options):
     for run in range(len(RUNS) if symbols_in([case]) or case.state else 1):
         graph, inputs = _at_fixed_sizes(case, run)
         evaluations = [
-            _in_float64(graph, inputs | state, noise, roundings) for state, noise in zip(states, noises, strict=True)
+            _in_float64(graph, inputs | state, noise, roundings, options.get("precision"))
+            for state, noise in zip(states, noises, strict=True)
         ]
         states = [
             {input: np.asarray(outputs[output], np.float32) for output, input in case.state.items()}
@@ -105,12 +111,17 @@ def _compare(result, peer, truth, noisy, place):
 
 
 @np.errstate(all="ignore")  # An activation may overflow on the side that it does not take.
-def _in_float64(graph, inputs, noise, roundings_in_a_product):
+def _in_float64(graph, inputs, noise, roundings_in_a_product, precision):
+    narrow, narrowed_components = NARROWED.get(precision, (None, ()))
+    grid = noise.uniform(0.5, 1) if noise is not None and narrow else None
+
     def widened(array):
         return np.asarray(array, np.float64 if np.asarray(array).dtype.kind == "f" else None)
 
     def arithmetic(component, types, given):
         operands, dtype = list(map(widened, given)), component.result_types(*types)[0].dtype
+        if grid and isinstance(component, narrowed_components):
+            operands = [_rounded(array, narrow, grid) if array.dtype.kind == "f" else array for array in operands]
         result = np.asarray(component.evaluate(*operands))
         if isinstance(component, ops.Cast) or not dtype.is_float:
             result = result.astype(dtype.numpy)
@@ -137,3 +148,13 @@ def _rounding(component, operands, result, roundings_in_a_product):
     if isinstance(component, Elementwise):
         return ROUNDING * np.abs(result) * (result.astype(np.float32) != result)
     return 0
+
+
+def _rounded(array, narrow, grid):
+    """The array rounded to the numbers of the type `narrow` divided by `grid`, which each evaluation picks anew.
+
+    Fresh noise for each reader would not do: equal numbers must stay equal, or `exp(x - max(x))` could overflow.
+    """
+    largest = float(ml_dtypes.finfo(narrow).max)
+    rounded = (np.clip(array, -largest, largest) * grid).astype(narrow).astype(np.float64) / grid
+    return np.where(array.astype(narrow) == array, array, rounded)
