@@ -104,8 +104,8 @@ def _example_sizes(variant: Variant) -> dict[index.Symbol | index.Variable, int]
 
 def _shown_extent(extents: Sequence[index.Dimension]) -> int | str:
     """An axis, given its extent in each variant: a number if that never varies."""
-    first, *others = distinct = dict.fromkeys(extents)
-    return first if isinstance(first, int) and not others else "|".join(map(str, distinct))
+    texts = dict.fromkeys(map(str, extents))  # Symbols of one name differ if their ranges do.
+    return extents[0] if isinstance(extents[0], int) and len(texts) == 1 else "|".join(texts)
 
 
 def shapes_taken(variant: Variant, with_state: bool = False) -> str:

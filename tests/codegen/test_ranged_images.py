@@ -89,6 +89,7 @@ def test_the_small_end_of_a_wide_range_has_a_variant_of_its_own(tmp_path, target
     with load(compile(source, tmp_path / "package", target=target)) as package:
         ranges = [variant["symbols"] for variant in package.manifest["variants"]]
         assert ranges == [{"H": [16, 80, 8], "W": [5, 75]}, {"H": [16, 320, 8], "W": [5, 300]}]
+        assert package.inputs["x"].shape == (1, 20, "H", "W")
         for shape in ((16, 5), (80, 75), (88, 75), (16, 76)):
             inputs = {"x": random(1, 20, *shape)}
             assert_close(package.run(inputs), interpret(parse_sf(text), inputs))
