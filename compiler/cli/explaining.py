@@ -13,10 +13,9 @@ from ..overrides.plan_file import plan_text
 from ..system.files import write_text
 from ..system.wording import counted
 from ..workbench.report import describe, generated_sources
-from ..workbench.timing import profile_kernels
 from . import flags
 from .process import notify
-from .subject import compiled, graph_inputs
+from .subject import compiled, graph_inputs, profiled
 from .terminal import duration, progress_bar, say, say_json, say_table, size
 
 _PROFILE_ROUNDS = 3
@@ -55,7 +54,7 @@ def explain(
         inputs = graph_inputs(given["input_files"], requested)
         shown = tensors.graph_that_runs(graphs, inputs) or requested
         with compiled(graphs, options, loading) as loaded:
-            kernels = profile_kernels(loaded, inputs, _PROFILE_ROUNDS)
+            kernels = profiled(loaded, inputs, _PROFILE_ROUNDS)
         measured = {kernel["name"]: kernel["seconds"] for kernel in kernels}
     plan = plans[graphs.index(shown)]
     if shown is not requested:

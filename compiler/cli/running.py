@@ -15,7 +15,7 @@ from ..driver.tensors import summarised, write_arrays
 from ..system.wording import counted
 from ..workbench import timing
 from . import flags
-from .subject import opened
+from .subject import opened, profiled
 from .terminal import duration, say, say_json, say_table
 
 _SHOWN_ELEMENTS = 8
@@ -57,7 +57,7 @@ def bench(subject: Path, profile: bool, as_json: bool, rounds: int, **given: Any
         if model.device is not None:
             calls["resident"] = resident_call(model, inputs)
         timings = timing.time_alternately(calls, rounds)
-        kernels = timing.profile_kernels(model, inputs, rounds) if profile else []
+        kernels = profiled(model, inputs, rounds) if profile else []
     machine = model.device or hardware()
     if as_json:
         report = {"hardware": machine, "threads": model.threads, "versions": timing.versions()}

@@ -18,6 +18,7 @@ from ..driver import api, tensors
 from ..driver.loading import LoadOptions
 from ..driver.options import Options
 from ..system.limits import require_memory
+from ..workbench.timing import profile_kernels
 from . import flags
 from .process import notify
 from .terminal import progress_bar
@@ -83,6 +84,16 @@ def _for_this_device(options: Options, loading: LoadOptions) -> Options:
     if has_chosen or not loading.takes_default_device(options.target):
         return options
     return replace(options, device_profile=NATIVE)
+
+
+def profiled(model: Model, inputs: Mapping[str, Array], rounds: int) -> list[dict[str, Any]]:
+    """Each kernel's time and rates. A package holds one count of each kernel's work, whatever the sizes of a run."""
+    if any(variant["symbols"] for variant in model.manifest["variants"]):
+        notify(
+            "warning: where sizes have ranges, estimates and rates are right only at the sizes that kernels were "
+            "priced for; compile for one size to see others"
+        )
+    return profile_kernels(model, inputs, rounds)
 
 
 def package_inputs(model: Model, given: Mapping[str, Any]) -> dict[str, Array]:

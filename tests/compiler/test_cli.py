@@ -257,6 +257,13 @@ def test_bench_profiles_each_kernel(here, target):
     assert "Tasks" in sketchfuse("bench", "package", "--profile", "--rounds", "1").out
 
 
+@pytest.mark.parametrize("command", [["bench", "--rounds=1"], ["explain"]])
+@pytest.mark.parametrize(("sizes", "warns"), [("N=1..64", True), ("N=1,64", False)])
+def test_a_profile_warns_that_rates_over_a_range_are_for_one_size(here, command, sizes, warns):
+    said = sketchfuse(*command, "open.sf", "--dim", sizes, "--profile").err
+    assert ("sizes that kernels were priced for" in said) == warns
+
+
 def test_devices_lists_opencl_and_writes_a_profile(here, opencl):
     first = sketchfuse("devices", "--json").json[0]
     assert first["name"].split()[0] in sketchfuse("devices").out
