@@ -13,18 +13,19 @@ from .accesses import Views
 from .nest import Vectors, domain_nest, output_stores, sweep
 
 
-def map_grid(sketch: Sketch, views: Views, vectors: Vectors) -> Grid:
-    """Independent parts take the points one after another."""
+def map_grid(sketch: Sketch, views: Views, vectors: Vectors, alignment: int = 1) -> Grid:
+    """Independent parts take the points one after another, each from a multiple of `alignment`."""
     maps = [one_map(part, views, vectors) for part in independent_parts(sketch)]
     grids = [Grid(counters, (operation,)) for counters, operation in maps]
     if len(grids) == 1:
         return grids[0]
-    point = index.variable("point", sum(grid.points for grid in grids))
+    shares = [index.ceiling_divide(grid.points, alignment) * alignment for grid in grids]
+    point = index.variable("point", sum(shares))
     parts: list[Part] = []
     taken: Index = 0
-    for grid, (_, operation) in zip(grids, maps, strict=True):
+    for grid, share, (_, operation) in zip(grids, shares, maps, strict=True):
         parts.append(Part(point - taken, tuple(grid.variables), operation))
-        taken += grid.points
+        taken += share
     return Grid((point,), tuple(parts))
 
 

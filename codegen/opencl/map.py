@@ -49,7 +49,8 @@ class Pointwise(DeviceSchedule):
         return overhead_seconds(job)
 
     def program(self, job: Job, tensors: Tensors) -> TileProgram:
-        grid = map_grid(job.sketch, tensors.views, whole_vectors(self.lanes))
+        # PoCL can store to a wild address if a part begins in the middle of a work-group.
+        grid = map_grid(job.sketch, tensors.views, whole_vectors(self.lanes), self.group_size)
         return (replace(grid, config=Teams(1, self.group_size)),)
 
 

@@ -112,3 +112,12 @@ def test_independent_maps_share_a_launch(target):
     assert "horizontal" in kinds_in(step.sketch)
     assert len(plan_of(text, device, disable=frozenset({"horizontal"})).steps) == 5
     assert len(plan_of(text, device, fusion=POLICIES["none"]).steps) > 5
+
+
+def test_a_map_that_divides_by_a_size_shares_a_launch_with_one_of_odd_length(target):
+    """PoCL stored to a wild address when the second began in the middle of a vector of work-items."""
+    body = "u = a * b; y = resize(x, scale=[0.5, 0.5], axes=[1, 2])"
+    text = model("a: f32[35292, 5], b: f32[5], x: f32[3, 9, W]", body, "u, y", "dim W = 2..256")
+    (device,) = Options(target=target).targets
+    (step,) = check(text, device, [{"W": width} for width in (7, 33, 64, 201)]).steps
+    assert "horizontal" in kinds_in(step.sketch)
