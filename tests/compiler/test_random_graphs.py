@@ -4,6 +4,7 @@ For a long run: pytest tests/compiler/test_random_graphs.py -n 2 -rP -k fresh --
 To see one case again: check_cases([make_case(SEED)], **OPTIONS)
 """
 
+import itertools
 import random
 import time
 
@@ -28,8 +29,16 @@ OPENCL = [
 ]
 
 
+def has_quantised_weights(case):
+    return any(node.op_type in ("DequantizeLinear", "MatMulNBits") for node in case.nodes)
+
+
 def check_seeds(first, options):
-    check_cases([make_case(seed) for seed in range(first, first + CASES_IN_A_MODEL)], **options)
+    cases = map(make_case, itertools.count(first))
+    if options.get("precision") == "bf16":
+        # It rounds what meets quantised weights to 8 bits, which the oracle does not model.
+        cases = (case for case in cases if not has_quantised_weights(case))
+    check_cases(list(itertools.islice(cases, CASES_IN_A_MODEL)), **options)
 
 
 def test_seeded_graphs_by_default():
