@@ -19,7 +19,7 @@ def map_grid(sketch: Sketch, views: Views, vectors: Vectors, alignment: int = 1)
     grids = [Grid(counters, (operation,)) for counters, operation in maps]
     if len(grids) == 1:
         return grids[0]
-    shares = [index.ceiling_divide(grid.points, alignment) * alignment for grid in grids]
+    shares = [index.round_up(grid.points, alignment) for grid in grids]
     point = index.variable("point", sum(shares))
     parts: list[Part] = []
     taken: Index = 0
